@@ -1,0 +1,71 @@
+"""The named cases, and the `kind:arguments` form that describes any other."""
+
+import ast
+import contextlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+from . import gates, heads, models, sinkhorn
+from .workload import Workload
+
+BOTH = ("forward", "train")
+KINDS: dict[str, tuple[Callable[..., Workload], tuple[str, ...]]] = {
+    "logsumexp": (heads.logsumexp, ("forward",)),
+    "loss": (heads.cross_entropy, BOTH),
+    "gate": (gates.gate, BOTH),
+    "mlp": (gates.mlp, BOTH),
+    "mhc": (sinkhorn.mhc, BOTH),
+    "log": (sinkhorn.log_domain, BOTH),
+    "potentials": (sinkhorn.potentials, BOTH),
+    "model": (models.model, ("train",)),
+}
+NAMED = {
+    "logsumexp/llama3-8b": "logsumexp:8192,4096,128256",
+    "logsumexp/qwen-0.5b": "logsumexp:8192,896,151936",
+    "loss/gemma2-2b": "loss:8192,2304,256000,30.0",
+    "loss/llama3-8b": "loss:8192,4096,128256",
+    "loss/qwen-0.5b": "loss:8192,896,151936",
+    "loss/gpt2": "loss:16384,768,50257",
+    "loss/llama3-8b-sft": "loss:8192,4096,128256,0,0.6",
+    "gate/gelu": "gate:8192,9216",
+    "mlp/llama3-8b": "mlp:8192,4096,14336,silu",
+    "mlp/gemma2-2b": "mlp:8192,2304,9216,gelu_tanh",
+    "mlp/modernbert": "mlp:32768,768,1152,gelu",
+    "mlp/sd-unet": "mlp:65536,320,1280,gelu",
+    "sinkhorn/mhc-4x4": "mhc:32768,4,4",
+    "sinkhorn/log-4x4": "log:32768,4,4",
+    "sinkhorn/log-64x64": "log:1024,64,64",
+    "sinkhorn/ot-4096": "potentials:1,4096,4096,50",
+    "sinkhorn/match-1025": "potentials:4,1025,1025,100",
+    "model/gemma3-270m": "model:gemma3-270m",
+    "model/llama3.2-1b": "model:llama3.2-1b",
+}
+SLOW_TO_COMPILE = {"sinkhorn/match-1025"}  # Stock Inductor needs more than six minutes.
+
+
+class Case(NamedTuple):
+    name: str
+    spec: str
+    mode: str
+
+    def build(self) -> Workload:
+        kind, _, arguments = self.spec.partition(":")
+        return KINDS[kind][0](*map(_literal, arguments.split(",")))
+
+
+def _literal(text: str) -> object:
+    with contextlib.suppress(ValueError, SyntaxError):
+        return ast.literal_eval(text)
+    return text
+
+
+def select(wanted: list[str], modes: list[str]) -> list[Case]:
+    """Each of `wanted` is a named case, the group before its slash, or `kind:arguments`."""
+    specs = {} if wanted else dict(NAMED)
+    for text in wanted:
+        found = {name: spec for name, spec in NAMED.items() if text in (name, name.partition("/")[0])}
+        if not found and (":" not in text or text.partition(":")[0] not in KINDS):
+            raise ValueError(f"unknown case {text!r}; use one of {', '.join(NAMED)}, or {'|'.join(KINDS)}:arguments")
+        specs |= found or {text: text}
+    kinds = {name: KINDS[spec.partition(":")[0]] for name, spec in specs.items()}
+    return [Case(name, spec, mode) for name, spec in specs.items() for mode in kinds[name][1] if mode in modes]

@@ -1,0 +1,82 @@
+"""A language model's head: `logsumexp(x @ W.T)` and cross-entropy, in bf16."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .workload import Function, Workload, installed, normal, total, widened
+
+REFERENCE_ROWS = 1024
+
+
+def _upcast(z: Tensor) -> Tensor:
+    return z if z.dtype == torch.float64 else z.float()
+
+
+def _floor(x: Tensor, vocabulary: int) -> Callable[[bool], object]:
+    """One cuBLAS GEMM, or three in training, with the vocabulary padded to a size that it likes."""
+
+    @cache
+    def operands() -> tuple[Tensor, Tensor]:
+        w = normal(-(-vocabulary // 128) * 128, x.shape[1], std=3 / x.shape[1] ** 0.5, grad=False)
+        return w, x.new_empty(len(x), len(w))
+
+    def gemms(train: bool) -> object:
+        w, z = operands()
+        torch.mm(x, w.T, out=z)
+        return (z @ w, z.T @ x) if train else None
+
+    return gemms
+
+
+def logsumexp(tokens: int, hidden: int, vocabulary: int) -> Workload:
+    x, w = normal(tokens, hidden), normal(vocabulary, hidden, std=3 / hidden**0.5)
+
+    def plain(x: Tensor, w: Tensor) -> Tensor:
+        return _upcast(x @ w.T).logsumexp(-1)
+
+    def exact(train: bool) -> list[Tensor]:
+        wide = w.detach().double()
+        return [torch.cat([plain(rows.double(), wide) for rows in x.detach().split(REFERENCE_ROWS)])]
+
+    return Workload(plain, (x, w), floor=_floor(x.detach(), vocabulary), exact=exact)
+
+
+def _peers(softcap: float | None) -> dict[str, Function]:
+    peers: dict[str, Function] = {}
+    if installed("liger_kernel"):
+        from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction as Liger
+
+        common = None, None, -100, 0.0, 0.0, "mean", softcap
+        large_chunks = False, None, False, False, False, None, None, 16  # the last is chunk_mem_const
+        peers["liger"] = lambda x, w, y: Liger.apply(x, w, y, *common)[0]
+        peers["liger-16"] = lambda x, w, y: Liger.apply(x, w, y, *common, *large_chunks)[0]
+    if installed("cut_cross_entropy"):
+        from cut_cross_entropy import linear_cross_entropy
+
+        peers["cce"] = lambda x, w, y: linear_cross_entropy(x, w, y, softcap=softcap)
+    return peers
+
+
+def cross_entropy(tokens: int, hidden: int, vocabulary: int, softcap: float = 0, ignored: float = 0) -> Workload:
+    x, w = normal(tokens, hidden), normal(vocabulary, hidden, std=3 / hidden**0.5)
+    y = torch.randint(vocabulary, (tokens,)).masked_fill(torch.rand(tokens) < ignored, -100)
+
+    def plain(x: Tensor, w: Tensor, y: Tensor, reduction: str = "mean") -> Tensor:
+        z = x @ w.T
+        return F.cross_entropy(_upcast(softcap * torch.tanh(z / softcap) if softcap else z), y, reduction=reduction)
+
+    def exact(train: bool) -> list[Tensor]:
+        wide, count = Workload(plain, (widened(x), widened(w), y)), (y >= 0).sum()
+
+        def part(start: int) -> list[Tensor]:
+            rows = slice(start, start + REFERENCE_ROWS)
+            return wide.run(lambda x, w, y: plain(x[rows], w, y[rows], "sum") / count, train)
+
+        return total(map(part, range(0, tokens, REFERENCE_ROWS)))
+
+    floor = _floor(x.detach()[y >= 0], vocabulary)
+    return Workload(plain, (x, w, y), peers=_peers(softcap or None), floor=floor, exact=exact)

@@ -1,0 +1,157 @@
+"""Compile the contenders of one case, then time them in turns."""
+
+import gc
+import random
+import statistics
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._inductor.utils import fresh_cache
+
+import inductor_ext
+
+from .cases import Case
+
+BACKENDS: dict[str, Any] = {"stock": "inductor", "default": inductor_ext.backend, "forced": inductor_ext.Backend(force=True)}
+CONTENDERS = ("eager", *BACKENDS, "floor", "liger", "liger-16", "cce", "hyper-connections")
+TURN_SECONDS = 0.02
+
+
+@dataclass
+class Result:
+    case: str
+    mode: str
+    contender: str
+    wall_ms: float | None = None
+    device_ms: float | None = None  # summed over kernels, so without the gaps between them
+    launches: int | None = None
+    peak_mib: float | None = None  # above the inputs
+    compile_s: float | None = None  # the first call, with cold caches
+    error: float | None = None  # the largest relative error of the output and the gradients
+    note: str = ""
+
+
+def _synchronize() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
+def _seconds(step: Callable[[], object], repeats: int = 1) -> float:
+    _synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    _synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def _kernel_times(step: Callable[[], object], repeats: int) -> tuple[float, int]:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        _seconds(step, repeats)
+    events = [event for event in profile.profiler.kineto_results.events() if event.device_type().name == "CUDA"]
+    return sum(event.duration_ns() for event in events) / 1e6 / repeats, len(events) // repeats
+
+
+def _error(got: list[Tensor], want: list[Tensor]) -> float:
+    return max(float((a.to(b.dtype) - b).norm() / b.norm()) for a, b in zip(got, want, strict=True))
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+class Race:
+    """Constructing one compiles, and tolerates other work on the GPU. `measure` needs the GPU to itself."""
+
+    def __init__(self, case: Case, contenders: Collection[str]) -> None:
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+            self._workload = workload = case.build()
+        self._train = case.mode == "train"
+        self._steps: dict[str, Callable[[], Any]] = {}
+        self._results: dict[str, Result] = {}
+        functions = {"eager": workload.plain}
+        functions |= {name: torch.compile(workload.plain, backend=b, dynamic=False) for name, b in BACKENDS.items()}
+        steps = {name: partial(workload.run, fn, self._train) for name, fn in (functions | workload.peers).items()}
+        if workload.floor is not None:
+            steps["floor"] = partial(self._floor, workload.floor)
+        for name in (name for name in CONTENDERS if name in contenders and name in steps):
+            self._steps[name], self._results[name] = steps[name], Result(case.name, case.mode, name)
+        self._note_rewrites()
+        self._inputs = [tensor.detach().clone() for tensor in workload.inputs] if workload.peers else []
+        for name in [name for name in self._steps if name not in ("eager", "floor")]:
+            with self._reporting_failure(name), fresh_cache(delete=False):
+                self._results[name].compile_s = _seconds(self._steps[name])
+            release_memory()
+
+    def _floor(self, floor: Callable[[bool], object]) -> None:
+        with torch.device(self._workload.inputs[0].device):
+            floor(self._train)
+
+    def _note_rewrites(self) -> None:
+        rewrites = {}
+        for name in {"default", "forced"} & self._steps.keys():
+            with torch.set_grad_enabled(self._train):
+                rewrites[name] = BACKENDS[name].explain(self._workload.plain, *self._workload.inputs).rewrites
+            self._results[name].note = f"{len(rewrites[name])} rewritten"
+            release_memory()
+        if len(rewrites) == 2 and rewrites["default"] == rewrites["forced"]:
+            del self._steps["forced"], self._results["forced"]
+
+    @contextmanager
+    def _reporting_failure(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._results[name].note = f"failed: {type(error).__name__}: {' '.join(str(error).split())[:150]}"
+            del self._steps[name]
+
+    @torch.no_grad()
+    def _restore_inputs(self) -> None:
+        """Some peers overwrite theirs."""
+        for tensor, original in zip(self._workload.inputs, self._inputs, strict=False):
+            tensor.copy_(original)
+
+    def _check_and_weigh(self) -> None:
+        self._restore_inputs()
+        reference = self._workload.reference(self._train)
+        for name, step in list(self._steps.items()):
+            with self._reporting_failure(name):
+                got = step()
+                self._results[name].error = None if got is None else _error(got, reference)
+                del got
+                if torch.cuda.is_available():
+                    torch.cuda.reset_peak_memory_stats()
+                    before = torch.cuda.memory_allocated()
+                    step()
+                    self._results[name].peak_mib = (torch.cuda.max_memory_allocated() - before) / 2**20
+            self._restore_inputs()
+
+    def measure(self, rounds: int) -> list[Result]:
+        """The card's clock drifts as it heats, so each round gives every contender a turn, in a new order."""
+        self._check_and_weigh()
+        repeats = {name: max(round(TURN_SECONDS / _seconds(step, 2)), 2) for name, step in self._steps.items()}
+        walls: dict[str, list[float]] = {name: [] for name in self._steps}
+        kernels: dict[str, list[tuple[float, int]]] = {name: [] for name in self._steps}
+        order = random.Random(0)
+        for number in range(rounds + 3 * torch.cuda.is_available()):
+            for name in order.sample(list(self._steps), len(self._steps)):
+                if number < rounds:  # Profiling comes last, since it slows later launches.
+                    walls[name].append(1e3 * _seconds(self._steps[name], repeats[name]))
+                else:
+                    kernels[name].append(_kernel_times(self._steps[name], min(repeats[name], 5)))
+                self._restore_inputs()
+        for name in self._steps:
+            result = self._results[name]
+            result.wall_ms = statistics.median(walls[name])
+            if kernels[name]:
+                result.device_ms, result.launches = statistics.median_low(kernels[name])
+        return list(self._results.values())

@@ -1,0 +1,12 @@
+"""A `torch.compile` backend that fuses gated activations, `logsumexp(x @ W.T)` and Sinkhorn loops.
+
+model = torch.compile(model, backend=inductor_ext.backend)
+"""
+
+from . import ops
+from ._backend import Backend
+
+__all__ = ["Backend", "backend", "explain", "ops"]
+
+backend = Backend()
+explain = backend.explain

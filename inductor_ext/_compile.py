@@ -1,0 +1,62 @@
+"""Rewrite a Dynamo graph, then call stock Inductor with caches that know about this package."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from . import _private, kernels
+from ._rewrite import graph_modules, rewrite
+from ._settings import Settings
+
+_since_reset: list[Any] = []  # one Inductor for each distinct configuration
+
+
+@functools.cache
+def source_hash() -> str:
+    """AOTAutograd's cache keys name a custom op, but cover neither its backward nor its lowering."""
+    digest = hashlib.sha256()
+    for folder in (Path(__file__).parent / "ops", Path(kernels.__file__).parent):
+        # A frozen application ships bytecode alone.
+        for path in sorted(folder.glob("*.py*")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _calls_our_ops(graph: fx.GraphModule) -> bool:
+    targets = (node.target for module in graph_modules(graph) for node in module.graph.nodes)
+    ops = (target for target in targets if isinstance(target, _private.OpOverload | _private.OpOverloadPacket))
+    return any(str(op).startswith("inductor_ext.") for op in ops)
+
+
+def _salt() -> str:
+    # The keys of PyTorch 2.11 record whether autocast is on, but not its dtype.
+    autocast = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
+    return f"{source_hash()} {autocast}"
+
+
+def compile_graph(
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    settings: Settings,
+    mode: str | None,
+    options: Mapping[str, Any] | None,
+    name: str | None,
+) -> Callable[..., Any]:
+    inductor = _private.stock_inductor(mode, options, name)
+    rewrite(graph, settings)
+    if _calls_our_ops(graph):  # Any other graph shares stock's cache entries.
+        _private.salt_caches(inductor, _salt())
+    if inductor not in _since_reset:
+        _since_reset.append(inductor)
+    compiled: Callable[..., Any] = inductor(graph, example_inputs)
+    return compiled
+
+
+def reset() -> None:
+    while _since_reset:
+        _since_reset.pop().reset()

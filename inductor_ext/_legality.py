@@ -1,0 +1,76 @@
+"""Whether replacing a match keeps the program's meaning. These rules hold for every family."""
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from . import _private
+from ._record import storage_of, tensors_in
+from ._shadow import Call, Shadow, example_of, name_of, opaque
+from .kernels import runtime
+from .patterns.base import Match
+from .patterns.nodes import HOLDER, is_held, value
+
+
+def _tensor_objection(match: Match) -> str | None:
+    for tensor in tensors_in([value(node) for node in (*match.inputs, *match.region.nodes)]):
+        if not _private.is_plain(tensor):
+            kind = type(tensor).__name__ if tensor.layout == torch.strided else str(tensor.layout)
+            return f"only plain dense tensors are supported, not {kind}"
+        if tensor.device.type not in runtime.DEVICE_TYPES:
+            return f"device {tensor.device.type} is left to stock Inductor"
+        if (tensor.is_floating_point() or tensor.is_complex()) and tensor.dtype not in runtime.DTYPES:
+            return f"{tensor.dtype} is left to stock Inductor"
+        if statically_known_true(tensor.numel() == 0):
+            return "a tensor is empty"
+    if not value(match.output).is_floating_point():
+        return f"{value(match.output).dtype} is left to stock Inductor"
+    if len({value(node).device for node in (*match.inputs, match.output)}) > 1:
+        return "the tensors are on several devices"
+    return None
+
+
+def _mutation_objection(match: Match, shadow: Shadow, calls: list[Call]) -> str | None:
+    """The fused op reads its inputs where the last call stood, and again in the backward."""
+    last = calls[-1].position
+    read = {storage_of(value(node)): value(node) for node in match.inputs}
+    first_use: dict[int | None, int] = {None: calls[0].position}
+    for call in calls:
+        for tensor in tensors_in([example_of(node) for node in (call.node, *call.node.all_input_nodes)]):
+            first_use.setdefault(storage_of(tensor), call.position)
+    for storage, first in first_use.items():
+        for writer in shadow.writers.get(storage, ()):
+            certain = storage in writer.writes
+            if first <= writer.position <= last:
+                return f"`{name_of(writer.node)}` {'writes' if certain else 'may write'} in place within the pattern"
+            saved = match.needs_grad and storage in read
+            if writer.position > last and saved and (certain or _private.was_ever_written(read[storage])):
+                return f"`{name_of(writer.node)}` later overwrites an input that the fused backward would need"
+    return None
+
+
+def _observer(match: Match) -> fx.Node | None:
+    """An unknown user of an intermediate, which could be a hook that expects the whole gradient to pass through it."""
+    differentiable = (node for node in match.region.nodes if is_held(node) and value(node).requires_grad)
+    users = (user for node in differentiable if node is not match.output for user in node.users)
+    return next((user for user in users if user.target is opaque), None)
+
+
+def objection(match: Match, shadow: Shadow) -> str | None:
+    """Why `match` must not be replaced, or None."""
+    if reason := _tensor_objection(match):
+        return reason
+    for node in (match.output, *match.inputs):
+        if HOLDER not in node.meta:
+            return f"the pattern is only a part of what `{name_of(shadow.call_of(node).node)}` computes"
+    calls = sorted({shadow.call_of(node) for node in match.region.nodes}, key=lambda call: call.position)
+    if len({call.modes.grad for call in calls}) > 1:
+        return "the grad mode changes within the pattern"
+    for call in shadow.calls[calls[0].position : calls[-1].position]:
+        if call.barrier:
+            return f"`{name_of(call.node)}` changes global state within the pattern"
+    if reason := _mutation_objection(match, shadow, calls):
+        return reason
+    if observer := _observer(match):
+        return f"an intermediate goes to `{name_of(shadow.call_of(observer).node)}`, which may watch its gradient"
+    return None

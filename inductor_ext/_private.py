@@ -1,0 +1,142 @@
+"""Every private PyTorch name that the package uses, so that a new release has one file to break.
+
+Importing this loads Dynamo and Inductor, which takes seconds and sets environment variables. `import inductor_ext`
+must therefore not reach it.
+"""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType
+from typing import Any
+
+import torch
+import torch._dynamo.config as dynamo_config
+import torch._inductor.config as inductor_config
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import convert_frame, eval_frame, pgo
+from torch._inductor.ir import Pointwise
+from torch._inductor.lowering import register_lowering
+from torch._inductor.pattern_matcher import MULTIPLE, CallFunction, Ignored, KeywordArg, PatternExpr, is_match
+from torch._inductor.virtualized import ops as inductor_ops
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, maybe_get_fake_mode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = [
+    "MULTIPLE",
+    "CallFunction",
+    "Ignored",
+    "KeywordArg",
+    "OpOverload",
+    "OpOverloadPacket",
+    "PatternExpr",
+    "Pointwise",
+    "TorchDispatchMode",
+    "inductor_ops",
+    "is_match",
+    "register_lowering",
+]
+
+aten = torch.ops.aten
+
+# Targets in Dynamo's graphs.
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+ENTER_INFERENCE_MODE = torch.autograd.grad_mode._enter_inference_mode
+EXIT_INFERENCE_MODE = torch.autograd.grad_mode._exit_inference_mode
+CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
+ASSERTIONS = (torch._check, torch._assert, torch._assert_async, aten._assert_scalar.default, aten._assert_async.msg)
+# Where PyTorch's own functions live. None of them hides an `autograd.Function` or a hook.
+FUNCTION_MODULES = frozenset(
+    {"torch", "torch.functional", "torch.nn.functional", "torch._tensor", "_operator"}
+    | {"torch._C._nn", "torch._C._linalg", "torch._C._special"}
+)
+
+# Targets in ATen traces.
+TO_COPY = aten._to_copy.default
+UNSAFE_VIEW = aten._unsafe_view.default
+LOG_SOFTMAX = aten._log_softmax.default
+GROUPED_MM = aten._grouped_mm.default
+
+
+def differentiates_inside(target: object) -> bool:
+    """Whether a Dynamo target belongs to `torch.func`, forward-mode AD or a backward pass within the graph."""
+    module, name = getattr(target, "__module__", None) or "", getattr(target, "__name__", "")
+    return target is torch.autograd.grad or "functorch" in module or "dual_level" in name
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+@functools.cache
+def written_arguments(op: OpOverload) -> frozenset[str]:
+    """Also covers batch norm, whose schema does not admit to updating its running statistics."""
+    info = torch._C._SchemaInfo(op._schema)  # type: ignore[attr-defined]
+    return frozenset(argument.name for argument in op._schema.arguments if info.is_mutable(argument.name))
+
+
+def is_plain(value: Tensor) -> bool:
+    """Whether an example value stands for an ordinary dense tensor."""
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(value)
+    return type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested and not wrapped
+
+
+def known_contiguous(value: Tensor) -> bool:
+    """Adds no guard, and is safe on data-dependent sizes."""
+    with faking(value):
+        return torch._prims_common.is_contiguous_or_false(value)
+
+
+def was_ever_written(value: Tensor) -> bool:
+    return value.is_inference() or value._version > 0
+
+
+@contextlib.contextmanager
+def faking(example: Tensor) -> Iterator[None]:
+    """Run ops on Dynamo's example values without leaving guards or new symbols behind."""
+    mode = maybe_get_fake_mode(example)
+    assert mode is not None and mode.shape_env is not None
+    shapes = mode.shape_env
+    with mode, enable_python_dispatcher(), shapes.suppress_guards(), shapes.ignore_fresh_unbacked_symbols():
+        yield
+
+
+def stock_inductor(mode: str | None, options: Mapping[str, Any] | None, name: str | None) -> Any:
+    """What `torch.compile` builds for `backend="inductor"`. Releases that pass a `name` also accept one here."""
+    return torch._TorchCompileInductorWrapper(mode, dict(options or {}), None, *([name] if name else []))
+
+
+def salt_caches(inductor: Any, salt: str) -> None:
+    """Make `salt` part of the keys of Inductor's and AOTAutograd's caches, for this one compiler."""
+    setting = "unsafe_marked_cacheable_functions"
+    inductor.config[setting] = {**inductor.config.get(setting, getattr(inductor_config, setting)), "inductor_ext": salt}
+
+
+def uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return fn._orig_mod if isinstance(fn, eval_frame.OptimizedModule) else fn
+
+
+@contextlib.contextmanager
+def disposable_compilation() -> Iterator[None]:
+    """Compile without using up the recompile limit, or turning shapes dynamic, for later `torch.compile` calls."""
+    fresh: list[CodeType] = []
+
+    def note(code: CodeType, new_code: CodeType) -> None:
+        if not eval_frame._debug_get_cache_entry_list(code):
+            fresh.append(code)
+
+    seen_shapes = pgo._CODE_STATE
+    pgo._CODE_STATE = copy.deepcopy(seen_shapes)
+    limit = dynamo_config.accumulated_recompile_limit
+    try:
+        with convert_frame.register_bytecode_hook(note), dynamo_config.patch(recompile_limit=limit):
+            yield
+    finally:
+        pgo._CODE_STATE = seen_shapes
+        for code in fresh:
+            eval_frame.reset_code(code)

@@ -1,0 +1,32 @@
+"""Argument checks that the ops share. Real and fake implementations run the same ones."""
+
+from torch import Tensor
+
+from ..kernels import runtime
+
+
+def check_floating(op: str, **tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if tensor.dtype not in runtime.DTYPES:
+            raise TypeError(f"{op}: {name} must be float32, bfloat16 or float16, not {tensor.dtype}")
+
+
+def check_same_dtype(op: str, **tensors: Tensor) -> None:
+    if len({tensor.dtype for tensor in tensors.values()}) > 1:
+        found = ", ".join(f"{name} is {tensor.dtype}" for name, tensor in tensors.items())
+        raise TypeError(f"{op}: the dtypes must agree, but {found}")
+
+
+def check_device(op: str, **tensors: Tensor | None) -> None:
+    devices = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
+    device, *others = set(devices.values())
+    if others:
+        found = ", ".join(f"{name} is on {device}" for name, device in devices.items())
+        raise ValueError(f"{op}: the tensors must be on one device, but {found}")
+    if device.type not in (*runtime.DEVICE_TYPES, "meta"):
+        raise ValueError(f"{op}: the device must be a CUDA GPU or the CPU, not {device}")
+
+
+def check_shape(op: str, name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{op}: {name} must have shape {list(shape)}, not {list(tensor.shape)}")

@@ -1,0 +1,340 @@
+"""Row statistics of `z = softcap(x @ w.T + bias)`, and their gradients, without holding the logits.
+
+A row's logsumexp is kept in two parts, `top + log_sum`, where `top` is its largest logit. Adding them first would
+round at the size of the logits, and so lose a small loss or the gradient of a confident prediction.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from . import gemm, runtime
+from .gemm import product, tile_origin
+from .numerics import INF, narrow, tanh
+
+PARTIALS_BYTES = 48 << 20  # the forward's per-tile statistics
+CHUNK_BYTES = 256 << 20  # the backward's slice of the logits' gradient
+PLAIN_CHUNK_BYTES = 16 << 20  # a slice of fp32 logits in plain PyTorch, which makes a few temporaries of that size
+
+
+class Head(NamedTuple):
+    """The logits' ingredients, and which logit to pick from each row."""
+
+    x: Tensor  # [rows, depth]
+    w: Tensor  # [vocabulary, depth]
+    bias: Tensor | None
+    index: Tensor | None
+    softcap: float | None
+
+
+class Statistics(NamedTuple):
+    """One fp32 value a row each."""
+
+    top: Tensor  # the largest logit, or 0 where that is infinite
+    log_sum: Tensor  # log(sum(exp(z - top)))
+    picked: Tensor  # z[index], or 0 without an index
+
+
+@triton.jit
+def finite_or_zero(top: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(top) == INF, 0.0, top)
+
+
+@triton.jit
+def transform(
+    z: tl.tensor, bias: "tl.tensor | None", softcap: "float | None", column: tl.tensor, columns: int
+) -> tuple[tl.tensor, tl.tensor]:
+    """The logits from a tile of the product, and their derivative by it."""
+    slope = 1.0
+    if bias is not None:
+        z += tl.load(bias + column, column < columns, other=0.0).to(tl.float32)[None, :]
+    if softcap is not None:
+        t = tanh(z * (1 / softcap))
+        z, slope = t * softcap, 1 - t * t
+    return z, slope
+
+
+@triton.jit(do_not_specialize=["rows"])
+def logsumexp_tiles(
+    x: tl.tensor,
+    x_layout: tl.tuple,
+    w: tl.tensor,
+    w_layout: tl.tuple,
+    rows: int,
+    columns: int,
+    depth: int,
+    bias: "tl.tensor | None",
+    softcap: "float | None",
+    index: "tl.tensor | None",
+    picked: tl.tensor,
+    partials: tl.tensor,
+    RAGGED: tl.constexpr,
+    TILE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    TMA: tl.constexpr,
+    VARIANT: tl.constexpr = 0,
+) -> None:
+    """Write each tile's row maxima and sums to `partials`, [column tiles, 2, rows]. No two programs share an entry."""
+    tiles = tl.cdiv(rows, TILE[0]) * tl.cdiv(columns, TILE[1])
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=TMA):
+        first_row, first_column = tile_origin(tile, rows, columns, TILE)
+        row, lane = first_row + tl.arange(0, TILE[0]), tl.arange(0, TILE[1])
+        start = first_column
+        if RAGGED and VARIANT % 2 == 1:
+            start = tl.minimum(first_column, columns - TILE[1])
+        if index is not None:  # Loaded early, so that the product hides the wait.
+            wanted = tl.load(index + row, row < rows, other=-1).to(tl.int32)
+        z = product((x, x_layout), (w, w_layout), first_row, start, depth, TILE, PRECISION)
+        z = transform(z, bias, softcap, start + lane, columns)[0]
+        if RAGGED and VARIANT % 2 == 0:
+            z = tl.where(lane[None, :] < columns - first_column, z, -INF)
+        top = tl.max(z, 1)
+        shift = finite_or_zero(top)
+        if VARIANT // 2 == 0:
+            e = tl.exp2((z - shift[:, None]) * 1.4426950408889634)
+        else:
+            scale = tl.where(tl.abs(shift) < 5e8, 1.4426950408889634, 1.0)
+            m = shift * scale
+            e = tl.exp2(tl.fma(z, scale[:, None], -m[:, None]))
+        if RAGGED and VARIANT % 2 == 1:
+            e = tl.where(lane[None, :] >= first_column - start, e, 0.0)
+        total = tl.sum(e, 1)
+        if VARIANT // 2 == 1:
+            total *= tl.exp2(-tl.fma(shift, scale, -m))
+        if index is not None:
+            here = (wanted >= first_column) & (wanted - first_column < TILE[1])
+            tl.store(picked + row, tl.sum(tl.where(lane[None, :] == (wanted - start)[:, None], z, 0.0), 1), here)
+        slot = partials + first_column // TILE[1] * 2 * rows + row
+        tl.store(slot, top, row < rows)
+        tl.store(slot + rows, total, row < rows)
+
+
+@triton.jit(do_not_specialize=["rows", "tiles", "columns"], debug=True)  # `debug` keeps the assertion.
+def logsumexp_merge(
+    partials: tl.tensor,
+    index: "tl.tensor | None",
+    top_out: tl.tensor,
+    log_sum_out: tl.tensor,
+    rows: int,
+    tiles: int,
+    columns: int,
+    ROWS: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    """Reduce the partial statistics in a fixed order."""
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    if index is not None:
+        wanted = tl.load(index + row, row < rows, other=0)
+        tl.device_assert((wanted >= 0) & (wanted < columns), "inductor_ext: a target is outside the vocabulary")
+    top, total = tl.full((ROWS,), -INF, tl.float32), tl.zeros((ROWS,), tl.float32)
+    for first in range(0, tiles, TILES):
+        tile = first + tl.arange(0, TILES)[:, None]
+        slot, inside = partials + tile * 2 * rows + row[None, :], (tile < tiles) & (row[None, :] < rows)
+        tops, totals = tl.load(slot, inside, other=-INF), tl.load(slot + rows, inside, other=0.0)
+        new_top = tl.maximum(top, tl.max(tops, 0))
+        shift = finite_or_zero(new_top)
+        total = total * tl.exp(top - shift) + tl.sum(totals * tl.exp(tops - shift[None, :]), 0)
+        top = new_top
+    tl.store(top_out + row, finite_or_zero(top), row < rows)
+    tl.store(log_sum_out + row, tl.log(total), row < rows)
+
+
+@triton.jit(do_not_specialize=["rows", "columns", "offset"])
+def logit_gradient_tiles(
+    x: tl.tensor,
+    x_layout: tl.tuple,
+    w: tl.tensor,
+    w_layout: tl.tuple,
+    rows: int,
+    columns: int,
+    depth: int,
+    bias: "tl.tensor | None",
+    softcap: "float | None",
+    index: "tl.tensor | None",
+    offset: int,
+    per_row: tl.tuple,
+    out: tl.tensor,
+    pitch: int,
+    TILE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    TMA: tl.constexpr,
+) -> None:
+    """Recompute the logits of the vocabulary slice that starts at `offset`; store the gradient of its product."""
+    tops, log_sums, grad_log_sums, grad_picked = per_row
+    tiles = tl.cdiv(rows, TILE[0]) * tl.cdiv(columns, TILE[1])
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=TMA):
+        first_row, first_column = tile_origin(tile, rows, columns, TILE)
+        row, lane = first_row + tl.arange(0, TILE[0]), tl.arange(0, TILE[1])
+        z = product((x, x_layout), (w, w_layout), first_row, first_column, depth, TILE, PRECISION)
+        z, slope = transform(z, bias, softcap, first_column + lane, columns)
+        inside = row < rows
+        z = z - tl.load(tops + row, inside)[:, None] - tl.load(log_sums + row, inside)[:, None]
+        grad = tl.exp2(z * 1.4426950408889634) * tl.load(grad_log_sums + row, inside)[:, None]
+        if index is not None:
+            wanted = tl.load(index + row, inside).to(tl.int32) - offset - first_column
+            hit = lane[None, :] == wanted[:, None]
+            grad = tl.where(hit, grad + tl.load(grad_picked + row, inside)[:, None], grad)
+        if TMA:
+            out.store([first_row, first_column], narrow(grad * slope, out.dtype))
+        else:  # `pitch` is a whole number of tiles.
+            at = row.to(tl.int64)[:, None] * pitch + first_column + lane[None, :]
+            tl.store(out + at, narrow(grad * slope, out.dtype.element_ty), inside[:, None])
+
+
+def _slice(vector: Tensor | None, span: slice) -> Tensor | None:
+    return None if vector is None else vector[span]
+
+
+def _with_dense_vectors(head: Head) -> Head:
+    bias, index = (None if vector is None else vector.contiguous() for vector in (head.bias, head.index))
+    return head._replace(bias=bias, index=index)
+
+
+def _slice_width(head: Head, budget: int, element_size: int) -> int:
+    """Columns in a vocabulary slice: whole tiles, within `budget` bytes and a quarter of the vocabulary if possible."""
+    return max(min(budget // (len(head.x) * element_size), len(head.w) // 4) // 256, 1) * 256
+
+
+def _vocabulary_slices(vocabulary: int, width: int) -> Iterator[slice]:
+    """cuBLAS is several times slower on a width that is not a multiple of 8, so such a remainder goes alone."""
+    aligned = vocabulary - vocabulary % 8
+    for start in range(0, aligned, width):
+        yield slice(start, min(start + width, aligned))
+    if aligned < vocabulary:
+        yield slice(aligned, vocabulary)
+
+
+def _plain_logits(head: Head, span: slice) -> Tensor:
+    z = head.x.float() @ head.w[span].float().T
+    if head.bias is not None:
+        z += head.bias[span]
+    return z if head.softcap is None else z.div_(head.softcap).tanh_().mul_(head.softcap)
+
+
+def _plain_position(index: Tensor, span: slice) -> tuple[Tensor, Tensor]:
+    """A column of the slice for each row, and whether it is the one that the row picks."""
+    column = index[:, None].clamp(span.start, span.stop - 1)
+    return column - span.start, column == index[:, None]
+
+
+def _plain_forward(head: Head, out: Statistics) -> None:
+    top, total = torch.full_like(out.top, -torch.inf), torch.zeros_like(out.top)
+    for span in _vocabulary_slices(len(head.w), _slice_width(head, PLAIN_CHUNK_BYTES, 4)):
+        z = _plain_logits(head, span)
+        if head.index is not None:
+            column, hit = _plain_position(head.index, span)
+            out.picked.add_(z.gather(1, column).where(hit, 0.0)[:, 0])
+        new_top = torch.maximum(top, z.amax(1))
+        out.top.copy_(new_top.nan_to_num(0.0, 0.0, 0.0))
+        total = total * (top - out.top).exp() + z.sub_(out.top[:, None]).exp_().sum(1)
+        top = new_top
+    out.log_sum.copy_(total.log())
+
+
+EXPERIMENT: dict[str, int] = {}
+
+
+def _fused_forward(head: Head, out: Statistics) -> None:
+    x, w, bias, index, softcap = head
+    plan = gemm.plan(x, w, stores_tile=False)
+    tiles = runtime.ceil_div(len(w), plan.tile[1])
+    rows_that_fit = max(PARTIALS_BYTES // (8 * tiles * plan.tile[0]), 1) * plan.tile[0]
+    if len(x) > rows_that_fit:
+        for start in range(0, len(x), rows_that_fit):
+            span = slice(start, start + rows_that_fit)
+            part = head._replace(x=x[span], index=_slice(index, span))
+            _fused_forward(part, Statistics(*(vector[span] for vector in out)))
+        return
+    partials = out.top.new_empty((tiles, 2, len(x)))
+    plan.launch(logsumexp_tiles, x, w, bias, softcap, index, out.picked, partials, RAGGED=len(w) % plan.tile[1] != 0, **EXPERIMENT)
+    arguments = partials, index, out.top, out.log_sum, len(x), tiles, len(w)
+    runtime.launch(logsumexp_merge, runtime.ceil_div(len(x), 16), x.device, *arguments, ROWS=16, TILES=128)
+
+
+def _check_index_on_host(index: Tensor, vocabulary: int) -> None:
+    outside = index[(index < 0) | (index >= vocabulary)]
+    if len(outside):
+        raise IndexError(f"target {int(outside[0])} is out of bounds for a vocabulary of {vocabulary}")
+
+
+def forward(head: Head) -> Statistics:
+    x = head.x
+    if head.index is not None and not x.is_cuda:  # On a GPU the kernel asserts, which needs no host sync.
+        _check_index_on_host(head.index, len(head.w))
+    top, log_sum, picked = (x.new_empty(len(x), dtype=torch.float32) for _ in range(3))
+    if head.index is None or not runtime.runs_triton(x.device):
+        picked.zero_()
+    out = Statistics(top, log_sum, picked)
+    if len(x) == 0 or len(head.w) == 0:
+        top.zero_()
+        log_sum.fill_(-torch.inf)
+    elif runtime.runs_triton(x.device):
+        _fused_forward(_with_dense_vectors(head), out)
+    else:
+        with torch.autocast("cpu", enabled=False):
+            _plain_forward(head, out)
+    return out
+
+
+def _plain_logit_gradients(head: Head, per_row: Sequence[Tensor]) -> Iterator[tuple[slice, Tensor]]:
+    top, log_sum, grad_log_sum, grad_picked = (vector[:, None] for vector in per_row)
+    for span in _vocabulary_slices(len(head.w), _slice_width(head, PLAIN_CHUNK_BYTES, 4)):
+        z = _plain_logits(head, span)
+        slope = None if head.softcap is None else (z / head.softcap).square_().neg_().add_(1)
+        grad = z.sub_(top).sub_(log_sum).exp_().mul_(grad_log_sum)
+        if head.index is not None:
+            column, hit = _plain_position(head.index, span)
+            grad.scatter_add_(1, column, grad_picked.where(hit, 0.0))
+        yield span, grad if slope is None else grad.mul_(slope)
+
+
+def _fused_logit_gradients(head: Head, per_row: Sequence[Tensor]) -> Iterator[tuple[slice, Tensor]]:
+    """Each slice overwrites the one before it."""
+    x, w, bias, index, softcap = _with_dense_vectors(head)
+    per_row = tuple(vector.contiguous() for vector in per_row)
+    plan, width = gemm.plan(x, w, stores_tile=True), _slice_width(head, CHUNK_BYTES, x.element_size())
+    buffer = x.new_empty((len(x), width))
+    out = TensorDescriptor.from_tensor(buffer, list(plan.tile[:2])) if plan.tma else buffer
+    for span in _vocabulary_slices(len(w), width):
+        arguments = _slice(bias, span), softcap, index, span.start, per_row, out, width
+        plan.launch(logit_gradient_tiles, x, w[span], *arguments)
+        yield span, buffer[:, : span.stop - span.start]
+
+
+def _accumulate_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a @ b, in fp32: a 16-bit sum over many slices would round once for each."""
+    if a.is_cuda and a.dtype != torch.float32:
+        torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+    else:
+        total.addmm_(a.float(), b.float())
+
+
+def backward(
+    head: Head, per_row: Sequence[Tensor], needed: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The `needed` gradients of (x, w, bias), from `per_row`: top, log_sum, and the gradients of log_sum and picked.
+
+    Slicing the vocabulary, not the rows, lets each row of the weight's gradient come from one product.
+    """
+    x, w, bias = head[:3]
+    allocate = torch.empty if len(x) else torch.zeros
+    grad_x = x.new_zeros(x.shape, dtype=torch.float32) if needed[0] else None
+    grad_w = allocate(w.shape, dtype=w.dtype, device=w.device) if needed[1] else None
+    grad_bias = allocate(len(w), dtype=bias.dtype, device=w.device) if needed[2] and bias is not None else None
+    slices = _fused_logit_gradients if runtime.runs_triton(x.device) else _plain_logit_gradients
+    with torch.autocast(x.device.type, enabled=False):
+        for span, grad in slices(head, per_row) if len(x) and len(w) else ():
+            if grad_x is not None:
+                _accumulate_product(grad_x, grad, w[span])
+            if grad_w is not None and grad.dtype == w.dtype:
+                torch.mm(grad.T, x, out=grad_w[span])
+            elif grad_w is not None:
+                grad_w[span] = grad.T @ x.float()
+            if grad_bias is not None:
+                grad_bias[span] = grad.sum(0, dtype=torch.float32)
+    return None if grad_x is None else grad_x.to(x.dtype), grad_w, grad_bias

@@ -1,0 +1,59 @@
+"""Where kernels run: on a GPU, in Triton's interpreter, or not at all."""
+
+import functools
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+
+# Triton decides this when a kernel is defined, so a later change of TRITON_INTERPRET has no effect.
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+DEVICE_TYPES = ("cuda", "cpu")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What the launchers need to know of a device."""
+
+    processors: int
+    hopper: bool
+
+
+@functools.cache
+def hardware(device: torch.device) -> Hardware:
+    if device.type != "cuda":
+        # The interpreter takes Hopper's code paths, with few enough programs that persistent loops go round.
+        return Hardware(processors=3, hopper=True)
+    properties = torch.cuda.get_device_properties(device)
+    return Hardware(properties.multi_processor_count, hopper=torch.version.hip is None and properties.major == 9)
+
+
+def runs_triton(device: torch.device) -> bool:
+    return device.type == "cuda" or INTERPRETED
+
+
+def launch(kernel: Any, programs: int, device: torch.device, *args: object, **options: object) -> None:
+    """Run `kernel` on `device`, whichever device is current."""
+    if programs == 0:
+        return
+    if INTERPRETED:
+        # NumPy warns of the infinities and NaNs that masked lanes hold by design.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)
+            kernel[(programs,)](*args, **options)
+    else:
+        with torch.cuda.device(device):
+            kernel[(programs,)](*args, **options)
+
+
+# Triton's own versions are JIT-aware wrappers that cost microseconds a call on the host.
+def ceil_div(n: int, divisor: int) -> int:
+    return -(-n // divisor)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()

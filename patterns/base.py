@@ -1,0 +1,114 @@
+"""What a family of patterns implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from operator import getitem
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, fx
+
+from .. import _private
+from .nodes import is_cast, source_of, value
+
+
+@dataclass
+class Region:
+    """The nodes that a match would replace, gathered while it is being matched."""
+
+    nodes: set[fx.Node] = field(default_factory=set)
+    assumptions: list[Any] = field(default_factory=list)  # symbolic values to guard on, if the match is replaced
+
+    def take(self, pattern: _private.PatternExpr, node: fx.Node) -> dict[str, Any] | None:
+        """If `pattern` matches at `node`, add its nodes and return its captures."""
+        match = pattern.match(node)
+        if not _private.is_match(match):
+            return None
+        self.nodes.update(match.nodes)
+        return match.kwargs
+
+    def skip(self, node: fx.Node, *kinds: Callable[[fx.Node], bool]) -> fx.Node:
+        """Walk back through unary nodes of these kinds, adding them."""
+        while any(kind(node) for kind in kinds):
+            self.nodes.add(node)
+            node = source_of(node)
+        return node
+
+    def number(self, argument: object) -> float | None:
+        """An argument as a constant, if it can be one. With `dynamic=True`, Python floats arrive as symbols."""
+        if isinstance(argument, torch.SymFloat | torch.SymInt) and argument.node.hint is not None:
+            self.assumptions.append(argument)
+            argument = argument.node.hint
+        return float(argument) if isinstance(argument, int | float) else None
+
+    def assume(self, condition: bool | torch.SymBool) -> bool:
+        """Whether a condition on sizes holds for the call being compiled. Calls that break it will recompile."""
+        if isinstance(condition, bool):
+            return condition
+        if condition.node.hint:
+            self.assumptions.append(condition)
+        return bool(condition.node.hint)
+
+    def merge(self, other: "Region") -> None:
+        self.nodes |= other.nodes
+        self.assumptions += other.assumptions
+
+
+@dataclass(frozen=True)
+class NearMiss:
+    """Something that a user would expect a family to match, and why it does not."""
+
+    output: fx.Node
+    reason: str
+
+
+@dataclass
+class Match(ABC):
+    """One occurrence of a pattern. A family is a subclass, listed in `FAMILIES`."""
+
+    family: ClassVar[str]
+
+    output: fx.Node
+    inputs: tuple[fx.Node, ...]
+    region: Region
+
+    @classmethod
+    @abstractmethod
+    def find(cls, graph: fx.Graph) -> Iterator["Match | NearMiss"]:
+        """Match by structure alone, in time linear in the graph."""
+
+    def unsupported(self) -> str | None:
+        """Why the op cannot compute this match. The rules common to all families have already passed."""
+        return None
+
+    @abstractmethod
+    def unprofitable(self) -> str | None:
+        """Why the op might be slower here than stock Inductor, given a GPU."""
+
+    @abstractmethod
+    def replace(self, *inputs: Tensor) -> Tensor:
+        """Compute the output's elements, in order, from proxies of `inputs`. Dtype, shape and strides are then fitted."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """A few words for the report."""
+
+    @property
+    def on_gpu(self) -> bool:
+        return value(self.output).is_cuda
+
+    @property
+    def needs_grad(self) -> bool:
+        return value(self.output).requires_grad
+
+    def shares_intermediates(self) -> bool:
+        """Whether part of the region has to be computed anyway, for another user."""
+        inner = self.region.nodes
+        outside = {user for node in inner - {self.output} for user in node.users} - inner
+        return any(user.users or user.target is not getitem for user in outside)  # An op's spare results are no use.
+
+    def lossy_cast(self, dtype: torch.dtype) -> str | None:
+        """A kernel with inputs of `dtype` computes in fp32. Skipping a cast to anything else is more than rounding."""
+        others = {value(node).dtype for node in self.region.nodes if is_cast(node)} - {dtype, torch.float32}
+        return f"the pattern casts from {dtype} to {min(map(str, others))} on the way" if others else None

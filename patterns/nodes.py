@@ -1,0 +1,95 @@
+"""Reading the ATen trace: values, sizes, and the patterns' common vocabulary."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from .. import _private
+
+aten = torch.ops.aten
+
+VALUE = "val"  # key in `node.meta`: a fake tensor
+HOLDER = "holder"  # key in `node.meta`: the Dynamo node with the same value, if there is one
+
+TRANSPOSES = (aten.t.default, aten.transpose.int, aten.permute.default)
+_RESHAPES = (
+    *(aten.view.default, _private.UNSAFE_VIEW, aten.alias.default, aten.clone.default),
+    *(aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
+)
+
+
+def call(target: Any, *args: Any, **kwargs: Any) -> _private.PatternExpr:
+    """A pattern for one ATen call. Who else uses the result is judged later.
+
+    Give every positional argument, defaults too, and keyword arguments in the order of the op's schema.
+    """
+    return _private.CallFunction(target, *args, _users=_private.MULTIPLE, **kwargs)
+
+
+def named(name: str) -> _private.PatternExpr:
+    """A pattern that captures anything. Captures of one name must agree."""
+    return _private.KeywordArg(name)
+
+
+def value(node: fx.Node) -> Tensor:
+    tensor: Tensor = node.meta[VALUE]
+    return tensor
+
+
+def is_held(node: fx.Node) -> bool:
+    """Whether the user's program has this value, and not only the inside of a call such as `F.linear`."""
+    return HOLDER in node.meta
+
+
+def source_of(node: fx.Node) -> fx.Node:
+    """The tensor that a view, cast or unary op reads."""
+    return node.all_input_nodes[0]
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two sizes or shapes are equal for every input that the graph will see."""
+    return statically_known_true(sym_eq(a, b))
+
+
+def estimate(size: int | torch.SymInt) -> int | None:
+    """A size in the call that is being compiled, or None if it depends on data."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def summary(node: fx.Node) -> str:
+    tensor = value(node)
+    return f"{str(tensor.dtype).removeprefix('torch.')}[{', '.join(map(str, tensor.shape))}]"
+
+
+def is_cast(node: fx.Node) -> bool:
+    """Whether a node converts between floating-point dtypes and does nothing else."""
+    if node.target is not _private.TO_COPY:
+        return False
+    before, after = value(source_of(node)), value(node)
+    alike = before.device == after.device and before.layout == after.layout
+    return alike and before.is_floating_point() and after.is_floating_point()
+
+
+def long_axes_order(node: fx.Node) -> list[int]:
+    """Where a transposition takes its axes from, leaving out those of size 1."""
+    shape = value(source_of(node)).shape
+    args: Any = node.args
+    order = list(range(len(shape)))
+    if node.target is aten.permute.default:
+        order = [dim % len(shape) for dim in args[1]]
+    elif len(shape) >= 2:
+        i, j = args[1:] or (0, 1)
+        order[i], order[j] = order[j], order[i]
+    return [dim for dim in order if not same(shape[dim], 1)]
+
+
+def keeps_order(node: fx.Node) -> bool:
+    """Whether a node has its source's elements, all of them, in the same order."""
+    if node.target in TRANSPOSES:
+        order = long_axes_order(node)
+        return order == sorted(order)
+    if node.target in (aten.expand.default, aten.slice.Tensor):
+        return same(value(node).numel(), value(source_of(node)).numel())
+    return node.target in _RESHAPES

@@ -1,0 +1,97 @@
+"""Compile every kernel for a GPU that is not here, exactly as its launcher would call it.
+
+usage: python tests/ahead_of_time.py 90     (prints a JSON line for each compiled kernel; TRITON_INTERPRET must be off)
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from inductor_ext.kernels import activations, gate, logsumexp, runtime, sinkhorn
+
+
+class AbsentDriver:
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def resources(compiled):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    return {"registers": int(registers), "spilled": int(stack), "shared": compiled.metadata.shared}
+
+
+def compile_instead_of_launching(capability):
+    seen = set()
+
+    def launch(kernel, programs, device, *args, **options):
+        compiled = kernel.warmup(*args, grid=(programs,), **options)
+        if compiled.hash not in seen:
+            seen.add(compiled.hash)
+            ptx = compiled.asm["ptx"]
+            facts = {
+                "kernel": compiled.name,
+                "tma": "cp.async.bulk.tensor" in ptx,
+                "mma": "wgmma" if "wgmma" in ptx else "mma" if "mma.sync" in ptx else None,
+                "fp64": ".f64" in ptx,
+                "asserts": "__assertfail" in ptx,
+            }
+            print(json.dumps(facts | resources(compiled)), flush=True)
+
+    triton.runtime.driver.set_active(AbsentDriver(capability))
+    runtime.launch = launch
+    runtime.runs_triton = lambda device: True
+    runtime.hardware = lambda device: runtime.Hardware(processors=100, hopper=capability == 90)
+
+
+def call_every_launcher():
+    for activation, dtype in zip(activations.ACTIVATIONS, runtime.DTYPES * 2, strict=True):
+        a, b = torch.zeros(2, 8, 128, dtype=dtype).chunk(2, -1)
+        if dtype == torch.float16:
+            a = torch.zeros(64, 2, 8, dtype=dtype).permute(1, 2, 0)
+        gate.forward(a, b, activation, 0.1)
+        gate.backward(b, a, b, activation, 0.1)
+
+    for shape, dtype, steps in [
+        ((64, 4, 4), torch.float32, sinkhorn.Steps(39, -2, False, 1e-6)),
+        ((3, 13, 5), torch.bfloat16, sinkhorn.Steps(7, -1, True, 0.0)),
+        ((2, 64, 64), torch.float32, sinkhorn.Steps(40, -2, True, 0.0)),
+    ]:
+        x = torch.zeros(shape, dtype=dtype)
+        sinkhorn.forward(x, steps, x)
+        sinkhorn.backward(x, x, steps, x)
+
+    for dtype, depth, extras in [
+        (torch.bfloat16, 128, False),
+        (torch.float16, 128, True),
+        (torch.bfloat16, 37, True),
+        (torch.float32, 128, True),
+    ]:
+        x, w = torch.zeros(130, depth, dtype=dtype), torch.zeros(528 if extras else 512, depth, dtype=dtype)
+        index = torch.zeros(130, dtype=torch.int64)
+        head = logsumexp.Head(x, w, *((w[:, 0], index, 30.0) if extras else (None, None, None)))
+        top = logsumexp.forward(head).top
+        logsumexp.backward(head, [top] * 4, [True] * 3)
+
+
+if __name__ == "__main__":
+    compile_instead_of_launching(int(sys.argv[1]))
+    call_every_launcher()

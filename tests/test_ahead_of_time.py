@@ -1,0 +1,25 @@
+import json
+
+import pytest
+from support import ROOT, python
+
+KERNELS = {
+    *("gate_forward", "gate_backward", "sinkhorn_forward", "sinkhorn_backward"),
+    *("logsumexp_tiles", "logsumexp_merge", "logit_gradient_tiles"),
+}
+SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_compiles(capability):
+    output = python(ROOT / "tests" / "ahead_of_time.py", capability, env={"TRITON_INTERPRET": None}).stdout
+    compiled = [json.loads(line) for line in output.splitlines()]
+    assert {kernel["kernel"] for kernel in compiled} == KERNELS
+    for kernel in compiled:
+        assert kernel["shared"] <= SHARED_MEMORY[capability], kernel
+        assert not kernel["fp64"], kernel
+    assert any(kernel["asserts"] for kernel in compiled), "labels are no longer checked"
+    for name in ("logsumexp_tiles", "logit_gradient_tiles"):
+        paths = {(kernel["mma"], kernel["tma"]) for kernel in compiled if kernel["kernel"] == name}
+        # fp32 must stay off the tensor cores unless TF32 is allowed.
+        assert paths == ({("wgmma", True), ("wgmma", False), (None, False)} if capability == 90 else {("mma", False), (None, False)})

@@ -1,0 +1,251 @@
+"""The backend through real Inductor: `torch.compile`'s arguments, caches, and leaving the rest of the process alone."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, FORCED, ROOT, assert_agrees, labels, normal, python, up
+from torch._dynamo.utils import counters
+from torch._inductor import metrics
+from torch._inductor.cudagraph_trees import get_manager
+from torch._inductor.utils import run_and_get_code
+
+import inductor_ext
+from inductor_ext import patterns
+
+
+def model(x, w, y):
+    z = (F.gelu(x) * x.flip(-1)).unflatten(-1, (4, 4))
+    for _ in range(2):
+        z = z.log_softmax(-1).log_softmax(-2)
+    return F.cross_entropy(up(z.flatten(-2) @ w.T), y)
+
+
+def inputs(rows=10, grad=True):
+    return normal(rows, 16, grad=grad), normal(50, 16, std=0.3, grad=grad), labels(rows, classes=50)
+
+
+def fused_ops(fn, *args):
+    """The package's ops that run during a call, once it is compiled."""
+    for _ in range(2):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            out = fn(*args)
+            if out.requires_grad:
+                torch.autograd.grad(out, args[:2])
+    return {event.name.split("::")[1] for event in profile.events() if event.name.startswith("inductor_ext::")}
+
+
+FORWARD = {"sinkhorn", "linear_logsumexp"}
+TRAINING = FORWARD | {"sinkhorn_backward", "linear_logsumexp_backward"}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"fullgraph": True}, {"mode": "max-autotune-no-cudagraphs"}, {"options": {"epilogue_fusion": False}}],
+    ids=str,
+)
+def test_training(arguments):
+    compiled = torch.compile(model, backend=FORCED, **arguments)
+    assert fused_ops(compiled, *inputs()) == TRAINING
+    assert_agrees(compiled, model, *inputs())
+
+
+@pytest.mark.gpu
+def test_cuda_graphs():
+    counters.clear()
+    compiled = torch.compile(model, backend=FORCED, mode="reduce-overhead")
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_agrees(compiled, model, *inputs())
+    assert counters["inductor"]["cudagraph_skips"] == 0
+    assert get_manager(0, create_if_none_exists=False) is not None
+    torch.compiler.reset()
+    assert get_manager(0, create_if_none_exists=False) is None
+
+
+def test_a_float_argument_that_changes():
+    def fn(a, slope):
+        return F.leaky_relu(a, slope) * a
+
+    compiled = torch.compile(fn, backend=FORCED, dynamic=True)
+    for slope in (0.5, 2.0, 0.5):
+        assert_agrees(compiled, fn, normal(5, 6, grad=False), slope)
+
+
+def test_dynamic_rows_compile_once():
+    compiled = torch.compile(model, backend=FORCED, dynamic=True, fullgraph=True)
+    assert fused_ops(compiled, *inputs(10)) == TRAINING
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for rows in (11, 37, 140):
+            assert_agrees(compiled, model, *inputs(rows))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_without_gradients(mode):
+    compiled = torch.compile(model, backend=FORCED, fullgraph=True)
+    with mode():
+        arguments = inputs(grad=False)
+        assert fused_ops(compiled, *arguments) == FORWARD
+        torch.testing.assert_close(compiled(*arguments), model(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "setting", "expected"),
+    [
+        ({"mode": "max-autotune-no-cudagraphs"}, "max_autotune", True),
+        ({"options": {"max_fusion_size": 7}}, "max_fusion_size", 7),
+    ],
+)
+def test_mode_and_options_reach_inductor(arguments, setting, expected, monkeypatch):
+    seen = []
+
+    def compile_fx(graph, example_inputs, config_patches, **_):
+        seen.append(config_patches)
+        return graph.forward
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
+    torch.compile(model, backend=FORCED, **arguments)(*inputs())
+    assert seen[0][setting] == expected
+
+
+def test_an_unknown_option_is_named():
+    with pytest.raises(RuntimeError, match="no_such_option"):
+        torch.compile(model, backend=FORCED, options={"no_such_option": 1})(*inputs())
+
+
+def test_a_lowered_gate_fuses_with_its_neighbours_as_stock_does():
+    def fn(a, b):
+        return (F.gelu(a + 1) * b.sin()).cos()
+
+    def kernels(backend):
+        torch.compiler.reset()
+        metrics.reset()
+        arguments = normal(8, 64), normal(8, 64)
+        with torch._inductor.config.patch(force_disable_caches=True), torch.no_grad():
+            out, (code,) = run_and_get_code(torch.compile(fn, backend=backend), *arguments)
+            torch.testing.assert_close(out, fn(*arguments))
+        return metrics.generated_kernel_count, "torch.ops.inductor_ext.gate.default(" in code
+
+    assert FORCED.explain(fn, normal(8, 64), normal(8, 64)).rewrites
+    (ours, called), (stock, _) = kernels(FORCED), kernels("inductor")
+    assert (ours, called) == (stock, False)
+
+
+def test_a_graph_with_no_match_is_stocks_own_cache_entry():
+    def fn(x):
+        return x.sin() + x.softmax(-1)
+
+    x = normal(4, 4, grad=False)
+    want = torch.compile(fn)(x)
+    torch.compiler.reset()
+    counters.clear()
+    assert torch.equal(torch.compile(fn, backend=FORCED)(x), want)
+    assert counters["aot_autograd"]["autograd_cache_hit"] == 1
+
+
+def test_other_compile_calls_are_unaffected():
+    settings = torch._inductor.config.get_config_copy(), torch._dynamo.config.get_config_copy()
+    assert fused_ops(torch.compile(model, backend=FORCED), *inputs(grad=False)) == FORWARD
+    assert (torch._inductor.config.get_config_copy(), torch._dynamo.config.get_config_copy()) == settings
+    assert fused_ops(torch.compile(model), *inputs(grad=False)) == set()
+
+
+def test_the_environment_variable_forces(monkeypatch):
+    assert not inductor_ext.explain(model, *inputs()).rewrites
+    monkeypatch.setenv("INDUCTOR_EXT_FORCE", "1")
+    assert len(inductor_ext.explain(model, *inputs()).rewrites) == 3
+    assert not inductor_ext.Backend(force=False).explain(model, *inputs()).rewrites
+    monkeypatch.setenv("INDUCTOR_EXT_FORCE", "always")
+    with pytest.raises(ValueError, match="INDUCTOR_EXT_FORCE must be 1, 0, true or false, not 'always'"):
+        inductor_ext.explain(model, *inputs())
+
+
+@pytest.mark.parametrize(("arguments", "message"), [({"force": "no"}, "force must be"), ({"dump": 1}, "dump must be")])
+def test_bad_settings(arguments, message):
+    with pytest.raises(TypeError, match=message):
+        inductor_ext.Backend(**arguments)
+
+
+def test_a_failure_in_analysis_warns_and_compiles_the_untouched_graph(monkeypatch, tmp_path):
+    def broken(self, *inputs):
+        inputs[0].sin()
+        raise KeyError("oops")
+
+    monkeypatch.setattr(patterns.Gate, "replace", broken)  # The last family: the other two are already spliced in.
+    compiled = torch.compile(model, backend=inductor_ext.Backend(force=True, dump=tmp_path))
+    with pytest.warns(RuntimeWarning, match="analysis failed with KeyError"):
+        assert fused_ops(compiled, *inputs(grad=False)) == set()
+    before, after = (next(tmp_path.glob(f"*_{stage}.py")).read_text() for stage in ("before", "after"))
+    assert before == after
+    assert "analysis failed" in next(tmp_path.glob("*_report.txt")).read_text()
+
+
+def test_dump(monkeypatch, tmp_path):
+    monkeypatch.setenv("INDUCTOR_EXT_DUMP", str(tmp_path / "new" / "folder"))
+    torch.compile(model, backend=FORCED)(*inputs(grad=False))
+    after, before, report = (path.read_text() for path in sorted(tmp_path.glob("new/folder/*")))
+    assert "log_softmax(-1)" in before and "torch.ops.inductor_ext" not in before
+    assert all(f"torch.ops.inductor_ext.{op}.default" in after for op in ("gate", *FORWARD))
+    assert "3 rewritten" in report
+
+
+def test_a_dump_directory_that_cannot_be_made(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(RuntimeError, match="cannot write to the dump directory"):
+        torch.compile(model, backend=inductor_ext.Backend(dump=tmp_path / "file"))(*inputs())
+
+
+def test_the_autocast_dtype_is_part_of_the_cache_key():
+    def fn(x, w):
+        return F.silu(x @ w.T) * (x @ w.flip(0).T)
+
+    for dtype in (torch.bfloat16, torch.float16):
+        torch.compiler.reset()
+        with torch.autocast(DEVICE, dtype):
+            assert torch.compile(fn, backend=FORCED)(*inputs(grad=False)[:2]).dtype == dtype
+
+
+CACHED_RUN = """
+import json, torch, inductor_ext
+from torch._dynamo.utils import counters
+
+torch.manual_seed(0)
+z = torch.randn(3, 3, requires_grad=True)
+fn = torch.compile(lambda z: z.log_softmax(0).log_softmax(1), backend=inductor_ext.Backend(force=True))
+fn(z).backward(torch.eye(3))
+print(json.dumps([z.grad[0, 0].item(), counters["aot_autograd"]["autograd_cache_hit"]]))
+"""
+
+
+def test_caches_hit_until_a_backward_changes(tmp_path):
+    shutil.copytree(ROOT / "inductor_ext", tmp_path / "inductor_ext")
+
+    def run():
+        return json.loads(python("-c", CACHED_RUN, cwd=tmp_path).stdout)
+
+    (gradient, _), (again, hits) = run(), run()
+    assert (again, hits) == (gradient, 1)
+    source = tmp_path / "inductor_ext" / "ops" / "_sinkhorn.py"
+    source.write_text(source.read_text().replace("return _backward(grad,", f"return 2 * _backward(grad,  # {tmp_path}\n"))
+    assert run() == [2 * gradient, 0]
+
+
+IMPORT = """
+import os, sys, warnings, torch
+
+def state():
+    flags = torch.get_float32_matmul_precision(), torch.get_default_dtype(), torch.is_grad_enabled()
+    return dict(os.environ), flags, torch.get_rng_state().tolist()
+
+before = state()
+import inductor_ext
+assert state() == before
+assert not torch.cuda.is_initialized()
+assert "torch._inductor" not in sys.modules and "kernels" not in sys.modules
+"""
+
+
+def test_importing_changes_nothing():
+    assert python("-c", IMPORT, env={"TORCHINDUCTOR_CACHE_DIR": None}).returncode == 0

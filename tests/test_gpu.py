@@ -1,0 +1,152 @@
+"""What only a GPU can show: 64-bit offsets, TF32, device assertions, memory, and the default choices."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import FORCED, assert_agrees, error, labels, normal, python, up
+
+import inductor_ext
+from inductor_ext import ops
+from inductor_ext.kernels import runtime
+
+pytestmark = pytest.mark.gpu
+
+BF16 = torch.bfloat16
+
+
+@pytest.fixture
+def large_card():
+    if torch.cuda.get_device_properties().total_memory < 40 << 30:
+        pytest.skip("needs 40 GiB")
+    yield
+    torch.cuda.empty_cache()
+
+
+def large(*shape, std=1.0):
+    return torch.empty(shape, device="cuda", dtype=BF16).normal_(std=std).requires_grad_()
+
+
+@pytest.mark.usefixtures("large_card")
+def test_a_gate_of_over_2_31_elements():
+    a = large(80000, 28672)
+    out = ops.gate(a, a, "silu")
+    (grad,) = torch.autograd.grad(out, a, out)
+    tail = a[-3:].detach().double().requires_grad_()
+    want = F.silu(tail) * tail
+    assert error(out[-3:].detach(), want.detach()) < 4e-3
+    assert error(grad[-3:], torch.autograd.grad(want, tail, want)[0]) < 8e-3
+
+
+@pytest.mark.usefixtures("large_card")
+def test_sinkhorn_of_over_2_31_elements():
+    z = large(2**27 + 5, 4, 4)
+    out = ops.sinkhorn(z, 2, log=True)
+    (grad,) = torch.autograd.grad(out, z, z)
+    tail = z[-9:].detach().double().requires_grad_()
+    want = tail.log_softmax(-1).log_softmax(-2)
+    assert error(out[-9:].detach(), want.detach()) < 4e-3
+    assert error(grad[-9:], torch.autograd.grad(want, tail, tail)[0]) < 4e-3
+
+
+@pytest.mark.usefixtures("large_card")
+@pytest.mark.parametrize(("rows", "depth", "vocabulary"), [(50000, 64, 50000), (4, 8200, 262144), (4, 8201, 262144)])
+def test_logits_or_weights_of_over_2_31_elements(rows, depth, vocabulary):
+    x, w = large(rows, depth), large(vocabulary, depth, std=depth**-0.5)
+    y = vocabulary - 1 - labels(rows, classes=9)
+    losses = ops.linear_cross_entropy(x, w, y, reduction="none")
+    got = losses[-3:].detach(), *torch.autograd.grad(losses[-3:].sum(), (x, w))
+    tail, wide = x[-3:].detach().float().requires_grad_(), w.detach().float()
+    want = F.cross_entropy(z := tail @ wide.T, y[-3:], reduction="none")
+    grad_x, grad_z = torch.autograd.grad(want.sum(), (tail, z))
+    assert error(got[0], want.detach()) < 1e-4
+    assert error(got[1][-3:], grad_x) < 4e-3
+    assert error(got[2][-300:], grad_z[:, -300:].T @ tail.detach()) < 4e-3
+
+
+def plain_loss(x, w, y):
+    return F.cross_entropy(up(x @ w.T), y)
+
+
+def test_the_weights_gradient_at_128k_tokens():
+    x, w = normal(131072, 64, dtype=BF16), normal(2049, 64, std=0.3, dtype=BF16)
+    assert_agrees(ops.linear_cross_entropy, plain_loss, x, w, labels(131072, classes=2049))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16, torch.float16])
+def test_cross_entropy_on_the_fused_kernel(dtype):
+    inputs = normal(1000, 256, dtype=dtype), normal(50257, 256, std=0.2, dtype=dtype), labels(1000, classes=50257, ignored=0.3)
+    assert [rewrite.family for rewrite in FORCED.explain(plain_loss, *inputs).rewrites] == ["logsumexp"]
+    assert_agrees(torch.compile(plain_loss, backend=FORCED, fullgraph=True), plain_loss, *inputs)
+
+
+def test_fp16_gradients_with_a_loss_scale():
+    def scaled(fn):
+        return lambda x, w, y: torch.autocast("cuda", enabled=x.dtype != torch.float64)(fn)(x, w, y) * 65536
+
+    inputs = normal(8192, 64), normal(4000, 64, std=0.2), labels(8192, classes=4000)
+    assert_agrees(scaled(ops.linear_cross_entropy), scaled(plain_loss), *inputs, precision=torch.float16)
+
+
+def test_tf32_only_when_allowed():
+    x, w = normal(256, 512, grad=False), normal(1000, 512, grad=False)
+    want = (x.double() @ w.double().T).logsumexp(-1)
+    exact = error(ops.linear_logsumexp(x, w), want)
+    torch.set_float32_matmul_precision("high")
+    try:
+        fast, eager = error(ops.linear_logsumexp(x, w), want), error((x @ w.T).logsumexp(-1), want)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert exact < 1e-6 < 1e-5 < fast < 2 * eager
+
+
+def test_forward_memory_is_flat():
+    x, w = large(32768, 256), large(262144, 256, std=0.1)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    ops.linear_logsumexp(x, w)
+    assert torch.cuda.max_memory_allocated() - before < 64 << 20
+
+
+def test_no_op_waits_for_the_gpu():
+    x, w, y = normal(64, 16, dtype=BF16), normal(300, 16, dtype=BF16), labels(64, classes=300, ignored=0.3)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        h = ops.sinkhorn(ops.gate(x, x).view(64, 4, 4), 5, log=True).view(64, 16)
+        ops.linear_cross_entropy(h, w, y).backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert x.grad.isfinite().all()
+
+
+BAD_LABEL = """
+import torch, inductor_ext
+x = torch.ones(2, 16, device="cuda")
+inductor_ext.ops.linear_cross_entropy(x, x, torch.tensor([0, 2], device="cuda")).item()
+"""
+
+
+def test_a_label_outside_the_vocabulary():
+    done = python("-c", BAD_LABEL, check=False)
+    assert done.returncode != 0
+    assert "a target is outside the vocabulary" in done.stdout + done.stderr
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensors_on_a_device_that_is_not_current():
+    x, w = normal(64, 16, dtype=BF16, device="cuda:1"), normal(300, 16, dtype=BF16, device="cuda:1")
+    with torch.cuda.device(0):
+        assert_agrees(ops.linear_cross_entropy, plain_loss, x, w, labels(64, classes=300, device="cuda:1"))
+        assert_agrees(ops.gate, lambda a, b: F.gelu(a) * b, x, x)
+
+
+def test_the_default_backend_rewrites_what_pays():
+    def fn(x, w):
+        z = (F.gelu(x) * x).float().view(-1, 4, 4)
+        for _ in range(20):
+            z = z.log_softmax(-1).log_softmax(-2)
+        return (z.exp().view_as(x).to(x.dtype) @ w.T).float().logsumexp(-1)
+
+    x, w = large(8192, 256).detach(), large(65536, 256, std=0.1).detach()
+    families = {"gate", "sinkhorn"} | ({"logsumexp"} if runtime.hardware(x.device).hopper else set())
+    assert {rewrite.family for rewrite in inductor_ext.explain(fn, x, w).rewrites} == families
+    assert error(torch.compile(fn, backend=inductor_ext.backend)(x, w), fn(x, w)) < 1e-3

@@ -1,0 +1,238 @@
+import math
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import DEVICE, DTYPES, assert_agrees, error, labels, normal, up
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from inductor_ext import ops
+from inductor_ext.kernels import logsumexp as kernel
+
+
+def logits(x, w, bias=None, softcap=None):
+    z = up(F.linear(x, w, bias))
+    return z if softcap is None else softcap * torch.tanh(z / softcap)
+
+
+def plain_logsumexp(x, w, bias=None, *, softcap=None):
+    return logits(x, w, bias, softcap).logsumexp(-1)
+
+
+def plain_loss(x, w, y, bias=None, *, softcap=None, **options):
+    loss = F.cross_entropy(logits(x, w, bias, softcap).flatten(0, -2), y.flatten(), **options)
+    return loss.view(y.shape) if loss.ndim else loss
+
+
+def check_loss(*inputs, **options):
+    assert_agrees(partial(ops.linear_cross_entropy, **options), partial(plain_loss, **options), *inputs)
+
+
+def head(rows, depth, vocabulary, **options):
+    return normal(rows, depth, **options), normal(vocabulary, depth, std=3 / max(depth, 1) ** 0.5, **options)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("softcap", [None, 3.0])
+@pytest.mark.parametrize("biased", [False, True])
+def test_logsumexp(dtype, softcap, biased, device):
+    x, w = head(2 * 69, 72, 517, dtype=dtype, device=device)
+    bias = normal(517, dtype=dtype, device=device) if biased else None
+    fused, plain = (partial(fn, softcap=softcap) for fn in (ops.linear_logsumexp, plain_logsumexp))
+    assert_agrees(fused, plain, x.view(2, 69, 72), w, bias)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_cross_entropy(dtype, reduction, device):
+    x, w = head(38, 40, 517, dtype=dtype, device=device)
+    y, bias = labels(2, 19, classes=517, ignored=0.3, device=device), normal(517, dtype=dtype, device=device)
+    check_loss(x.view(2, 19, 40), w, y, bias, reduction=reduction, softcap=5.0)
+
+
+@settings(max_examples=12)
+@given(
+    st.sampled_from([1, 2, 127, 129]),
+    st.sampled_from([1, 8, 37, 72]),
+    st.sampled_from([2, 255, 256, 257, 1030]),
+    st.sampled_from(DTYPES),
+)
+def test_ragged_sizes(rows, depth, vocabulary, dtype):
+    check_loss(*head(rows, depth, vocabulary, dtype=dtype), labels(rows, classes=vocabulary), reduction="none")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_logit_can_be_picked(dtype):
+    check_loss(*head(300, 8, 300, dtype=dtype), torch.arange(300, device=DEVICE), reduction="none")
+
+
+@pytest.mark.parametrize("shape", [(0, 8, 10), (5, 0, 10), (5, 8, 0)])
+def test_empty_dimensions(shape, device):
+    assert_agrees(ops.linear_logsumexp, plain_logsumexp, *head(*shape, dtype=torch.bfloat16, device=device))
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda t: t.T.contiguous().T,
+        lambda t: t.repeat_interleave(2, 0)[::2],
+        lambda t: t.repeat_interleave(2, 1)[:, ::2],
+        lambda t: F.pad(t, (1, 7))[:, 1:-7],
+        lambda t: t[:1].expand_as(t),
+    ],
+    ids=["transposed", "every other row", "every other column", "misaligned", "expanded"],
+)
+def test_strided_inputs(view, device):
+    x, w = (t.detach() for t in head(38, 40, 300, dtype=torch.bfloat16, device=device))
+    y, bias = labels(76, classes=300, device=device)[::2], normal(601, dtype=x.dtype, device=device)[1::2]
+    check_loss(view(x).requires_grad_(), w.requires_grad_(), y, bias)
+    check_loss(x, view(w.detach()).requires_grad_(), y, bias)
+
+
+@pytest.mark.parametrize("trained", [(True, False, False), (False, True, False), (False, False, True)])
+def test_frozen_inputs(trained, device):
+    x, w, bias = (*head(9, 16, 300, device=device), normal(300, device=device))
+    x, w, bias = (t.requires_grad_(wanted) for t, wanted in zip((x, w, bias), trained, strict=True))
+    check_loss(x, w, labels(9, classes=300, device=device), bias)
+
+
+def test_rows_in_several_launches(monkeypatch):
+    monkeypatch.setattr(kernel, "PARTIALS_BYTES", 1)
+    check_loss(*head(300, 16, 300, dtype=torch.bfloat16), labels(300, classes=300), reduction="none")
+
+
+def test_more_row_tiles_than_one_group():
+    check_loss(*head(17 * 128 + 3, 8, 520, dtype=torch.bfloat16), labels(17 * 128 + 3, classes=520), reduction="none")
+
+
+def test_equal_logits_in_fp16(device):
+    x, w = (torch.zeros(rows, 8, dtype=torch.float16, device=device) for rows in (2, 50000))
+    loss = ops.linear_cross_entropy(x, w, labels(2, classes=50000, device=device))
+    assert loss.item() == pytest.approx(math.log(50000), rel=1e-6)
+
+
+def test_softcap_gives_padding_no_probability(device):
+    """Every real logit is near -cap, which is also what padding would be if it were masked before the cap."""
+    x, w = head(3, 8, 257, dtype=torch.bfloat16, device=device)
+    got = ops.linear_logsumexp(x, w, torch.full((257,), -1e4, device=device), softcap=30.0)
+    torch.testing.assert_close(got, torch.full_like(got, math.log(257) - 30))
+
+
+def test_a_large_softcap_keeps_small_logits_accurate(device):
+    check_loss(*head(9, 16, 70, device=device), labels(9, classes=70, device=device), softcap=1e4, reduction="none")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("ban", [-math.inf, -1e30, -3e38])
+def test_whole_tiles_of_banned_tokens(ban, dtype, device):
+    bias = torch.zeros(900, dtype=dtype, device=device)
+    bias[:512] = bias[700:] = ban
+    check_loss(*head(9, 16, 900, dtype=dtype, device=device), 512 + labels(9, classes=188, device=device), bias)
+
+
+@pytest.mark.parametrize("special", [math.inf, math.nan, "all -inf", "all -200"])
+def test_extreme_logits(special, device):
+    x, w = head(3, 8, 300, dtype=torch.bfloat16, device=device, grad=False)
+    bias = torch.full((300,), float(special[4:]) if isinstance(special, str) else 0.0, device=device)
+    if not isinstance(special, str):
+        bias[270] = special
+    want = (x.float() @ w.float().T + bias).logsumexp(-1)
+    torch.testing.assert_close(ops.linear_logsumexp(x, w, bias), want, equal_nan=True)
+
+
+def test_logits_in_the_hundreds(device):
+    x, w = normal(38, 40, std=30, device=device), normal(517, 40, std=0.5, device=device)
+    check_loss(x, w, labels(38, classes=517, device=device))
+    check_loss(x, w, (x @ w.T).argmax(-1).roll(1).where(labels(38, classes=4, device=device) == 0, (x @ w.T).argmax(-1)))
+
+
+@pytest.mark.parametrize("probability", [0.99, 0.999])
+def test_the_gradient_of_a_confident_target_in_bf16(probability, device):
+    x, w = torch.ones(1, 8, dtype=torch.bfloat16, device=device), torch.zeros(300, 8, dtype=torch.bfloat16, device=device)
+    w[5, 0] = math.log(299 * probability / (1 - probability))
+    y = torch.tensor([5], device=device)
+    (got,) = torch.autograd.grad(ops.linear_cross_entropy(x, w.requires_grad_(), y), w)
+    (want,) = torch.autograd.grad(plain_loss(x.double(), w.double(), y), w)
+    assert error(got[5], want[5]) < 2**-7
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_every_label_ignored(reduction, device):
+    x, w = head(9, 16, 70, device=device)
+    loss = ops.linear_cross_entropy(x, w, torch.full((9,), 3, device=device), ignore_index=3, reduction=reduction)
+    assert loss.isnan() if reduction == "mean" else loss == 0
+    assert all(not grad.any() for grad in torch.autograd.grad(loss, (x, w)))
+
+
+@pytest.mark.parametrize("label", [70, -1, 2**32])
+def test_a_label_outside_the_vocabulary_on_the_cpu(label):
+    with pytest.raises(IndexError, match=f"target {label} is out of bounds for a vocabulary of 70"):
+        ops.linear_cross_entropy(*head(2, 16, 70, device="cpu"), torch.tensor([3, label]))
+
+
+def test_repeatable_to_the_bit_and_twice_through_one_graph(device):
+    x, w = head(140, 40, 1100, dtype=torch.bfloat16, device=device)
+    y = labels(140, classes=1100, device=device)
+    first, second = (ops.linear_cross_entropy(x, w, y) for _ in range(2))
+    runs = [[loss, *torch.autograd.grad(loss, (x, w), retain_graph=True)] for loss in (first, first, second)]
+    torch.testing.assert_close(runs[1:], runs[:1] * 2, rtol=0, atol=0)
+
+
+def test_autocast_with_fp32_weights(device):
+    def under_autocast(fn):
+        return lambda x, *rest: torch.autocast(device, torch.bfloat16, enabled=x.dtype != torch.float64)(fn)(x, *rest)
+
+    inputs = *head(38, 40, 300, device=device), labels(38, classes=300, device=device)
+    assert_agrees(under_autocast(ops.linear_cross_entropy), under_autocast(plain_loss), *inputs, precision=torch.bfloat16)
+
+
+def test_no_tensor_holds_all_the_logits(device):
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            sizes.extend(t.nbytes for t in tree_leaves(result) if isinstance(t, torch.Tensor))
+            return result
+
+    x, w = head(128, 8, 2048, dtype=torch.bfloat16, device=device, grad=False)
+    inputs = kernel.Head(x, w, None, labels(128, classes=2048, device=device), None)
+    with Watch():
+        top, log_sum, _ = kernel.forward(inputs)
+        kernel.backward(inputs, (top, log_sum, top, top), (True, True, False))
+    assert 0 < max(sizes) <= 128 * 2048  # a quarter of the logits in fp32
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_opcheck(dtype, device):
+    x, w = head(6, 8, 21, dtype=dtype, device=device)
+    bias, index = normal(21, dtype=dtype, device=device), labels(6, classes=21, device=device)
+    torch.library.opcheck(torch.ops.inductor_ext.linear_logsumexp.default, (x, w, None, None, None))
+    torch.library.opcheck(torch.ops.inductor_ext.linear_logsumexp.default, (x.view(2, 3, 8).detach(), w, bias, index, 3.0))
+    per_row = [normal(6, device=device, grad=False) for _ in range(4)]
+    arguments = x.detach(), w.detach(), bias.detach(), index, None, per_row, [True, False, True]
+    torch.library.opcheck(torch.ops.inductor_ext.linear_logsumexp_backward.default, arguments)
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "message"),
+    [
+        ({"weight": torch.ones(8, 5)}, ValueError, r"weight \[vocabulary, hidden\], not \[3, 8\] and \[8, 5\]"),
+        ({"weight": torch.ones(5, 8).half()}, TypeError, "x is torch.float32, weight is torch.float16"),
+        ({"weight": torch.ones(5, 8, device="meta")}, ValueError, "weight is on meta"),
+        ({"x": torch.ones(3, 8).double()}, TypeError, "not torch.float64"),
+        ({"bias": torch.ones(4)}, ValueError, r"bias must have shape \[5\]"),
+        ({"target": torch.ones(3)}, TypeError, "integer class indices"),
+        ({"target": torch.ones(4).long()}, ValueError, r"target must have shape \[3\]"),
+        ({"softcap": 0.0}, ValueError, "softcap must be positive"),
+        ({"reduction": "max"}, ValueError, "'none', 'mean' or 'sum'"),
+    ],
+)
+def test_bad_input_names_the_cause(change, kind, message):
+    arguments = {"x": torch.ones(3, 8), "weight": torch.ones(5, 8), "target": torch.ones(3).long()}
+    with pytest.raises(kind, match=message):
+        ops.linear_cross_entropy(**arguments | change)

@@ -1,0 +1,107 @@
+"""Unmodified Hugging Face models, built from small configurations."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from support import DEVICE, FLOOR, FORCED, Probe, error
+
+import inductor_ext
+
+COMMON = {"vocab_size": 1000, "hidden_size": 64, "num_attention_heads": 2, "use_cache": False, "initializer_range": 0.1}
+DENSE = {"intermediate_size": 160, "num_hidden_layers": 2, "num_key_value_heads": 2, "head_dim": 32, **COMMON}
+DEEPSEEK = {
+    "num_hidden_layers": 1,
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "head_dim": 32,
+    "q_lora_rank": 32,
+    "o_groups": 2,
+    "o_lora_rank": 32,
+    "layer_types": ["sliding_attention"],
+    "mlp_layer_types": ["moe"],
+    "experts_implementation": "batched_mm",
+    **COMMON,
+}
+MODELS = {  # the configuration, and the rewrites that it must get
+    "llama": (lambda: transformers.LlamaConfig(**DENSE), ["gate", "gate", "logsumexp"]),
+    "gemma2": (lambda: transformers.Gemma2Config(**DENSE), ["gate", "gate", "logsumexp"]),
+    "deepseek_v4": (
+        lambda: transformers.DeepseekV4Config(**DEEPSEEK),
+        ["gate", "gate", "logsumexp", "sinkhorn", "sinkhorn"],
+    ),
+}
+
+
+def build(name):
+    model = transformers.AutoModelForCausalLM.from_config(MODELS[name][0]()).to(DEVICE).train()
+    ids = torch.randint(1000, (2, 24), device=DEVICE)
+    return model, {"input_ids": ids, "labels": ids.masked_fill(ids % 5 == 0, -100)}
+
+
+def step(model, run, batch, autocast=None):
+    model.zero_grad()
+    with torch.autocast(DEVICE, autocast, enabled=autocast is not None):
+        out = run(**batch)
+    out.loss.backward()
+    gradients = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+    return {"loss": out.loss.detach(), "logits": out.logits.detach(), **gradients}
+
+
+def assert_trains_like_eager(model, compiled, batch, steps, autocast=None):
+    """Compare at each step's weights, so that differences in rounding do not build up."""
+    precision = autocast or model.dtype
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.05), []
+    for _ in range(steps):
+        wide = copy.deepcopy(model).double()
+        exact, eager = step(wide, wide, batch), step(model, model, batch, autocast)
+        got = step(model, compiled, batch, autocast)
+        assert got.keys() == eager.keys()
+        for name, result in got.items():
+            assert (result.dtype, result.shape) == (eager[name].dtype, eager[name].shape), name
+        # In 16 bits, one small parameter's error is mostly chance. The gradient as a whole is not.
+        groups = [[name] for name in got] if precision == torch.float32 else [["loss"], ["logits"], list(got)[2:]]
+        for names in groups:
+            ours, plain, want = (torch.cat([run[name].flatten() for name in names]) for run in (got, eager, exact))
+            assert error(ours, want) <= max(FLOOR[precision], 2 * error(plain, want)), names
+        optimizer.step()
+        losses.append(got["loss"])
+    assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_rewritten_and_right(name):
+    model, batch = build(name)
+    done = Probe()
+    assert_trains_like_eager(model, torch.compile(model, backend=done), batch, steps=2)
+    assert done.families == MODELS[name][1]
+
+
+def test_gradient_checkpointing_with_dynamic_shapes():
+    model, batch = build("llama")
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    done = Probe()
+    assert_trains_like_eager(model, torch.compile(model, backend=done, dynamic=True), batch, steps=2)
+    assert done.families == MODELS["llama"][1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "autocast"])
+def test_training_through_inductor(name, precision):
+    model, batch = build(name)
+    model.to(torch.bfloat16 if precision == "bfloat16" else torch.float32)
+    autocast = torch.bfloat16 if precision == "autocast" else None
+    with torch.autocast(DEVICE, autocast, enabled=autocast is not None):
+        assert sorted(r.family for r in FORCED.explain(model, **batch).rewrites) == MODELS[name][1]
+    assert_trains_like_eager(model, torch.compile(model, backend=FORCED), batch, steps=3, autocast=autocast)
+
+
+@pytest.mark.gpu
+def test_what_deepseek_gets_by_default():
+    model, batch = build("deepseek_v4")
+    report = inductor_ext.explain(model, **batch)
+    assert [rewrite.family for rewrite in report.rewrites] == ["sinkhorn", "sinkhorn"]
+    assert [declined.reason.startswith("does not pay") for declined in report.declined] == [True] * 3

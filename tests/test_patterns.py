@@ -1,0 +1,235 @@
+"""Spellings that must be rewritten, and neighbours of theirs that must not be mistaken for them."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, DTYPES, Probe, assert_agrees, labels, normal, probe, up
+from torch.utils.checkpoint import checkpoint
+
+V = 277
+
+
+def each(cases):
+    return pytest.mark.parametrize("fn", cases.values(), ids=cases.keys())
+
+
+GATES = {
+    "geglu": lambda a, b: F.gelu(a) * b,
+    "tanh gelu, swapped": lambda a, b: b * F.gelu(a, approximate="tanh"),
+    "swiglu by functions": lambda a, b: torch.mul(F.silu(a), other=b),
+    "reglu by methods": lambda a, b: a.relu().mul(b),
+    "squared relu": lambda a, b: F.relu(a).square() * b,
+    "relu to the power 2.0": lambda a, b: F.relu(a) ** 2.0 * b,
+    "relu times itself": lambda a, b: (r := a.relu()) * r * b,
+    "leaky relu": lambda a, b: F.leaky_relu(a, 0.2) * b,
+    "aten ops": lambda a, b: torch.ops.aten.mul.Tensor(torch.ops.aten.silu(a), b),
+    "halves of one tensor": lambda a, b: F.gelu((h := a + b).chunk(2, -1)[1]) * h.chunk(2, -1)[0],
+    "interleaved": lambda a, b: F.silu(a[..., ::2]) * a[..., 1::2] + b[..., ::2],
+    "transposed, then viewed": lambda a, b: (F.gelu(a.mT) * b.mT).mT.view(-1),
+    "fp32 activation": lambda a, b: F.silu(up(a)).to(b.dtype) * b,
+    "activation needed again": lambda a, b: ((g := F.gelu(a)) * b, g.sum()),
+    "b made from the activation": lambda a, b: (g := F.gelu(a)) * (g + b),
+    "result edited in place": lambda a, b: (F.gelu(a) * b).add_(1),
+    "checkpointed": lambda a, b: checkpoint(lambda a, b: (F.gelu(a) * b).sin(), a, b, use_reentrant=False),
+}
+
+
+@each(GATES)
+@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, True), (torch.bfloat16, False)])
+def test_gates(fn, dtype, dynamic):
+    done = probe(fn, normal(2, 19, 72, std=3, dtype=dtype), normal(2, 19, 72, dtype=dtype), dynamic=dynamic)
+    assert done.families == ["gate"]
+    assert {"inductor_ext.gate.default", "inductor_ext.gate_backward.default"} <= set(done.ops)
+
+
+def test_a_gate_that_feeds_a_gate():
+    done = probe(lambda a, b: F.silu(F.gelu(a) * b) * b, normal(5, 7), normal(5, 7))
+    assert done.ops.count("inductor_ext.gate.default") == 2
+    assert not any("gelu" in op or "silu" in op for op in done.ops)
+
+
+def shifted(y):
+    return F.pad(y, (0, 1), value=-100)[..., 1:].reshape(-1)
+
+
+def loss(z, y, **options):
+    return F.cross_entropy(z.reshape(-1, V), y.reshape(-1), **options)
+
+
+HEADS = {
+    "logsumexp": lambda x, w, b, y: torch.logsumexp(x @ w.T, dim=-1),
+    "bias and keepdim": lambda x, w, b, y: F.linear(x, w, b).logsumexp(2, keepdim=True),
+    "bias added": lambda x, w, b, y: (b[None] + x @ w.t()).logsumexp(-1),
+    "mm": lambda x, w, b, y: torch.mm(x[0], w.T.contiguous()).logsumexp(1),
+    "einsum": lambda x, w, b, y: torch.einsum("btd,vd->btv", x, w).logsumexp(-1),
+    "one vector": lambda x, w, b, y: F.linear(x[0, 0], w).logsumexp(0),
+    "sliced rows, frozen head": lambda x, w, b, y: (x[:, 1:] @ w.detach().T).logsumexp(-1),
+    "rows regrouped": lambda x, w, b, y: (x @ w.T).view(x.shape[1], x.shape[0], V).logsumexp(-1),
+    "cross-entropy": lambda x, w, b, y: loss(x @ w.T, y),
+    "causal": lambda x, w, b, y: F.cross_entropy(up(F.linear(x, w)).view(-1, V), shifted(y)),
+    "sizes read from the logits": lambda x, w, b, y: F.cross_entropy((z := x @ w.T).view(-1, z.size(-1)), y.view(-1)),
+    "softcap, summed": lambda x, w, b, y: loss(up(torch.tanh(F.linear(x, w, b) / 3.0) * 3.0), y, reduction="sum"),
+    "softcap by products": lambda x, w, b, y: loss(4 * (up(x @ w.T) * 0.25).tanh(), y),
+    "per token": lambda x, w, b, y: loss(x @ w.T, y, reduction="none") * x[..., 0].flatten(),
+    "class weights": lambda x, w, b, y: loss(x @ w.T, y, weight=b.detach().abs()),
+    "another ignore_index": lambda x, w, b, y: loss(x @ w.T, y.clamp(min=0), ignore_index=0),
+    "nll of log_softmax": lambda x, w, b, y: F.nll_loss(F.linear(x, w).log_softmax(-1).flatten(0, 1), y.flatten()),
+    "every label ignored": lambda x, w, b, y: loss(x @ w.T, torch.full_like(y, -100)),
+    "tied embedding": lambda x, w, b, y: loss(F.embedding(y.abs().roll(1), w) @ w.T, y),
+    "result edited in place": lambda x, w, b, y: loss(x @ w.T, y).add_(b.sum()),
+}
+
+
+def head(dtype=torch.float32):
+    floats = normal(2, 19, 40, dtype=dtype), normal(V, 40, std=0.5, dtype=dtype), normal(V, dtype=dtype)
+    return *floats, labels(2, 19, classes=V, ignored=0.3)
+
+
+@each(HEADS)
+@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, True), (torch.bfloat16, False)])
+def test_heads(fn, dtype, dynamic):
+    done = probe(fn, *head(dtype), dynamic=dynamic)
+    assert done.families == ["logsumexp"]
+    assert "inductor_ext.linear_logsumexp_backward.default" in done.ops
+    assert not any(op.endswith("mm.default") for op in done.ops), "the logits are still computed"
+
+
+def test_a_square_weight_is_not_transposed_by_mistake():
+    def fn(x, w):
+        return [z.logsumexp(-1) for z in (x @ w, x @ w.T, F.linear(x, w), torch.einsum("td,dv->tv", x, w))]
+
+    assert probe(fn, normal(9, 16), normal(16, 16)).families == ["logsumexp"] * 4
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_returned_logits_stay_differentiable(dtype):
+    def fn(x, w, b, y):
+        z = F.linear(x, w)
+        return F.cross_entropy(up(z).view(-1, V), shifted(y)), z
+
+    assert probe(fn, *head(dtype)).families == ["logsumexp"]
+
+
+def test_two_consumers_of_one_product():
+    done = probe(lambda x, w, b, y: loss(z := x @ w.T, y) + z.logsumexp(-1).square().mean(), *head())
+    assert done.families == ["logsumexp"] * 2
+    assert "aten.mm.default" not in done.ops
+
+
+def loop(step, x, count, dims=(-1, -2)):
+    for i in range(count):
+        x = step(x, dims[i % 2])
+    return x
+
+
+def mhc(z, eps=1e-6):
+    return loop(lambda p, dim: p / (p.sum(dim, keepdim=True) + eps), z.softmax(-1) + eps, 39, (-2, -1))
+
+
+LOOPS = {
+    "log_softmax, columns first": (lambda z: loop(F.log_softmax, z, 40, (-2, -1)).exp(), 40),
+    "subtracting logsumexp": (lambda z: loop(lambda z, d: z - z.logsumexp(d, keepdim=True), z, 16, (3, 2)).exp(), 16),
+    "mhc": (mhc, 39),
+    "no eps": (lambda z: loop(lambda p, d: torch.div(p, torch.sum(p, d, True)), z.sigmoid(), 7), 7),
+    "axis put back": (lambda z: loop(lambda p, d: p / p.sum(d).unsqueeze(d), z.sigmoid(), 4), 4),
+    "leading axes": (lambda z: loop(torch.log_softmax, z, 5, (0, 2)), 5),
+    "transposed": (lambda z: loop(lambda p, d: p / p.sum(d, keepdim=True), z.sigmoid().mT, 6), 6),
+    "forbidden pairs": (lambda z: loop(F.log_softmax, z.masked_fill(z > 9, -math.inf), 12).exp(), 12),
+}
+
+
+@pytest.mark.parametrize(("fn", "steps"), LOOPS.values(), ids=LOOPS.keys())
+@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, True), (torch.bfloat16, False)])
+def test_loops(fn, steps, dtype, dynamic):
+    done = probe(fn, normal(3, 7, 4, 5, std=5, dtype=dtype), dynamic=dynamic)
+    (rewrite,) = done.rewrites
+    assert (rewrite.family, rewrite.detail.split()[0]) == ("sinkhorn", str(steps))
+    assert done.ops.count("inductor_ext.sinkhorn.default") == done.ops.count("inductor_ext.sinkhorn_backward.default") == 1
+
+
+@pytest.mark.parametrize(
+    ("fn", "pieces"),
+    [
+        (lambda z: ((half := loop(F.log_softmax, z, 4)), loop(F.log_softmax, half, 6)), ["4", "6"]),
+        (lambda z: mhc(mhc(z, 0.1).log(), 0.2), ["39", "39"]),
+        (lambda z: loop(F.log_softmax, loop(F.log_softmax, z, 4), 3, (1, -2)), ["4", "3"]),
+        (lambda z: loop(F.log_softmax, loop(F.log_softmax, z, 3), 2), ["3", "2"]),
+    ],
+    ids=["a used iterate", "another eps", "a third axis", "one axis twice"],
+)
+def test_a_loop_is_cut_where_it_changes(fn, pieces):
+    assert [rewrite.detail.split()[0] for rewrite in probe(fn, normal(3, 7, 4, 4, std=5)).rewrites] == pieces
+
+
+def test_a_loop_on_a_product_is_one_rewrite():
+    done = probe(lambda x, w: loop(lambda z, d: z - z.logsumexp(d, True), x @ w.T, 6), normal(5, 8), normal(6, 8))
+    assert (done.families, done.declined) == (["sinkhorn"], [])
+
+
+UNRELATED = {
+    "nearly gelu": lambda z: 0.5 * z * (1 + torch.tanh(0.7978845608 * (z + 0.05 * z**3))) * z.cos(),
+    "cubed relu": lambda z: z.relu() ** 3 * z.cos(),
+    "activation times a number": lambda z: F.gelu(z) * 2,
+    "attention": lambda z: (z @ z.mT).softmax(-1) @ z,
+    "logsumexp of no product": lambda z: z.logsumexp(-1),
+    "detached sums": lambda z: loop(lambda p, d: p / p.sum(d, keepdim=True).detach(), z.exp(), 6),
+    "sums of another tensor": lambda z: loop(lambda p, d: p / (p + 1).sum(d, keepdim=True), z.exp(), 6),
+    "axis put back elsewhere": lambda z: loop(lambda p, d: p / p.sum(d).unsqueeze(-3 - d), z.exp(), 6),
+    "sums over two axes": lambda z: loop(lambda p, d: p / p.sum((0, d), keepdim=True), z.exp(), 6),
+    "scaled eps": lambda z: loop(lambda p, d: p / torch.add(p.sum(d, keepdim=True), 0.1, alpha=2), z.exp(), 6),
+    "scaled logsumexp": lambda z: loop(lambda p, d: torch.sub(p, p.logsumexp(d, True), alpha=0.5), z, 6),
+    "one axis only": lambda z: loop(F.log_softmax, z, 6, (-1, 2)),
+}
+
+
+@each(UNRELATED)
+def test_lookalikes_are_left_alone(fn):
+    done = probe(fn, normal(3, 4, 4, std=2))
+    assert (done.rewrites, done.declined) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("fn", "reason"),
+    [
+        (lambda x, w, b, y: (x @ w.T).logsumexp(1), "does not run over the columns"),
+        (lambda x, w, b, y: (x @ w.T).view(-1, 19).logsumexp(-1), "does not run over the columns"),
+        (lambda x, w, b, y: (x @ w.T).logsumexp((1, 2)), "does not run over the columns"),
+        (lambda x, w, b, y: (x @ x.mT).logsumexp(-1), "not a single matrix"),
+        (lambda x, w, b, y: torch.addmm(b, x[0], w.T, alpha=2).logsumexp(-1), "scaled"),
+        (lambda x, w, b, y: torch.addmm(x[0, :, :1], x[0], w.T).logsumexp(-1), "one value for each column"),
+        (lambda x, w, b, y: loss(x @ w.T + x[..., :4] @ w[:, :4].T, y), "pass through aten.add"),
+        (lambda x, w, b, y: loss(2 * torch.tanh(x @ w.T / 3), y), "pass through aten.mul"),
+        (lambda x, w, b, y: loss((x @ w.T).transpose(0, 1), y.T), "pass through aten.transpose"),
+        (lambda x, w, b, y: loss(x @ w.T, y, label_smoothing=0.1), "only a part of what `cross_entropy` computes"),
+        (lambda x, w, b, y: F.cross_entropy((x @ w.T).mT, y), "does not feed a plain nll_loss"),
+        (lambda x, w, b, y: F.gelu(x) * x[..., :1], "broadcast"),
+        (lambda x, w, b, y: F.relu(x) * (x > 1), "dtypes differ"),
+        (lambda x, w, b, y: loop(F.log_softmax, w, 4), "277 x 40 matrices"),
+    ],
+)
+def test_near_misses_are_declined_with_a_reason(fn, reason):
+    done = probe(fn, *head())
+    assert not done.rewrites
+    assert [reason in declined.reason for declined in done.declined] == [True]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("inside", [False, True])
+def test_autocast(dtype, inside):
+    def model(x, w, b, y):
+        h = F.silu(F.linear(x, w[:40], b[:40])) * F.linear(x, w[40:80])
+        return loss(F.linear(h * 0.1, w, b), y), mhc(h.view(2, 19, 5, 8))
+
+    def mixed(fn, x, *rest):
+        with torch.autocast(DEVICE, dtype, enabled=x.dtype != torch.float64):
+            return fn(x, *rest)
+
+    done = Probe()
+    if inside:
+        compiled = torch.compile(lambda *args: mixed(model, *args), backend=done, fullgraph=True)
+    else:
+        compiled = lambda *args: mixed(torch.compile(model, backend=done, fullgraph=True), *args)  # noqa: E731
+    assert_agrees(compiled, lambda *args: mixed(model, *args), *head(), precision=dtype)
+    assert done.families == ["gate", "logsumexp", "sinkhorn"]
