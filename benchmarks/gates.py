@@ -53,4 +53,6 @@ def mlp(tokens: int, hidden: int, inner: int, activation: str = "silu", layout: 
         return (upstream @ down, upstream.T @ wide[:, :inner], wide @ both, wide.T @ x) if train else out
 
     peers = {name: around(fn) for name, fn in _liger(activation).items()}
-    return Workload(around(lambda a, b: ACTIVATIONS[activation](a) * b), (x, first, second, down), upstream, peers, gemms)
+    return Workload(
+        around(lambda a, b: ACTIVATIONS[activation](a) * b), (x, first, second, down), upstream, peers, gemms
+    )

@@ -18,7 +18,11 @@ import inductor_ext
 
 from .cases import Case
 
-BACKENDS: dict[str, Any] = {"stock": "inductor", "default": inductor_ext.backend, "forced": inductor_ext.Backend(force=True)}
+BACKENDS: dict[str, Any] = {
+    "stock": "inductor",
+    "default": inductor_ext.backend,
+    "forced": inductor_ext.Backend(force=True),
+}
 CONTENDERS = ("eager", *BACKENDS, "floor", "liger", "liger-16", "cce", "hyper-connections")
 TURN_SECONDS = 0.02
 

@@ -31,7 +31,9 @@ def _liger_mhc(batch: int, side: int, iterations: int) -> Function:
         def forward(ctx: torch.autograd.function.FunctionCtx, z: Tensor, train: bool) -> Tensor:
             if not packed:  # `z` never changes, and packing it is no part of what is measured.
                 packed.append(mix[:, 2 * side :].copy_(z.flatten(1)))
-            out = mhc_split_sinkhorn_fwd(mix, bias, one, one, one, pre_eps=0.0, post_mult=2.0, return_hist=train, **options)
+            out = mhc_split_sinkhorn_fwd(
+                mix, bias, one, one, one, pre_eps=0.0, post_mult=2.0, return_hist=train, **options
+            )
             ctx.save_for_backward(*out[3:])
             return out[2]
 

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from . import _private, kernels
+from . import _private
 from ._rewrite import graph_modules, rewrite
 from ._settings import Settings
+from .kernels import runtime
 
 _since_reset: list[Any] = []  # one Inductor for each distinct configuration
 
@@ -20,7 +21,7 @@ _since_reset: list[Any] = []  # one Inductor for each distinct configuration
 def source_hash() -> str:
     """AOTAutograd's cache keys name a custom op, but cover neither its backward nor its lowering."""
     digest = hashlib.sha256()
-    for folder in (Path(__file__).parent / "ops", Path(kernels.__file__).parent):
+    for folder in (Path(__file__).parent / "ops", Path(runtime.__file__).parent):
         # A frozen application ships bytecode alone.
         for path in sorted(folder.glob("*.py*")):
             digest.update(path.read_bytes())

@@ -15,6 +15,7 @@ import torch
 import torch._dynamo.config as dynamo_config
 import torch._inductor.config as inductor_config
 from torch import Tensor
+from torch._C._dynamo.eval_frame import reset_code
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import convert_frame, eval_frame, pgo
 from torch._inductor.ir import Pointwise
@@ -139,4 +140,4 @@ def disposable_compilation() -> Iterator[None]:
     finally:
         pgo._CODE_STATE = seen_shapes
         for code in fresh:
-            eval_frame.reset_code(code)
+            reset_code(code)

@@ -116,7 +116,8 @@ def record(call: Callable[[list[Tensor]], Any], inputs: Sequence[Tensor], autoca
         for device_type, dtype in autocast.items():
             if dtype is not None or torch.is_autocast_enabled(device_type):
                 stack.enter_context(torch.autocast(device_type, dtype, enabled=dtype is not None, cache_enabled=False))
-        with _Recorder(stand_ins) as recorder:
+        recorder = _Recorder(stand_ins)
+        with recorder:
             result = call(stand_ins)
     recorder.recording.result = recorder.slots(result)
     return recorder.recording

@@ -16,7 +16,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from . import _private
 from ._record import Recording, Slot, record, storage_of, tensors_in
-from .patterns.nodes import HOLDER, VALUE
+from .patterns.nodes import HOLDER, VALUE, Symbol
 
 log = logging.getLogger("inductor_ext")
 
@@ -37,7 +37,9 @@ class Modes:
 
     @staticmethod
     def ambient() -> "Modes":
-        dtypes = (torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in ("cpu", "cuda"))
+        dtypes = (
+            torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in ("cpu", "cuda")
+        )
         return Modes(torch.is_grad_enabled(), tuple(zip(("cpu", "cuda"), dtypes, strict=True)))
 
 
@@ -111,7 +113,7 @@ def _changes_metadata(node: fx.Node) -> bool:
     return name in ("requires_grad_", "detach_") or any(torch.Tag.inplace_view in op.tags for op in overloads)
 
 
-def _signature(value: Any) -> Hashable:
+def _signature(value: Any) -> Any:
     """Equal for arguments that lead to the same ATen ops."""
     if isinstance(value, Tensor):
         geometry = (value.shape, value.stride()) if _private.is_plain(value) else id(value)
@@ -200,7 +202,9 @@ class Shadow:
         elif node.target is _private.ENTER_AUTOCAST:
             kind, dtype, enabled = args[:3]
             dtype = dtype or dict(before.autocast).get(kind) or torch.get_autocast_dtype(kind)
-            self._modes = replace(before, autocast=tuple({**dict(before.autocast), kind: dtype if enabled else None}.items()))
+            self._modes = replace(
+                before, autocast=tuple({**dict(before.autocast), kind: dtype if enabled else None}.items())
+            )
         elif node.target is _private.EXIT_INFERENCE_MODE and node.args[0] in self._outer_modes:
             self._modes = replace(before, grad=self._outer_modes[node.all_input_nodes[0]].grad)
         elif node.target is _private.EXIT_AUTOCAST and node.args[0] in self._outer_modes:
@@ -218,7 +222,7 @@ class Shadow:
             # What returns nothing is there for its effect.
             (call.writes if example is None else call.may_write).update(storages)
         if node.target is _private.CHECKPOINT:
-            self.checkpoints.append((self.module.get_submodule(name_of(node.all_input_nodes[0])), call.modes))
+            self.checkpoints.append((getattr(self.module, name_of(node.all_input_nodes[0])), call.modes))
         inputs = [cell.aten for cell in cells]
         if node.op == "placeholder":
             return _hold(self._add(call, node.name), example) if isinstance(example, Tensor) else example
@@ -265,7 +269,9 @@ class Shadow:
         nodes = [cell.aten for cell in cells]
 
         def resolve(leaf: Any) -> Any:
-            return nodes[leaf.number] if isinstance(leaf, Slot) else leaf
+            if isinstance(leaf, Slot):
+                return nodes[leaf.number]
+            return Symbol(leaf) if isinstance(leaf, _SYMBOLIC) else leaf
 
         for op in recording.ops:
             aten = self._add(call, op.target, map_aggregate(op.args, resolve), map_aggregate(op.kwargs, resolve))

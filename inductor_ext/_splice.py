@@ -46,7 +46,7 @@ class _Emitter(GraphAppendingTracer):
             example = example_of(node)
             if isinstance(example, torch.SymInt) and same(example, wanted):
                 return self.proxy(node)
-        for node in {node for added in self.added for node in added.all_input_nodes}:
+        for node in [node for added in self.added for node in added.all_input_nodes]:
             for dim, size in enumerate(getattr(example_of(node), "shape", ())):
                 if same(size, wanted):
                     return self.proxy(node).size(dim)  # type: ignore[no-any-return]
@@ -62,7 +62,7 @@ class _Emitter(GraphAppendingTracer):
                 raise SpliceError("the result's shape cannot be expressed in the graph's sizes")
             result = result.reshape(sizes)
         if not _same_layout(example_of(result.node), like):
-            order = sorted(range(like.ndim), key=lambda dim: -(estimate(like.stride(dim)) or 0))
+            order = sorted(range(like.ndim), key=lambda dim: -(estimate(like.stride()[dim]) or 0))
             result = result.permute(order).contiguous().permute([order.index(dim) for dim in range(like.ndim)])
         if not _same_layout(example_of(result.node), like):
             raise SpliceError("the result's strides cannot be reproduced")
@@ -89,7 +89,8 @@ class Splice:
             raise SpliceError("the result is one of several from a single call")
         try:
             with self._old.graph.inserting_before(self._old), torch.set_grad_enabled(call.modes.grad):
-                result = match.replace(*(emitter.proxy(node.meta[HOLDER]) for node in match.inputs))
+                proxies: list[Any] = [emitter.proxy(node.meta[HOLDER]) for node in match.inputs]
+                result = match.replace(*proxies)
                 self._new = emitter.conform(result, value(match.output))
             for symbol in match.region.assumptions:
                 guard_scalar(symbol)
@@ -113,7 +114,7 @@ class Splice:
 
 
 def _erase_unused(shadow: Shadow, replaced: set[fx.Node]) -> None:
-    """Erase the replaced calls that nothing reads, and with them those, such as `.float()` on fp32, that did nothing."""
+    """Erase the replaced calls that nothing reads, and no-ops such as `.float()` on fp32 that keep them alive."""
     involved = {shadow.call_of(node) for node in replaced}
     for call in reversed(shadow.calls):
         idle = not call.aten and isinstance(example_of(call.node), Tensor)

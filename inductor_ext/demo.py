@@ -34,8 +34,9 @@ class Block(nn.Module):
         z = self.mix(x).float().unflatten(-1, (STREAMS, STREAMS))
         for _ in range(self.iterations):
             z = z.log_softmax(-1).log_softmax(-2)
-        update: Tensor = self.down(F.gelu(self.gate(x)) * self.up(x))
-        return (z.exp().unsqueeze(-1) * streams.unsqueeze(-3)).sum(-2) + update.unsqueeze(-2)
+        mixed: Tensor = (z.exp().unsqueeze(-1) * streams.unsqueeze(-3)).sum(-2)
+        update = self.down(F.gelu(self.gate(x)) * self.up(x))
+        return torch.add(mixed, update.unsqueeze(-2))
 
 
 class Model(nn.Module):
@@ -118,7 +119,9 @@ def main() -> None:
     targets = tokens.roll(-1)
 
     forced = inductor_ext.Backend(force=True)
-    print("\nBy default, only what is known to pay is rewritten:", inductor_ext.explain(model, tokens, targets), sep="\n")
+    print(
+        "\nBy default, only what is known to pay is rewritten:", inductor_ext.explain(model, tokens, targets), sep="\n"
+    )
     print("\nWith Backend(force=True), everything is:", forced.explain(model, tokens, targets), sep="\n")
 
     exact = copy.deepcopy(model).double()

@@ -5,7 +5,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 SQRT_HALF = math.sqrt(0.5)
 NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
@@ -14,13 +14,7 @@ TANH_LINEAR = 2 * math.sqrt(2 / math.pi)
 TANH_CUBIC = TANH_LINEAR * 0.044715
 
 
-class Math(Protocol):
-    """The functions that the formulas use; the `torch` module is one such namespace."""
-
-    erf: Callable[..., Any]
-    exp: Callable[..., Any]
-    sigmoid: Callable[..., Any]
-    where: Callable[..., Any]
+Math = Any  # a namespace with erf, exp, sigmoid and where, such as the `torch` module
 
 
 class Activation(NamedTuple):

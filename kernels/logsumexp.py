@@ -23,12 +23,12 @@ PLAIN_CHUNK_BYTES = 16 << 20  # a slice of fp32 logits in plain PyTorch, which m
 
 
 class Head(NamedTuple):
-    """The logits' ingredients, and which logit to pick from each row."""
+    """The logits' ingredients."""
 
     x: Tensor  # [rows, depth]
     w: Tensor  # [vocabulary, depth]
     bias: Tensor | None
-    index: Tensor | None
+    pick: Tensor | None  # a column for each row
     softcap: float | None
 
 
@@ -37,7 +37,7 @@ class Statistics(NamedTuple):
 
     top: Tensor  # the largest logit, or 0 where that is infinite
     log_sum: Tensor  # log(sum(exp(z - top)))
-    picked: Tensor  # z[index], or 0 without an index
+    picked: Tensor  # z[pick], or 0 where there is no `pick`
 
 
 @triton.jit
@@ -191,8 +191,8 @@ def _slice(vector: Tensor | None, span: slice) -> Tensor | None:
 
 
 def _with_dense_vectors(head: Head) -> Head:
-    bias, index = (None if vector is None else vector.contiguous() for vector in (head.bias, head.index))
-    return head._replace(bias=bias, index=index)
+    bias, index = (None if vector is None else vector.contiguous() for vector in (head.bias, head.pick))
+    return head._replace(bias=bias, pick=index)
 
 
 def _slice_width(head: Head, budget: int, element_size: int) -> int:
@@ -226,8 +226,8 @@ def _plain_forward(head: Head, out: Statistics) -> None:
     top, total = torch.full_like(out.top, -torch.inf), torch.zeros_like(out.top)
     for span in _vocabulary_slices(len(head.w), _slice_width(head, PLAIN_CHUNK_BYTES, 4)):
         z = _plain_logits(head, span)
-        if head.index is not None:
-            column, hit = _plain_position(head.index, span)
+        if head.pick is not None:
+            column, hit = _plain_position(head.pick, span)
             out.picked.add_(z.gather(1, column).where(hit, 0.0)[:, 0])
         new_top = torch.maximum(top, z.amax(1))
         out.top.copy_(new_top.nan_to_num(0.0, 0.0, 0.0))
@@ -247,11 +247,22 @@ def _fused_forward(head: Head, out: Statistics) -> None:
     if len(x) > rows_that_fit:
         for start in range(0, len(x), rows_that_fit):
             span = slice(start, start + rows_that_fit)
-            part = head._replace(x=x[span], index=_slice(index, span))
+            part = head._replace(x=x[span], pick=_slice(index, span))
             _fused_forward(part, Statistics(*(vector[span] for vector in out)))
         return
     partials = out.top.new_empty((tiles, 2, len(x)))
-    plan.launch(logsumexp_tiles, x, w, bias, softcap, index, out.picked, partials, RAGGED=len(w) % plan.tile[1] != 0, **EXPERIMENT)
+    plan.launch(
+        logsumexp_tiles,
+        x,
+        w,
+        bias,
+        softcap,
+        index,
+        out.picked,
+        partials,
+        RAGGED=len(w) % plan.tile[1] != 0,
+        **EXPERIMENT,
+    )
     arguments = partials, index, out.top, out.log_sum, len(x), tiles, len(w)
     runtime.launch(logsumexp_merge, runtime.ceil_div(len(x), 16), x.device, *arguments, ROWS=16, TILES=128)
 
@@ -264,10 +275,10 @@ def _check_index_on_host(index: Tensor, vocabulary: int) -> None:
 
 def forward(head: Head) -> Statistics:
     x = head.x
-    if head.index is not None and not x.is_cuda:  # On a GPU the kernel asserts, which needs no host sync.
-        _check_index_on_host(head.index, len(head.w))
+    if head.pick is not None and not x.is_cuda:  # On a GPU the kernel asserts, which needs no host sync.
+        _check_index_on_host(head.pick, len(head.w))
     top, log_sum, picked = (x.new_empty(len(x), dtype=torch.float32) for _ in range(3))
-    if head.index is None or not runtime.runs_triton(x.device):
+    if head.pick is None or not runtime.runs_triton(x.device):
         picked.zero_()
     out = Statistics(top, log_sum, picked)
     if len(x) == 0 or len(head.w) == 0:
@@ -287,8 +298,8 @@ def _plain_logit_gradients(head: Head, per_row: Sequence[Tensor]) -> Iterator[tu
         z = _plain_logits(head, span)
         slope = None if head.softcap is None else (z / head.softcap).square_().neg_().add_(1)
         grad = z.sub_(top).sub_(log_sum).exp_().mul_(grad_log_sum)
-        if head.index is not None:
-            column, hit = _plain_position(head.index, span)
+        if head.pick is not None:
+            column, hit = _plain_position(head.pick, span)
             grad.scatter_add_(1, column, grad_picked.where(hit, 0.0))
         yield span, grad if slope is None else grad.mul_(slope)
 

@@ -5,6 +5,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 import triton
 
@@ -32,6 +33,12 @@ def hardware(device: torch.device) -> Hardware:
     return Hardware(properties.multi_processor_count, hopper=torch.version.hip is None and properties.major == 9)
 
 
+@functools.cache
+def _check_interpreter() -> None:
+    if triton.__version__.startswith("3.6.") and numpy.lib.NumpyVersion(numpy.__version__) >= "2.4.0":
+        raise RuntimeError(f"TRITON_INTERPRET=1 with Triton 3.6 needs numpy<2.4, but numpy is {numpy.__version__}")
+
+
 def runs_triton(device: torch.device) -> bool:
     return device.type == "cuda" or INTERPRETED
 
@@ -41,6 +48,7 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: object, **op
     if programs == 0:
         return
     if INTERPRETED:
+        _check_interpreter()
         # NumPy warns of the infinities and NaNs that masked lanes hold by design.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)

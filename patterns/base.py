@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from .. import _private
-from .nodes import is_cast, source_of, value
+from .nodes import Symbol, is_cast, source_of, value
 
 
 @dataclass
@@ -37,10 +37,10 @@ class Region:
 
     def number(self, argument: object) -> float | None:
         """An argument as a constant, if it can be one. With `dynamic=True`, Python floats arrive as symbols."""
-        if isinstance(argument, torch.SymFloat | torch.SymInt) and argument.node.hint is not None:
-            self.assumptions.append(argument)
-            argument = argument.node.hint
-        return float(argument) if isinstance(argument, int | float) else None
+        if isinstance(argument, Symbol) and argument.number.node.hint is not None:
+            self.assumptions.append(argument.number)
+            argument = argument.number.node.hint
+        return argument if isinstance(argument, int | float) else None
 
     def assume(self, condition: bool | torch.SymBool) -> bool:
         """Whether a condition on sizes holds for the call being compiled. Calls that break it will recompile."""
@@ -88,7 +88,7 @@ class Match(ABC):
 
     @abstractmethod
     def replace(self, *inputs: Tensor) -> Tensor:
-        """Compute the output's elements, in order, from proxies of `inputs`. Dtype, shape and strides are then fitted."""
+        """Compute the output's elements, in order, from proxies of `inputs`. The splice fits dtype and layout."""
 
     @abstractmethod
     def describe(self) -> str:

@@ -72,7 +72,7 @@ class Gate(Match):
             if value(a).dtype != value(b).dtype and is_cast(a) and value(a).dtype == torch.float32:
                 region.nodes.add(a)
                 a = source_of(a)
-            return cls(product, (a, b), region, activation, slope)
+            return cls(product, (a, b), region, activation, float(slope))
         return None
 
     def unsupported(self) -> str | None:

@@ -14,7 +14,7 @@ from ..kernels import runtime
 from ..ops._logsumexp import flat_cross_entropy, flat_logsumexp
 from .base import Match, NearMiss, Region
 from .linear import PRODUCTS, Linear, is_row_vector, match_linear
-from .nodes import aten, call, estimate, is_cast, is_held, keeps_order, named, same, source_of, summary, value
+from .nodes import aten, call, is_cast, is_hidden_cast, keeps_order, named, same, source_of, summary, value
 
 MIN_PROFITABLE_LOGITS = 1 << 27
 MIN_PROFITABLE_ROWS = 1024
@@ -62,7 +62,7 @@ def _softcap(region: Region, node: fx.Node) -> tuple[fx.Node, float | None]:
     if not outer or not inner or not math.isclose(outer[1] * inner[1], 1, rel_tol=1e-9):
         return node, None
     region.merge(trial)
-    return inner[0], abs(outer[1])
+    return inner[0], float(abs(outer[1]))
 
 
 def _bias(region: Region, node: fx.Node, columns: int) -> tuple[fx.Node, fx.Node | None]:
@@ -75,7 +75,7 @@ def _bias(region: Region, node: fx.Node, columns: int) -> tuple[fx.Node, fx.Node
                 if (product := _unwrap(path, z)).target in (aten.mm.default, aten.bmm.default):
                     region.merge(trial)
                     region.merge(path)
-                    return product, region.skip(bias, lambda n: not is_held(n) and is_cast(n))
+                    return product, region.skip(bias, is_hidden_cast)
     return node, None
 
 
@@ -118,12 +118,11 @@ class LinearLogsumexp(Match):
         found = region.take(_LOG_SOFTMAX, softmax)
         if found is None or not same(value(softmax).shape[-1:], value(nll["log_p"]).shape[-1:]):
             return None
-        ignore_index = nll["ignore"]
-        if region.number(ignore_index) is None:
+        if (ignore_index := region.number(nll["ignore"])) is None:
             return NearMiss(output, "ignore_index depends on data")
-        loss = Loss(_REDUCTIONS[nll["reduction"]], estimate(ignore_index) or 0, nll["weight"] is not None)
+        loss = Loss(_REDUCTIONS[nll["reduction"]], int(ignore_index), nll["weight"] is not None)
         vectors = (nll["target"], nll["weight"]) if loss.weighted else (nll["target"],)
-        held = tuple(region.skip(v, lambda n: not is_held(n) and is_cast(n)) for v in vectors)
+        held = tuple(region.skip(v, is_hidden_cast) for v in vectors)
         return cls._match(output, region, found["z"], [found["dim"]], loss, held)
 
     @classmethod
@@ -182,7 +181,9 @@ class LinearLogsumexp(Match):
             return flat_logsumexp(x, weight, bias, self.softcap)
         target, class_weight = rest if self.loss.weighted else (rest[0], None)
         loss = self.loss
-        return flat_cross_entropy(x, weight, bias, self.softcap, target, class_weight, loss.ignore_index, loss.reduction)
+        return flat_cross_entropy(
+            x, weight, bias, self.softcap, target, class_weight, loss.ignore_index, loss.reduction
+        )
 
     def describe(self) -> str:
         what = "logsumexp" if self.loss is None else f"cross-entropy ({self.loss.reduction})"

@@ -1,5 +1,6 @@
 """Reading the ATen trace: values, sizes, and the patterns' common vocabulary."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,6 +19,13 @@ _RESHAPES = (
     *(aten.view.default, _private.UNSAFE_VIEW, aten.alias.default, aten.clone.default),
     *(aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
 )
+
+
+@dataclass(frozen=True, eq=False)
+class Symbol:
+    """A symbolic number among a node's arguments. Wrapped, so that comparing it with a pattern adds no guard."""
+
+    number: torch.SymInt | torch.SymFloat | torch.SymBool
 
 
 def call(target: Any, *args: Any, **kwargs: Any) -> _private.PatternExpr:
@@ -70,6 +78,11 @@ def is_cast(node: fx.Node) -> bool:
     before, after = value(source_of(node)), value(node)
     alike = before.device == after.device and before.layout == after.layout
     return alike and before.is_floating_point() and after.is_floating_point()
+
+
+def is_hidden_cast(node: fx.Node) -> bool:
+    """A cast within a call, such as autocast adds. A replacement has to make it again."""
+    return is_cast(node) and not is_held(node)
 
 
 def long_axes_order(node: fx.Node) -> list[int]:

@@ -1,4 +1,4 @@
-"""Unrolled Sinkhorn loops. One half-step is matched at a time and the steps are chained, so any count is linear work."""
+"""Unrolled Sinkhorn loops. Half-steps are matched one at a time and chained, so any count is linear work."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from .. import _private, ops
 from ..kernels.runtime import next_power_of_2
 from ..kernels.sinkhorn import MAX_ENTRIES, fits_on_chip
 from .base import Match, Region
-from .nodes import aten, call, estimate, named, summary, value
+from .nodes import aten, call, estimate, is_hidden_cast, named, summary, value
 
 MIN_PROFITABLE_STEPS = 16
 
@@ -47,7 +47,10 @@ class Sinkhorn(Match):
             if node.target in _LAST_OPS and (step := cls._half_step(node)):
                 before = loops.get(step.inputs[0])
                 loops[node] = loops.pop(before.output)._extend(step) if before and before._leads_to(step) else step
-        return (loop for loop in loops.values() if len(loop.dims) > 1)
+        for loop in loops.values():
+            if len(loop.dims) > 1:
+                loop.inputs = (loop.region.skip(loop.inputs[0], is_hidden_cast),)
+                yield loop
 
     @classmethod
     def _half_step(cls, node: fx.Node) -> "Sinkhorn | None":
@@ -60,7 +63,7 @@ class Sinkhorn(Match):
                 continue
             dim = found["dim"] % p.ndim
             if found.get("restored", dim) % p.ndim == dim:
-                return cls(node, (found["p"],), region, [dim], log, eps)
+                return cls(node, (found["p"],), region, [dim], log, float(eps))
         return None
 
     def _leads_to(self, step: "Sinkhorn") -> bool:
@@ -103,6 +106,8 @@ class Sinkhorn(Match):
 
     def replace(self, *inputs: Tensor) -> Tensor:
         (x,) = inputs
+        if value(self.inputs[0]).dtype != value(self.output).dtype:
+            x = x.to(value(self.output).dtype)
         rank = value(self.output).ndim
         last_two = (rank - 2, rank - 1)
         if self._axes != last_two:

@@ -94,7 +94,9 @@ class Probe:
 
         earlier = len(self.graphs)
         report = rewrite(graph, self.settings)
-        compiled = aot_autograd(fw_compiler=keep, partition_fn=min_cut_rematerialization_partition)(graph, example_inputs)
+        compiled = aot_autograd(fw_compiler=keep, partition_fn=min_cut_rematerialization_partition)(
+            graph, example_inputs
+        )
         assert len(self.graphs) > earlier
         # Only now: AOTAutograd may have Dynamo start again.
         self.rewrites += report.rewrites

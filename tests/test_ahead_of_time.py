@@ -22,4 +22,6 @@ def test_every_kernel_compiles(capability):
     for name in ("logsumexp_tiles", "logit_gradient_tiles"):
         paths = {(kernel["mma"], kernel["tma"]) for kernel in compiled if kernel["kernel"] == name}
         # fp32 must stay off the tensor cores unless TF32 is allowed.
-        assert paths == ({("wgmma", True), ("wgmma", False), (None, False)} if capability == 90 else {("mma", False), (None, False)})
+        assert paths == (
+            {("wgmma", True), ("wgmma", False), (None, False)} if capability == 90 else {("mma", False), (None, False)}
+        )

@@ -13,7 +13,7 @@ from torch._inductor.cudagraph_trees import get_manager
 from torch._inductor.utils import run_and_get_code
 
 import inductor_ext
-from inductor_ext import patterns
+from inductor_ext import ops, patterns
 
 
 def model(x, w, y):
@@ -108,6 +108,16 @@ def test_mode_and_options_reach_inductor(arguments, setting, expected, monkeypat
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
     torch.compile(model, backend=FORCED, **arguments)(*inputs())
     assert seen[0][setting] == expected
+
+
+def test_direct_ops_compile_without_a_graph_break():
+    def fn(x, w, y):
+        h = ops.sinkhorn(ops.gate(x, x.flip(-1)).unflatten(-1, (4, 4)), 4, log=True).flatten(-2)
+        return ops.linear_cross_entropy(h, w, y), ops.linear_logsumexp(h, w)
+
+    arguments = inputs(grad=False)
+    loss, partition = torch.compile(fn, backend=inductor_ext.backend, fullgraph=True, dynamic=True)(*arguments)
+    torch.testing.assert_close((loss, partition), (model(*arguments), fn(*arguments)[1]))
 
 
 def test_an_unknown_option_is_named():
@@ -228,7 +238,9 @@ def test_caches_hit_until_a_backward_changes(tmp_path):
     (gradient, _), (again, hits) = run(), run()
     assert (again, hits) == (gradient, 1)
     source = tmp_path / "inductor_ext" / "ops" / "_sinkhorn.py"
-    source.write_text(source.read_text().replace("return _backward(grad,", f"return 2 * _backward(grad,  # {tmp_path}\n"))
+    source.write_text(
+        source.read_text().replace("return _backward(grad,", f"return 2 * _backward(grad,  # {tmp_path}\n")
+    )
     assert run() == [2 * gradient, 0]
 
 

@@ -94,7 +94,9 @@ def test_a_stride_zero_gradient_twice(device):
 def test_opcheck(dtype, device):
     a, b = normal(6, 5, dtype=dtype, device=device), normal(5, 6, dtype=dtype, device=device).detach().T
     torch.library.opcheck(torch.ops.inductor_ext.gate.default, (a, b.requires_grad_(), "gelu", 0.0))
-    torch.library.opcheck(torch.ops.inductor_ext.gate_backward.default, (b.detach(), a.detach(), b.detach(), "silu", 0.0))
+    torch.library.opcheck(
+        torch.ops.inductor_ext.gate_backward.default, (b.detach(), a.detach(), b.detach(), "silu", 0.0)
+    )
 
 
 @pytest.mark.parametrize(

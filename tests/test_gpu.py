@@ -74,7 +74,11 @@ def test_the_weights_gradient_at_128k_tokens():
 
 @pytest.mark.parametrize("dtype", [torch.float32, BF16, torch.float16])
 def test_cross_entropy_on_the_fused_kernel(dtype):
-    inputs = normal(1000, 256, dtype=dtype), normal(50257, 256, std=0.2, dtype=dtype), labels(1000, classes=50257, ignored=0.3)
+    inputs = (
+        normal(1000, 256, dtype=dtype),
+        normal(50257, 256, std=0.2, dtype=dtype),
+        labels(1000, classes=50257, ignored=0.3),
+    )
     assert [rewrite.family for rewrite in FORCED.explain(plain_loss, *inputs).rewrites] == ["logsumexp"]
     assert_agrees(torch.compile(plain_loss, backend=FORCED, fullgraph=True), plain_loss, *inputs)
 

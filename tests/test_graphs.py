@@ -47,7 +47,9 @@ def test_gate():
     def mlp(x, gate, up):
         return F.gelu(x @ gate) * (x @ up)
 
-    assert_expected_inline(graphs(mlp, normal(3, 4), normal(4, 8, grad=False), normal(4, 8, grad=False)), """\
+    assert_expected_inline(
+        graphs(mlp, normal(3, 4), normal(4, 8, grad=False), normal(4, 8, grad=False)),
+        """\
 forward
 t0 = mm(in[3,4], in[4,8])
 t1 = mm(in[3,4], in[4,8])
@@ -58,14 +60,17 @@ backward
 t0 = inductor_ext.gate_backward(grad[3,8], in[3,8], in[3,8], 'gelu', 0.0)
 t1 = mm(t0[1], in[8,4])
 t2 = mm(t0[0], in[8,4])
-t3 = add.Tensor(t1, t2)""")
+t3 = add.Tensor(t1, t2)""",
+    )
 
 
 def test_logsumexp():
     def partition(x, w, bias):
         return (3 * torch.tanh(F.linear(x, w, bias) / 3)).logsumexp(-1)
 
-    assert_expected_inline(graphs(partition, normal(2, 3, 4), normal(9, 4), normal(9)), """\
+    assert_expected_inline(
+        graphs(partition, normal(2, 3, 4), normal(9, 4), normal(9)),
+        """\
 forward
 t0 = inductor_ext.linear_logsumexp(in[2,3,4], in[9,4], in[9], None, 3.0)
 t1 = add.Tensor(t0[0], t0[1])
@@ -73,14 +78,17 @@ t2 = view(t1, [2, 3])
 backward
 t0 = view(grad[2,3], [6])
 t1 = zeros([6])
-t2 = inductor_ext.linear_logsumexp_backward(in[2,3,4], in[9,4], in[9], None, 3.0, [in[6], in[6], t0, t1], [True, True, True])""")
+t2 = inductor_ext.linear_logsumexp_backward(in[2,3,4], in[9,4], in[9], None, 3.0, [in[6], in[6], t0, t1], [True, True, True])""",
+    )
 
 
 def test_cross_entropy():
     def loss(x, w, y):
         return F.cross_entropy(F.linear(x, w), y, reduction="sum")
 
-    assert_expected_inline(graphs(loss, normal(3, 4), normal(9, 4, grad=False), labels(3, classes=9)), """\
+    assert_expected_inline(
+        graphs(loss, normal(3, 4), normal(9, 4, grad=False), labels(3, classes=9)),
+        """\
 forward
 t0 = view(in[3], [-1])
 t1 = ne.Scalar(t0, -100)
@@ -97,7 +105,8 @@ t0 = expand(grad[], [3])
 t1 = scalar_tensor(0)
 t2 = where.self(in[3], t0, t1)
 t3 = neg(t2)
-t4 = inductor_ext.linear_logsumexp_backward(in[3,4], in[9,4], None, in[3], None, [in[3], in[3], t2, t3], [True, False, False])""")
+t4 = inductor_ext.linear_logsumexp_backward(in[3,4], in[9,4], None, in[3], None, [in[3], in[3], t2, t3], [True, False, False])""",
+    )
 
 
 def test_sinkhorn():
@@ -106,10 +115,13 @@ def test_sinkhorn():
             z = z.log_softmax(-2).log_softmax(-1)
         return z.exp()
 
-    assert_expected_inline(graphs(project, normal(5, 4, 4)), """\
+    assert_expected_inline(
+        graphs(project, normal(5, 4, 4)),
+        """\
 forward
 t0 = inductor_ext.sinkhorn(in[5,4,4], 40, -2, True, 0.0)
 t1 = exp(t0)
 backward
 t0 = mul.Tensor(grad[5,4,4], in[5,4,4])
-t1 = inductor_ext.sinkhorn_backward(t0, in[5,4,4], 40, -2, True, 0.0)""")
+t1 = inductor_ext.sinkhorn_backward(t0, in[5,4,4], 40, -2, True, 0.0)""",
+    )

@@ -147,12 +147,17 @@ def test_extreme_logits(special, device):
 def test_logits_in_the_hundreds(device):
     x, w = normal(38, 40, std=30, device=device), normal(517, 40, std=0.5, device=device)
     check_loss(x, w, labels(38, classes=517, device=device))
-    check_loss(x, w, (x @ w.T).argmax(-1).roll(1).where(labels(38, classes=4, device=device) == 0, (x @ w.T).argmax(-1)))
+    check_loss(
+        x, w, (x @ w.T).argmax(-1).roll(1).where(labels(38, classes=4, device=device) == 0, (x @ w.T).argmax(-1))
+    )
 
 
 @pytest.mark.parametrize("probability", [0.99, 0.999])
 def test_the_gradient_of_a_confident_target_in_bf16(probability, device):
-    x, w = torch.ones(1, 8, dtype=torch.bfloat16, device=device), torch.zeros(300, 8, dtype=torch.bfloat16, device=device)
+    x, w = (
+        torch.ones(1, 8, dtype=torch.bfloat16, device=device),
+        torch.zeros(300, 8, dtype=torch.bfloat16, device=device),
+    )
     w[5, 0] = math.log(299 * probability / (1 - probability))
     y = torch.tensor([5], device=device)
     (got,) = torch.autograd.grad(ops.linear_cross_entropy(x, w.requires_grad_(), y), w)
@@ -187,7 +192,9 @@ def test_autocast_with_fp32_weights(device):
         return lambda x, *rest: torch.autocast(device, torch.bfloat16, enabled=x.dtype != torch.float64)(fn)(x, *rest)
 
     inputs = *head(38, 40, 300, device=device), labels(38, classes=300, device=device)
-    assert_agrees(under_autocast(ops.linear_cross_entropy), under_autocast(plain_loss), *inputs, precision=torch.bfloat16)
+    assert_agrees(
+        under_autocast(ops.linear_cross_entropy), under_autocast(plain_loss), *inputs, precision=torch.bfloat16
+    )
 
 
 def test_no_tensor_holds_all_the_logits(device):
@@ -212,7 +219,9 @@ def test_opcheck(dtype, device):
     x, w = head(6, 8, 21, dtype=dtype, device=device)
     bias, index = normal(21, dtype=dtype, device=device), labels(6, classes=21, device=device)
     torch.library.opcheck(torch.ops.inductor_ext.linear_logsumexp.default, (x, w, None, None, None))
-    torch.library.opcheck(torch.ops.inductor_ext.linear_logsumexp.default, (x.view(2, 3, 8).detach(), w, bias, index, 3.0))
+    torch.library.opcheck(
+        torch.ops.inductor_ext.linear_logsumexp.default, (x.view(2, 3, 8).detach(), w, bias, index, 3.0)
+    )
     per_row = [normal(6, device=device, grad=False) for _ in range(4)]
     arguments = x.detach(), w.detach(), bias.detach(), index, None, per_row, [True, False, True]
     torch.library.opcheck(torch.ops.inductor_ext.linear_logsumexp_backward.default, arguments)

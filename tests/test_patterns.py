@@ -1,6 +1,7 @@
 """Spellings that must be rewritten, and neighbours of theirs that must not be mistaken for them."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -132,6 +133,7 @@ LOOPS = {
     "log_softmax, columns first": (lambda z: loop(F.log_softmax, z, 40, (-2, -1)).exp(), 40),
     "subtracting logsumexp": (lambda z: loop(lambda z, d: z - z.logsumexp(d, keepdim=True), z, 16, (3, 2)).exp(), 16),
     "mhc": (mhc, 39),
+    "upcast by the first step": (lambda z: loop(partial(torch.log_softmax, dtype=up(z).dtype), z, 4), 4),
     "no eps": (lambda z: loop(lambda p, d: torch.div(p, torch.sum(p, d, True)), z.sigmoid(), 7), 7),
     "axis put back": (lambda z: loop(lambda p, d: p / p.sum(d).unsqueeze(d), z.sigmoid(), 4), 4),
     "leading axes": (lambda z: loop(torch.log_softmax, z, 5, (0, 2)), 5),
@@ -146,7 +148,9 @@ def test_loops(fn, steps, dtype, dynamic):
     done = probe(fn, normal(3, 7, 4, 5, std=5, dtype=dtype), dynamic=dynamic)
     (rewrite,) = done.rewrites
     assert (rewrite.family, rewrite.detail.split()[0]) == ("sinkhorn", str(steps))
-    assert done.ops.count("inductor_ext.sinkhorn.default") == done.ops.count("inductor_ext.sinkhorn_backward.default") == 1
+    assert (
+        done.ops.count("inductor_ext.sinkhorn.default") == done.ops.count("inductor_ext.sinkhorn_backward.default") == 1
+    )
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,9 @@ def test_random_shapes_and_strides(rows, columns, half_steps, log, order):
 
 def test_forbidden_pairs_and_logits_in_the_hundreds(device):
     z = normal(5, 7, 7, std=100, device=device, grad=False).masked_fill(torch.eye(7, device=device) > 0, -torch.inf)
-    assert_agrees(lambda z: ops.sinkhorn(z, 12, log=True).exp(), lambda z: unrolled(z, 12, log=True).exp(), z.requires_grad_())
+    assert_agrees(
+        lambda z: ops.sinkhorn(z, 12, log=True).exp(), lambda z: unrolled(z, 12, log=True).exp(), z.requires_grad_()
+    )
 
 
 def test_an_entry_that_underflows_still_counts_in_the_early_steps(device):

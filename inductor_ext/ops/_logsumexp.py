@@ -46,7 +46,9 @@ def _forward(
 
 
 @_forward.register_fake
-def _(x: Tensor, weight: Tensor, bias: Tensor | None, index: Tensor | None, softcap: float | None) -> tuple[Tensor, ...]:
+def _(
+    x: Tensor, weight: Tensor, bias: Tensor | None, index: Tensor | None, softcap: float | None
+) -> tuple[Tensor, ...]:
     _check(kernel.Head(x, weight, bias, index, softcap))
     return tuple(x.new_empty(math.prod(x.shape[:-1]), dtype=torch.float32) for _ in range(3))
 

@@ -1,0 +1,85 @@
+"""What users install and run, from outside the checkout."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+import torch
+from support import ROOT, python
+
+BY_NAME = """
+import torch, inductor_ext
+from torch._dynamo.backends.registry import lookup_backend
+
+assert lookup_backend("inductor_ext") is inductor_ext.backend
+a = torch.ones(3)
+torch.testing.assert_close(torch.compile(lambda a: a.relu() * a, backend="inductor_ext")(a), a)
+print(inductor_ext.__file__)
+"""
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy of what a build needs, so that it leaves nothing in the checkout."""
+    copy = tmp_path / "source"
+    for folder in ("inductor_ext", "patterns", "kernels"):
+        shutil.copytree(ROOT / folder, copy / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    for file in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / file, copy)
+    return copy
+
+
+def wheel(source):
+    python(
+        "-m", "build", "--no-isolation", "--outdir", source / "dist", source, cwd=source.parent
+    )  # by way of an sdist
+    return next(source.glob("dist/*.whl"))
+
+
+def git_url(source):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):
+        subprocess.run(["git", *command], cwd=source, check=True, capture_output=True)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("route", [wheel, git_url])
+def test_installed_elsewhere_it_runs_the_demo(route, source, tmp_path):
+    site = tmp_path / "site"
+    options = "--no-deps", "--no-build-isolation", "--no-index", "--target", site
+    python("-m", "pip", "install", *options, route(source), cwd=tmp_path)
+    shutil.rmtree(source)
+    assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"inductor_ext"}
+
+    env = {"TRITON_INTERPRET": None, "INDUCTOR_EXT_FORCE": "1", "INDUCTOR_EXT_DUMP": str(tmp_path / "dump")}
+    assert python("-c", BY_NAME, cwd=site, env=env).stdout.startswith(str(site))
+    assert "1 rewritten" in next(tmp_path.glob("dump/*report.txt")).read_text()
+
+    output = python("-m", "inductor_ext.demo", cwd=site, env={"TRITON_INTERPRET": None}).stdout
+    assert "3 rewritten, 0 declined" in output
+    assert ("No GPU found" in output) != torch.cuda.is_available()
+    stock, forced = (re.search(rf"^{name} (.*)", output, re.M)[1].split() for name in ("stock", "forced"))
+    first_loss, last_loss, error = map(float, forced[:3])
+    assert last_loss < first_loss == pytest.approx(float(stock[0]), abs=1e-2)
+    assert error <= max(2 * float(stock[2]), 1e-5)
+
+
+def test_the_direct_ops_example():
+    assert "agrees" in python(ROOT / "examples" / "direct_ops.py").stdout
+
+
+def test_the_hugging_face_example():
+    output = python(ROOT / "examples" / "hugging_face.py", env={"TRITON_INTERPRET": None}).stdout
+    losses = [float(loss) for loss in re.findall(r"loss (\d+\.\d+)", output)]
+    assert "2 rewritten" in output
+    assert len(losses) == 5 and losses == sorted(losses, reverse=True)
+
+
+def test_the_benchmark_harness_saves_its_results(tmp_path):
+    arguments = "logsumexp:16,8,40", "--cpu", "--rounds", 1, "--out", tmp_path / "out.json"
+    python("-m", "benchmarks", *arguments, "--contenders", "eager", "forced", "floor", env={"TRITON_INTERPRET": None})
+    eager, forced, floor = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert (forced["contender"], forced["note"], floor["error"]) == ("forced", "1 rewritten", None)
+    assert 0 < forced["error"] < eager["error"] < 1e-2
