@@ -79,9 +79,8 @@ def test_rewritten_and_right(name):
     assert done.families == MODELS[name][1]
 
 
-def test_gradient_checkpointing_with_dynamic_shapes():
+def test_dynamic_shapes():
     model, batch = build("llama")
-    model.gradient_checkpointing_enable({"use_reentrant": False})
     done = Probe()
     assert_trains_like_eager(model, torch.compile(model, backend=done, dynamic=True), batch, steps=2)
     assert done.families == MODELS["llama"][1]

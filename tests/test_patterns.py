@@ -237,3 +237,15 @@ def test_autocast(dtype, inside):
         compiled = lambda *args: mixed(torch.compile(model, backend=done, fullgraph=True), *args)  # noqa: E731
     assert_agrees(compiled, lambda *args: mixed(model, *args), *head(), precision=dtype)
     assert done.families == ["gate", "logsumexp", "sinkhorn"]
+
+
+def test_nested_checkpoints():
+    def inner(x, w, y):
+        return loss(x @ w.T, y)
+
+    def outer(x, w, y):
+        h = mhc((F.gelu(x) * x).view(2, 19, 5, 8)).flatten(-2)
+        return checkpoint(inner, h, w, y, use_reentrant=False)
+
+    done = probe(lambda x, w, b, y: checkpoint(outer, x, w, y, use_reentrant=False), *head(), dynamic=True)
+    assert done.families == ["gate", "logsumexp", "sinkhorn"]
