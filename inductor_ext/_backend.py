@@ -11,7 +11,7 @@ from . import _settings
 from ._report import Report
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, unsafe_hash=True)  # Not frozen: Dynamo sets attributes on a backend that it finds by name.
 class Backend:
     """A `torch.compile` backend that fuses what it recognises and hands the graph to stock Inductor.
 

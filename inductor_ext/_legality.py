@@ -39,10 +39,14 @@ def _mutation_objection(match: Match, shadow: Shadow, calls: list[Call]) -> str 
         for tensor in tensors_in([example_of(node) for node in (call.node, *call.node.all_input_nodes)]):
             first_use.setdefault(storage_of(tensor), call.position)
     for storage, first in first_use.items():
-        for writer in shadow.writers.get(storage, ()):
+        writers = shadow.writers.get(storage, [])
+        exposed = any(writer.node.target is _private.GET_DATA for writer in writers)
+        for writer in writers:
             certain = storage in writer.writes
             if first <= writer.position <= last:
                 return f"`{name_of(writer.node)}` {'writes' if certain else 'may write'} in place within the pattern"
+            if writer.position > last and match.needs_grad and certain and exposed:
+                return f"`{name_of(writer.node)}` may change, through `.data`, a value that eager's backward reads"
             saved = match.needs_grad and storage in read
             if writer.position > last and saved and (certain or _private.was_ever_written(read[storage])):
                 return f"`{name_of(writer.node)}` later overwrites an input that the fused backward would need"

@@ -49,6 +49,11 @@ def storage_of(tensor: Tensor) -> int | None:
     return id(tensor.untyped_storage()) if _private.is_plain(tensor) else None
 
 
+def stand_in(example: Any) -> Any:
+    """An example value without its autograd history, which describes the end of the graph and not this point in it."""
+    return example.detach().requires_grad_(example.requires_grad) if isinstance(example, Tensor) else example
+
+
 def _functional_twin(op: _private.OpOverload) -> _private.OpOverload:
     namespace, name, overload = str(op).split(".")
     packet = getattr(torch.ops.aten, name[:-1], None) if namespace == "aten" and name.endswith("_") else None
@@ -112,7 +117,7 @@ def record(call: Callable[[list[Tensor]], Any], inputs: Sequence[Tensor], autoca
     """Run `call` on stand-ins for `inputs`. `autocast` gives each device type's dtype, or None where it is off."""
     with _private.faking(inputs[0]), torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as stack:
         # `matmul` chooses its decomposition by `requires_grad`, so that is kept although no gradient is taken.
-        stand_ins = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in inputs]
+        stand_ins = [stand_in(tensor) for tensor in inputs]
         for device_type, dtype in autocast.items():
             if dtype is not None or torch.is_autocast_enabled(device_type):
                 stack.enter_context(torch.autocast(device_type, dtype, enabled=dtype is not None, cache_enabled=False))

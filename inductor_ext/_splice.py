@@ -10,6 +10,7 @@ from torch.fx.node import map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
 from . import _private
+from ._record import stand_in
 from ._shadow import Shadow, example_of, run
 from .patterns.base import Match
 from .patterns.nodes import HOLDER, estimate, same, value
@@ -34,7 +35,8 @@ class _Emitter(GraphAppendingTracer):
         self.added.append(node)
         node.meta.update({key: self._replaced.meta[key] for key in _INHERITED if key in self._replaced.meta})
         with _private.faking(example_of(self._replaced)):
-            node.meta["example_value"] = run(node, *map_arg((node.args, node.kwargs), example_of))
+            arguments = map_arg((node.args, node.kwargs), lambda argument: stand_in(example_of(argument)))
+            node.meta["example_value"] = run(node, *arguments)
         return node
 
     def size(self, wanted: int | torch.SymInt) -> int | fx.Proxy:

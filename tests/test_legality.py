@@ -115,6 +115,12 @@ def loop_input_overwritten_afterwards_by_an_unknown_function(a, b):
     return z.log_softmax(-1).log_softmax(-2), hidden_doubling(z)
 
 
+def saved_result_edited_through_data(a, b):
+    out = (a + b).log_softmax(-1).log_softmax(-2)
+    out.data.mul_(0.9)
+    return out
+
+
 def sums_without_grad(a, b):
     p = (a + b).exp()
     for dim in (0, 1, 0, 1):
@@ -144,6 +150,7 @@ UNSAFE = [
     (activation_edited_through_data, "in place within the pattern"),
     (logits_edited_behind_a_view, "`setitem` writes in place"),
     (lambda a, b: (F.relu(h := a + 1, inplace=True) * b, h), "`relu` writes in place"),
+    (saved_result_edited_through_data, "through `.data`"),
     (loop_input_overwritten_afterwards, "`mul_` later overwrites"),
     (loop_input_overwritten_afterwards_by_an_unknown_function, "later overwrites"),
     (lambda a, b: F.gelu(a).half().to(b.dtype) * b, "torch.float16"),
@@ -186,6 +193,12 @@ def unrelated_write_between(a, b):
     return g * b, other
 
 
+def view_from_a_function_after_a_write(a, b):
+    b = b.clone()
+    b[1] = 0.3
+    return (Reverse.apply(b) @ a).logsumexp(-1)
+
+
 def weight_view_without_grad(a, b):
     with torch.no_grad():
         w = b.T.clone()
@@ -199,6 +212,7 @@ def weight_view_without_grad(a, b):
         all_without_grad,
         unrelated_write_between,
         weight_view_without_grad,
+        view_from_a_function_after_a_write,
         lambda a, b: F.gelu(a.detach()) * Reverse.apply(b),
         lambda a, b: Reverse.apply(F.gelu(a) * b),
         lambda a, b: F.gelu(a) * (b * 2).add_(a),
