@@ -12,6 +12,7 @@ from . import runtime
 from .numerics import INTERPRETED, round_significand
 
 GROUP = tl.constexpr(16)  # row tiles that sweep the columns together, so that both operands are reused from L2
+SHALLOW = 1536  # the depth up to which an epilogue takes a noticeable share of a tile's time
 
 
 @triton.jit
@@ -95,6 +96,9 @@ def plan(x: Tensor, w: Tensor, *, stores_tile: bool) -> Plan:
         tf32 = x.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
         return Plan((64, 64, 32), 4, 3, 4 * device.processors, tma=False, precision="tf32" if tf32 else "ieee")
     if device.hopper and _tma_can_read(x) and _tma_can_read(w):
+        if x.shape[1] <= SHALLOW and not stores_tile:
+            # Two programs share a processor, so one's epilogue runs under the other's product.
+            return Plan((128, 128, 64), 4, 3, 2 * device.processors, tma=True, precision="ieee")
         # A stored tile passes through shared memory, where it takes the room of one pipeline stage.
         return Plan((128, 256, 64), 8, 3 if stores_tile else 4, device.processors, tma=True, precision="ieee")
     return Plan((128, 128, 32), 8, 3, 2 * device.processors, tma=False, precision="ieee")

@@ -15,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import gemm, runtime
 from .gemm import product, tile_origin
-from .numerics import INF, narrow, tanh
+from .numerics import INF, LOG2_E, narrow, tanh
 
 PARTIALS_BYTES = 48 << 20  # the forward's per-tile statistics
 CHUNK_BYTES = 256 << 20  # the backward's slice of the logits' gradient
@@ -59,6 +59,29 @@ def transform(
     return z, slope
 
 
+@triton.jit
+def select_column(z: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """`z[row, column[row]]`. Halving costs one select an entry; comparing every lane costs three and spills."""
+    width: tl.constexpr = z.shape[1]
+    if width > 8:
+        low, high = z.reshape(z.shape[0], 2, width // 2).permute(0, 2, 1).split()
+        return select_column(tl.where(column[:, None] & (width // 2) == 0, low, high), column)
+    else:
+        return tl.sum(tl.where(tl.arange(0, width)[None, :] == column[:, None] & (width - 1), z, 0.0), 1)
+
+
+@triton.jit
+def sum_of_exponentials(z: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """Each row's `sum(exp(z - shift))`, with one fused multiply-add before each `exp2`."""
+    # The rounding of `shift * scale` is undone afterwards. Where it would be too large for that, neighbouring
+    # floats are 32 or more apart: only ties with the maximum count, under any scale near 1.
+    scale = tl.where(tl.abs(shift) < 5e8, LOG2_E, 1.0)
+    rounded = shift * scale
+    total = tl.sum(tl.exp2(tl.fma(z, scale[:, None], -rounded[:, None])), 1)
+    # An exact division by the maximum's own term keeps the sum at 1 or more, so that no loss is negative.
+    return tl.div_rn(total, tl.exp2(tl.fma(shift, scale, -rounded)))
+
+
 @triton.jit(do_not_specialize=["rows"])
 def logsumexp_tiles(
     x: tl.tensor,
@@ -77,38 +100,22 @@ def logsumexp_tiles(
     TILE: tl.constexpr,
     PRECISION: tl.constexpr,
     TMA: tl.constexpr,
-    VARIANT: tl.constexpr = 0,
 ) -> None:
     """Write each tile's row maxima and sums to `partials`, [column tiles, 2, rows]. No two programs share an entry."""
     tiles = tl.cdiv(rows, TILE[0]) * tl.cdiv(columns, TILE[1])
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=TMA):
         first_row, first_column = tile_origin(tile, rows, columns, TILE)
         row, lane = first_row + tl.arange(0, TILE[0]), tl.arange(0, TILE[1])
-        start = first_column
-        if RAGGED and VARIANT % 2 == 1:
-            start = tl.minimum(first_column, columns - TILE[1])
         if index is not None:  # Loaded early, so that the product hides the wait.
-            wanted = tl.load(index + row, row < rows, other=-1).to(tl.int32)
-        z = product((x, x_layout), (w, w_layout), first_row, start, depth, TILE, PRECISION)
-        z = transform(z, bias, softcap, start + lane, columns)[0]
-        if RAGGED and VARIANT % 2 == 0:
+            wanted = tl.load(index + row, row < rows, other=-1).to(tl.int32) - first_column
+        z = product((x, x_layout), (w, w_layout), first_row, first_column, depth, TILE, PRECISION)
+        z = transform(z, bias, softcap, first_column + lane, columns)[0]
+        if index is not None:
+            tl.store(picked + row, select_column(z, wanted), (wanted >= 0) & (wanted < TILE[1]))
+        if RAGGED:
             z = tl.where(lane[None, :] < columns - first_column, z, -INF)
         top = tl.max(z, 1)
-        shift = finite_or_zero(top)
-        if VARIANT // 2 == 0:
-            e = tl.exp2((z - shift[:, None]) * 1.4426950408889634)
-        else:
-            scale = tl.where(tl.abs(shift) < 5e8, 1.4426950408889634, 1.0)
-            m = shift * scale
-            e = tl.exp2(tl.fma(z, scale[:, None], -m[:, None]))
-        if RAGGED and VARIANT % 2 == 1:
-            e = tl.where(lane[None, :] >= first_column - start, e, 0.0)
-        total = tl.sum(e, 1)
-        if VARIANT // 2 == 1:
-            total *= tl.exp2(-tl.fma(shift, scale, -m))
-        if index is not None:
-            here = (wanted >= first_column) & (wanted - first_column < TILE[1])
-            tl.store(picked + row, tl.sum(tl.where(lane[None, :] == (wanted - start)[:, None], z, 0.0), 1), here)
+        total = sum_of_exponentials(z, finite_or_zero(top))
         slot = partials + first_column // TILE[1] * 2 * rows + row
         tl.store(slot, top, row < rows)
         tl.store(slot + rows, total, row < rows)
@@ -174,7 +181,7 @@ def logit_gradient_tiles(
         z, slope = transform(z, bias, softcap, first_column + lane, columns)
         inside = row < rows
         z = z - tl.load(tops + row, inside)[:, None] - tl.load(log_sums + row, inside)[:, None]
-        grad = tl.exp2(z * 1.4426950408889634) * tl.load(grad_log_sums + row, inside)[:, None]
+        grad = tl.exp2(z * LOG2_E) * tl.load(grad_log_sums + row, inside)[:, None]
         if index is not None:
             wanted = tl.load(index + row, inside).to(tl.int32) - offset - first_column
             hit = lane[None, :] == wanted[:, None]
@@ -236,9 +243,6 @@ def _plain_forward(head: Head, out: Statistics) -> None:
     out.log_sum.copy_(total.log())
 
 
-EXPERIMENT: dict[str, int] = {}
-
-
 def _fused_forward(head: Head, out: Statistics) -> None:
     x, w, bias, index, softcap = head
     plan = gemm.plan(x, w, stores_tile=False)
@@ -251,18 +255,8 @@ def _fused_forward(head: Head, out: Statistics) -> None:
             _fused_forward(part, Statistics(*(vector[span] for vector in out)))
         return
     partials = out.top.new_empty((tiles, 2, len(x)))
-    plan.launch(
-        logsumexp_tiles,
-        x,
-        w,
-        bias,
-        softcap,
-        index,
-        out.picked,
-        partials,
-        RAGGED=len(w) % plan.tile[1] != 0,
-        **EXPERIMENT,
-    )
+    ragged = len(w) % plan.tile[1] != 0
+    plan.launch(logsumexp_tiles, x, w, bias, softcap, index, out.picked, partials, RAGGED=ragged)
     arguments = partials, index, out.top, out.log_sum, len(x), tiles, len(w)
     runtime.launch(logsumexp_merge, runtime.ceil_div(len(x), 16), x.device, *arguments, ROWS=16, TILES=128)
 

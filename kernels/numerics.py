@@ -7,6 +7,7 @@ from . import runtime
 
 INTERPRETED = tl.constexpr(runtime.INTERPRETED)
 INF = tl.constexpr(float("inf"))
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit

@@ -81,7 +81,7 @@ def call_every_launcher():
 
     for dtype, depth, extras in [
         (torch.bfloat16, 128, False),
-        (torch.float16, 128, True),
+        (torch.float16, 2048, True),
         (torch.bfloat16, 37, True),
         (torch.float32, 128, True),
     ]:

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from inductor_ext import ops
 from inductor_ext.kernels import logsumexp as kernel
+from inductor_ext.kernels.gemm import SHALLOW
 
 
 def logits(x, w, bias=None, softcap=None):
@@ -65,9 +66,21 @@ def test_ragged_sizes(rows, depth, vocabulary, dtype):
     check_loss(*head(rows, depth, vocabulary, dtype=dtype), labels(rows, classes=vocabulary), reduction="none")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_every_logit_can_be_picked(dtype):
-    check_loss(*head(300, 8, 300, dtype=dtype), torch.arange(300, device=DEVICE), reduction="none")
+@pytest.mark.parametrize(
+    ("dtype", "depth"), [(torch.float32, 8), (torch.bfloat16, 9), (torch.bfloat16, 8), (torch.bfloat16, SHALLOW + 8)]
+)
+def test_every_logit_can_be_picked_under_every_plan(dtype, depth):
+    check_loss(*head(300, depth, 300, dtype=dtype), torch.arange(300, device=DEVICE), reduction="none")
+
+
+@pytest.mark.parametrize("scale", [1, 1e3, 1e6, 1e9, 1e20])
+def test_a_certain_prediction_has_no_loss_and_no_gradient(scale, device):
+    """A loss a rounding below zero would turn a focal loss's fractional power into NaN."""
+    x = torch.diag((torch.rand(200, device=device) + 1) * 200 * scale).bfloat16().requires_grad_()
+    w, y = torch.eye(200, dtype=x.dtype, device=device), torch.arange(200, device=device)
+    losses = ops.linear_cross_entropy(x, w, y, reduction="none")
+    assert not losses.any()
+    assert not torch.autograd.grad(losses.sum(), x)[0].any()
 
 
 @pytest.mark.parametrize("shape", [(0, 8, 10), (5, 0, 10), (5, 8, 0)])
