@@ -16,8 +16,12 @@ from .base import Match, NearMiss, Region
 from .linear import PRODUCTS, Linear, is_row_vector, match_linear
 from .nodes import aten, call, is_cast, is_hidden_cast, keeps_order, named, same, source_of, summary, value
 
+# Stock's time goes as `logits * (depth + TRAFFIC_DEPTH)`: writing a logit and reading it back costs as much as that
+# much more depth. The op saves this second term, and costs the host 0.3 ms to call.
+TRAFFIC_DEPTH = 512
+MIN_PROFITABLE_WORK = 5 << 35  # about 0.42 ms of stock's time on Hopper
 MIN_PROFITABLE_LOGITS = 1 << 27
-MIN_PROFITABLE_ROWS = 1024
+MIN_PROFITABLE_SIDE = 1024
 MAX_PROFITABLE_DEPTH = 4096
 
 _LOGSUMEXP = call(aten.logsumexp.default, named("z"), named("dims"), _private.Ignored())
@@ -166,10 +170,16 @@ class LinearLogsumexp(Match):
             if not same(step, 1) or not all(assume(pitch % 8 == 0) for pitch in (*pitches, tensor.storage_offset())):
                 return "the operands' rows are not contiguous and 16-byte aligned"
         rows, columns = math.prod(x.shape[:-1]), weight.shape[self.linear.transposed]
-        if not assume(rows >= MIN_PROFITABLE_ROWS) or not assume(rows * columns >= MIN_PROFITABLE_LOGITS):
-            return f"{rows} x {columns} logits may be too few to repay the cost of calling the op"
         if not assume(depth <= MAX_PROFITABLE_DEPTH):
             return f"at a depth of {depth} the GEMM dominates, and cuBLAS may be ahead"
+        logits = rows * columns
+        work = logits * (depth + TRAFFIC_DEPTH)
+        if not assume(logits >= MIN_PROFITABLE_LOGITS) or not assume(work >= MIN_PROFITABLE_WORK):
+            return f"{rows} x {columns} logits may be too few to repay the cost of calling the op"
+        # A partly filled tile costs as much as a full one, and tiles are up to 128 x 256.
+        filled = rows >= MIN_PROFITABLE_SIDE, columns >= MIN_PROFITABLE_SIDE, 2 * rows >= depth, columns >= depth
+        if not all(map(assume, filled)):
+            return f"{rows} x {columns} logits are so narrow that padding them to whole tiles may cost too much"
         return None
 
     def replace(self, *inputs: Tensor) -> Tensor:

@@ -12,7 +12,9 @@ from inductor_ext.patterns.base import Match
 @pytest.fixture(autouse=True)
 def small_gpu(monkeypatch):
     monkeypatch.setattr(Match, "on_gpu", True)
-    monkeypatch.setattr(logsumexp, "MIN_PROFITABLE_ROWS", 8)
+    monkeypatch.setattr(logsumexp, "MIN_PROFITABLE_SIDE", 8)
+    monkeypatch.setattr(logsumexp, "TRAFFIC_DEPTH", 8)
+    monkeypatch.setattr(logsumexp, "MIN_PROFITABLE_WORK", 24000)
     monkeypatch.setattr(logsumexp, "MIN_PROFITABLE_LOGITS", 1000)
     monkeypatch.setattr(logsumexp, "MAX_PROFITABLE_DEPTH", 32)
 
@@ -63,8 +65,12 @@ def partition(x, w):
         (partition, [(16, 12), (99, 12)], {}, "aligned"),
         (lambda x, w: partition(x[:, 1:17], w), [(16, 24), (99, 16)], {}, "aligned"),
         (lambda x, w: (x @ w).logsumexp(-1), [(16, 16), (16, 96)], {}, "contiguous"),
-        (partition, [(4, 16), (999, 16)], {}, "4 x 999 logits"),
-        (partition, [(16, 16), (9, 16)], {}, "16 x 9 logits"),
+        (partition, [(16, 32), (50, 32)], {}, "16 x 50 logits may be too few"),
+        (partition, [(16, 8), (80, 8)], {}, "16 x 80 logits may be too few"),
+        (partition, [(4, 8), (999, 8)], {}, "4 x 999 logits are so narrow"),
+        (partition, [(999, 8), (7, 8)], {}, "999 x 7 logits are so narrow"),
+        (partition, [(15, 32), (99, 32)], {}, "15 x 99 logits are so narrow"),
+        (partition, [(99, 32), (31, 32)], {}, "99 x 31 logits are so narrow"),
         (partition, [(16, 64), (99, 64)], {}, "depth of 64"),
     ],
 )
