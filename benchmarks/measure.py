@@ -1,6 +1,7 @@
 """Compile the contenders of one case, then time them in turns."""
 
 import gc
+import logging
 import random
 import statistics
 import time
@@ -66,6 +67,24 @@ def _error(got: list[Tensor], want: list[Tensor]) -> float:
     return max(float((a.to(b.dtype) - b).norm() / b.norm()) for a, b in zip(got, want, strict=True))
 
 
+@contextmanager
+def _reports() -> Iterator[list[Any]]:
+    """Collect what the backend logs. `explain` would trace again, and need eager's memory while others compile."""
+    reports: list[Any] = []
+
+    def keep(record: logging.LogRecord) -> bool:
+        reports.extend(record.args or ())
+        return False
+
+    log = logging.getLogger("inductor_ext")
+    log.setLevel(logging.INFO)
+    log.addFilter(keep)
+    try:
+        yield reports
+    finally:
+        log.removeFilter(keep)
+
+
 def release_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
@@ -89,26 +108,24 @@ class Race:
             steps["floor"] = partial(self._floor, workload.floor)
         for name in (name for name in CONTENDERS if name in contenders and name in steps):
             self._steps[name], self._results[name] = steps[name], Result(case.name, case.mode, name)
-        self._note_rewrites()
         self._inputs = [tensor.detach().clone() for tensor in workload.inputs] if workload.peers else []
         for name in [name for name in self._steps if name not in ("eager", "floor")]:
-            with self._reporting_failure(name), fresh_cache(delete=False):
-                self._results[name].compile_s = _seconds(self._steps[name])
-            release_memory()
+            if name in self._steps:
+                self._compile(name)
+
+    def _compile(self, name: str) -> None:
+        with self._reporting_failure(name), fresh_cache(delete=False), _reports() as reports:
+            self._results[name].compile_s = _seconds(self._steps[name])
+            if name in ("default", "forced"):
+                self._results[name].note = f"{sum(len(report.rewrites) for report in reports)} rewritten"
+            unpaid = any(d.reason.startswith("does not pay") for report in reports for d in report.declined)
+            if name == "default" and not unpaid and "forced" in self._steps:  # It would compile the same graphs.
+                del self._steps["forced"], self._results["forced"]
+        release_memory()
 
     def _floor(self, floor: Callable[[bool], object]) -> None:
         with torch.device(self._workload.inputs[0].device):
             floor(self._train)
-
-    def _note_rewrites(self) -> None:
-        rewrites = {}
-        for name in {"default", "forced"} & self._steps.keys():
-            with torch.set_grad_enabled(self._train):
-                rewrites[name] = BACKENDS[name].explain(self._workload.plain, *self._workload.inputs).rewrites
-            self._results[name].note = f"{len(rewrites[name])} rewritten"
-            release_memory()
-        if len(rewrites) == 2 and rewrites["default"] == rewrites["forced"]:
-            del self._steps["forced"], self._results["forced"]
 
     @contextmanager
     def _reporting_failure(self, name: str) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import argparse
 import sys
 import traceback
+import warnings
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from .measure import BACKENDS, Race, Result, release_memory
 def work(cases: list[Case | None], args: argparse.Namespace, turn: Any, together: Any, outbox: Any) -> None:
     """Workers compile side by side, then take turns on the GPU. `cases` is padded so that all keep in step."""
     torch._dynamo.config.recompile_limit = 64
+    warnings.filterwarnings("ignore", r"\s*Online softmax|.*Profiler clears events")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     for backend in BACKENDS.values():  # Keep the compiler's own start-up out of the first compile time.
         torch.compile(lambda x: x + 1, backend=backend)(torch.ones(2, device=device))

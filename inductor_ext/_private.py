@@ -49,7 +49,7 @@ ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
 ENTER_INFERENCE_MODE = torch.autograd.grad_mode._enter_inference_mode
 EXIT_INFERENCE_MODE = torch.autograd.grad_mode._exit_inference_mode
-GET_DATA = torch._C._autograd._get_data_attr
+GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
 ASSERTIONS = (torch._check, torch._assert, torch._assert_async, aten._assert_scalar.default, aten._assert_async.msg)
 # Where PyTorch's own functions live. None of them hides an `autograd.Function` or a hook.

@@ -6,6 +6,7 @@ Run it with `python -m inductor_ext.demo`.
 import copy
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -60,6 +61,10 @@ class Run:
     peak_mib: float
 
 
+def mixed_precision(tokens: Tensor) -> torch.autocast:
+    return torch.autocast(tokens.device.type, torch.bfloat16, enabled=tokens.is_cuda)
+
+
 def flat_gradient(model: nn.Module) -> Tensor:
     return torch.cat([p.grad.flatten().cpu() for p in model.parameters() if p.grad is not None]).double()
 
@@ -87,7 +92,7 @@ def train(model: Model, backend: str | inductor_ext.Backend, tokens: Tensor, tar
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
 
     def forward_and_backward() -> float:
-        with torch.autocast(tokens.device.type, torch.bfloat16, enabled=tokens.is_cuda):
+        with mixed_precision(tokens):
             loss = compiled(tokens, targets)
         loss.backward()
         return float(loss.item())
@@ -108,6 +113,7 @@ def train(model: Model, backend: str | inductor_ext.Backend, tokens: Tensor, tar
 
 def main() -> None:
     torch.manual_seed(0)
+    warnings.filterwarnings("ignore", r"\s*Online softmax")  # Stock Inductor's, on every Sinkhorn step.
     if torch.cuda.is_available():
         print(f"Running on {torch.cuda.get_device_name()}, under bf16 autocast.")
         device, rows, model = "cuda", 8192, Model(vocabulary=32768, width=512, iterations=20)
@@ -119,10 +125,10 @@ def main() -> None:
     targets = tokens.roll(-1)
 
     forced = inductor_ext.Backend(force=True)
-    print(
-        "\nBy default, only what is known to pay is rewritten:", inductor_ext.explain(model, tokens, targets), sep="\n"
-    )
-    print("\nWith Backend(force=True), everything is:", forced.explain(model, tokens, targets), sep="\n")
+    with mixed_precision(tokens):
+        reports = [backend.explain(model, tokens, targets) for backend in (inductor_ext.backend, forced)]
+    print(f"\nBy default, only what is known to pay is rewritten:\n{reports[0]}")
+    print(f"\nWith Backend(force=True), everything is:\n{reports[1]}")
 
     exact = copy.deepcopy(model).double()
     exact(tokens, targets).backward()

@@ -15,7 +15,7 @@ DEEPSEEK = {
     "num_hidden_layers": 1,
     "moe_intermediate_size": 64,
     "n_routed_experts": 4,
-    "num_experts_per_tok": 2,
+    "num_experts_per_tok": 4,  # With fewer, a rounding in 16 bits can send a token to another expert.
     "head_dim": 32,
     "q_lora_rank": 32,
     "o_groups": 2,
