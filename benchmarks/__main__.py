@@ -42,13 +42,14 @@ def parse() -> tuple[argparse.Namespace, list[Case]]:
     parser.add_argument("--modes", nargs="+", choices=BOTH, default=BOTH)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--rounds", type=int, default=9, help="turns for each contender; the median is reported")
+    parser.add_argument("--profiles", type=int, default=3, help="further turns, under the profiler, for device time")
     parser.add_argument("--jobs", type=int, default=1, help="cases compiled at once; inflates compile times")
     parser.add_argument("--slow", action="store_true", help=f"compile {', '.join(SLOW_TO_COMPILE)} too")
     parser.add_argument("--cpu", action="store_true", help="run without a GPU, to try the harness on a small shape")
     parser.add_argument("--out", type=Path, default=Path("benchmark.json"))
     args = parser.parse_args()
-    if args.rounds < 1 or args.jobs < 1:
-        parser.error("--rounds and --jobs must be at least 1")
+    if min(args.rounds, args.profiles, args.jobs) < 1:
+        parser.error("--rounds, --profiles and --jobs must be at least 1")
     if not torch.cuda.is_available() and not args.cpu:
         parser.error("no CUDA GPU found; --cpu runs the harness anyway")
     try:

@@ -64,7 +64,7 @@ def _kernel_times(step: Callable[[], object], repeats: int) -> tuple[float, int]
 
 
 def _error(got: list[Tensor], want: list[Tensor]) -> float:
-    return max(float((a.to(b.dtype) - b).norm() / b.norm()) for a, b in zip(got, want, strict=True))
+    return max(float((a.detach().to(b.dtype) - b).norm() / b.norm()) for a, b in zip(got, want, strict=True))
 
 
 @contextmanager
@@ -156,14 +156,14 @@ class Race:
                     self._results[name].peak_mib = (torch.cuda.max_memory_allocated() - before) / 2**20
             self._restore_inputs()
 
-    def measure(self, rounds: int) -> list[Result]:
+    def measure(self, rounds: int, profiles: int) -> list[Result]:
         """The card's clock drifts as it heats, so each round gives every contender a turn, in a new order."""
         self._check_and_weigh()
         repeats = {name: max(round(TURN_SECONDS / _seconds(step, 2)), 2) for name, step in self._steps.items()}
         walls: dict[str, list[float]] = {name: [] for name in self._steps}
         kernels: dict[str, list[tuple[float, int]]] = {name: [] for name in self._steps}
         order = random.Random(0)
-        for number in range(rounds + 3 * torch.cuda.is_available()):
+        for number in range(rounds + profiles * torch.cuda.is_available()):
             for name in order.sample(list(self._steps), len(self._steps)):
                 if number < rounds:  # Profiling comes last, since it slows later launches.
                     walls[name].append(1e3 * _seconds(self._steps[name], repeats[name]))

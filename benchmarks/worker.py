@@ -32,7 +32,7 @@ def work(cases: list[Case | None], args: argparse.Namespace, turn: Any, together
         together.wait()
         with turn:
             try:
-                results = results if race is None else race.measure(args.rounds)
+                results = results if race is None else race.measure(args.rounds, args.profiles)
             except Exception:
                 results = [_failure(case)]
             del race
