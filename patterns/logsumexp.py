@@ -17,12 +17,13 @@ from .linear import PRODUCTS, Linear, is_row_vector, match_linear
 from .nodes import aten, call, is_cast, is_hidden_cast, keeps_order, named, same, source_of, summary, value
 
 # Stock's time goes as `logits * (depth + TRAFFIC_DEPTH)`: writing a logit and reading it back costs as much as that
-# much more depth. The op saves this second term, and costs the host 0.3 ms to call.
+# much more depth. The op saves this second term, and costs the host 0.3 to 0.6 ms to call.
 TRAFFIC_DEPTH = 512
-MIN_PROFITABLE_WORK = 5 << 35  # about 0.42 ms of stock's time on Hopper
+MIN_PROFITABLE_WORK = 5 << 36  # about 0.85 ms of stock's time on Hopper
 MIN_PROFITABLE_LOGITS = 1 << 27
 MIN_PROFITABLE_SIDE = 1024
 MAX_PROFITABLE_DEPTH = 4096
+MAX_PROFITABLE_SOFTCAP_DEPTH = 2560  # The epilogue's tanh eats most of the saving.
 
 _LOGSUMEXP = call(aten.logsumexp.default, named("z"), named("dims"), _private.Ignored())
 _LOG_SOFTMAX = call(_private.LOG_SOFTMAX, named("z"), named("dim"), _private.Ignored())
@@ -170,7 +171,7 @@ class LinearLogsumexp(Match):
             if not same(step, 1) or not all(assume(pitch % 8 == 0) for pitch in (*pitches, tensor.storage_offset())):
                 return "the operands' rows are not contiguous and 16-byte aligned"
         rows, columns = math.prod(x.shape[:-1]), weight.shape[self.linear.transposed]
-        if not assume(depth <= MAX_PROFITABLE_DEPTH):
+        if not assume(depth <= (MAX_PROFITABLE_DEPTH if self.softcap is None else MAX_PROFITABLE_SOFTCAP_DEPTH)):
             return f"at a depth of {depth} the GEMM dominates, and cuBLAS may be ahead"
         logits = rows * columns
         work = logits * (depth + TRAFFIC_DEPTH)

@@ -17,6 +17,7 @@ def small_gpu(monkeypatch):
     monkeypatch.setattr(logsumexp, "MIN_PROFITABLE_WORK", 24000)
     monkeypatch.setattr(logsumexp, "MIN_PROFITABLE_LOGITS", 1000)
     monkeypatch.setattr(logsumexp, "MAX_PROFITABLE_DEPTH", 32)
+    monkeypatch.setattr(logsumexp, "MAX_PROFITABLE_SOFTCAP_DEPTH", 16)
 
 
 def tensors(*shapes, dtype=torch.bfloat16, grad=False):
@@ -54,6 +55,10 @@ def partition(x, w):
     return (x @ w.T).logsumexp(-1)
 
 
+def capped(x, w):
+    return (3 * torch.tanh(x @ w.T / 3)).logsumexp(-1)
+
+
 @pytest.mark.parametrize(
     ("fn", "shapes", "options", "reason"),
     [
@@ -72,6 +77,9 @@ def partition(x, w):
         (partition, [(15, 32), (99, 32)], {}, "15 x 99 logits are so narrow"),
         (partition, [(99, 32), (31, 32)], {}, "99 x 31 logits are so narrow"),
         (partition, [(16, 64), (99, 64)], {}, "depth of 64"),
+        (partition, [(16, 32), (99, 32)], {}, None),
+        (capped, [(16, 32), (99, 32)], {}, "depth of 32"),
+        (capped, [(16, 16), (99, 16)], {}, None),
     ],
 )
 def test_logsumexp(fn, shapes, options, reason):
