@@ -1,7 +1,7 @@
 """A language model's head: `logsumexp(x @ W.T)` and cross-entropy, in bf16."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -52,8 +52,14 @@ def _peers(softcap: float | None) -> dict[str, Function]:
 
         common = None, None, -100, 0.0, 0.0, "mean", softcap
         large_chunks = False, None, False, False, False, None, None, 16  # the last is chunk_mem_const
-        peers["liger"] = lambda x, w, y: Liger.apply(x, w, y, *common)[0]
-        peers["liger-16"] = lambda x, w, y: Liger.apply(x, w, y, *common, *large_chunks)[0]
+
+        def liger(x: Tensor, w: Tensor, y: Tensor, options: tuple[object, ...]) -> object:
+            if not torch.is_grad_enabled():  # Liger's forward computes the gradients of whatever requires them.
+                x, w = x.detach(), w.detach()
+            return Liger.apply(x, w, y, *options)[0]
+
+        peers["liger"] = partial(liger, options=common)
+        peers["liger-16"] = partial(liger, options=common + large_chunks)
     if installed("cut_cross_entropy"):
         from cut_cross_entropy import linear_cross_entropy
 

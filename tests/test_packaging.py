@@ -32,9 +32,8 @@ def source(tmp_path):
 
 
 def wheel(source):
-    python(
-        "-m", "build", "--no-isolation", "--outdir", source / "dist", source, cwd=source.parent
-    )  # by way of an sdist
+    """Built by way of an sdist."""
+    python("-m", "build", "--no-isolation", "--outdir", source / "dist", source, cwd=source.parent)
     return next(source.glob("dist/*.whl"))
 
 
