@@ -38,12 +38,13 @@ def test_entries_point_at_the_users_line():
 def test_the_table():
     report = FORCED.explain(nn.Sequential(Layer(), Layer()), normal(3, 5))
     rewritten, declined = line_of("self.activation(x)"), line_of("F.silu")
+    reason = "the operands are broadcast: float32[3, 5] and float32[3, 1]"
     assert str(report).splitlines() == [
         "inductor_ext: 2 rewritten, 2 declined",
         "result     family  times  source              detail",
         f"rewritten  gate    2      test_explain.py:{rewritten}  gelu(a) * b on float32[3, 5]",
         "                                              > x = self.activation(x) * x",
-        f"declined   gate    2      test_explain.py:{declined}  {report.declined[0].reason}",
+        f"declined   gate    2      test_explain.py:{declined}  {reason}",
         "                                              > return F.silu(x) * x[:, :1]",
     ]
     assert str(FORCED.explain(lambda x: x + 1, normal(3))) == "inductor_ext: no pattern found"
