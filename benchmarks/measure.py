@@ -109,8 +109,8 @@ class Race:
         for name in (name for name in CONTENDERS if name in contenders and name in steps):
             self._steps[name], self._results[name] = steps[name], Result(case.name, case.mode, name)
         self._inputs = [tensor.detach().clone() for tensor in workload.inputs] if workload.peers else []
-        for name in [name for name in self._steps if name not in ("eager", "floor")]:
-            if name in self._steps:
+        for name in CONTENDERS:
+            if name in self._steps and name not in ("eager", "floor"):
                 self._compile(name)
 
     def _compile(self, name: str) -> None:
