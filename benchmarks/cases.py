@@ -27,6 +27,10 @@ NAMED = {
     "loss/qwen-0.5b": "loss:8192,896,151936",
     "loss/gpt2": "loss:16384,768,50257",
     "loss/llama3-8b-sft": "loss:8192,4096,128256,0,0.6",
+    "per-row/gemma2-2b": "loss:8192,2304,256000,30.0,0,rows",
+    "per-row/llama3-8b": "loss:8192,4096,128256,0,0,rows",
+    "per-row/qwen-0.5b": "loss:8192,896,151936,0,0,rows",
+    "per-row/gpt2": "loss:16384,768,50257,0,0,rows",
     "gate/gelu": "gate:8192,9216",
     "mlp/llama3-8b": "mlp:8192,4096,14336,silu",
     "mlp/gemma2-2b": "mlp:8192,2304,9216,gelu_tanh",
@@ -40,6 +44,14 @@ NAMED = {
     "model/gemma3-270m": "model:gemma3-270m",
     "model/llama3.2-1b": "model:llama3.2-1b",
 }
+# Tokens, hidden and vocabulary, from far below the sizes at which the loss pays to far above. Run only if named.
+SWEEP = [
+    *[(tokens, 1024, vocabulary) for tokens in (1, 1024, 4096, 16384) for vocabulary in (10, 8192, 32000, 262144)],
+    *[(131072, 1024, vocabulary) for vocabulary in (10, 1000, 4096, 16384)],
+    *[(tokens, 4096, vocabulary) for tokens in (512, 2048, 16384) for vocabulary in (32000, 128256)],
+    *[(32768, 256, 32000), (4096, 256, 128256), (4097, 2048, 50257), (2048, 2048, 128256)],
+    *[(32768, 4096, 8192), (4096, 8192, 128256)],
+]
 SLOW_TO_COMPILE = {"sinkhorn/match-1025"}  # Stock Inductor needs more than six minutes.
 
 
@@ -62,8 +74,9 @@ def _literal(text: str) -> object:
 def select(wanted: list[str], modes: list[str]) -> list[Case]:
     """Each of `wanted` is a named case, the group before its slash, or `kind:arguments`."""
     specs = {} if wanted else dict(NAMED)
+    sweep = {f"sweep/{t}x{h}x{v}": f"loss:{t},{h},{v}" for t, h, v in SWEEP}
     for text in wanted:
-        found = {name: spec for name, spec in NAMED.items() if text in (name, name.partition("/")[0])}
+        found = {name: spec for name, spec in (NAMED | sweep).items() if text in (name, name.partition("/")[0])}
         if not found and (":" not in text or text.partition(":")[0] not in KINDS):
             raise ValueError(f"unknown case {text!r}; use one of {', '.join(NAMED)}, or {'|'.join(KINDS)}:arguments")
         specs |= found or {text: text}

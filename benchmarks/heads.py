@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -67,22 +68,40 @@ def _peers(softcap: float | None) -> dict[str, Function]:
     return peers
 
 
-def cross_entropy(tokens: int, hidden: int, vocabulary: int, softcap: float = 0, ignored: float = 0) -> Workload:
+def cross_entropy(
+    tokens: int, hidden: int, vocabulary: int, softcap: float = 0, ignored: float = 0, form: str = "mean"
+) -> Workload:
+    """`form` is "mean", "rows" (a loss and an upstream gradient for each), "smoothed" or "logits" (returned too)."""
+    if form not in ("mean", "rows", "smoothed", "logits"):
+        raise ValueError(f"unknown form of loss {form!r}")
     x, w = normal(tokens, hidden), normal(vocabulary, hidden, std=3 / hidden**0.5)
     y = torch.randint(vocabulary, (tokens,)).masked_fill(torch.rand(tokens) < ignored, -100)
+    upstream = torch.rand(tokens) / tokens if form == "rows" else None
+    smoothing = 0.1 if form == "smoothed" else 0.0
 
-    def plain(x: Tensor, w: Tensor, y: Tensor, reduction: str = "mean") -> Tensor:
+    def plain(x: Tensor, w: Tensor, y: Tensor, reduction: str = "none" if form == "rows" else "mean") -> Any:
         z = x @ w.T
-        return F.cross_entropy(_upcast(softcap * torch.tanh(z / softcap) if softcap else z), y, reduction=reduction)
+        z = softcap * torch.tanh(z / softcap) if softcap else z
+        loss = F.cross_entropy(_upcast(z), y, reduction=reduction, label_smoothing=smoothing)
+        return (loss, z) if form == "logits" else loss
 
     def exact(train: bool) -> list[Tensor]:
-        wide, count = Workload(plain, (widened(x), widened(w), y)), (y >= 0).sum()
+        wide = Workload(plain, (widened(x), widened(w), y))
+        weights = (1 / (y >= 0).sum().double()).expand(tokens) if upstream is None else upstream.double()
+        losses = []
 
         def part(start: int) -> list[Tensor]:
-            rows = slice(start, start + REFERENCE_ROWS)
-            return wide.run(lambda x, w, y: plain(x[rows], w, y[rows], "sum") / count, train)
+            def weighted(x: Tensor, w: Tensor, y: Tensor) -> Tensor:
+                rows = slice(start, start + REFERENCE_ROWS)
+                out = plain(x[rows], w, y[rows], "none")
+                losses.append((loss := out[0] if form == "logits" else out).detach())
+                return loss @ weights[rows]
 
-        return total(map(part, range(0, tokens, REFERENCE_ROWS)))
+            return wide.run(weighted, train)
 
-    floor = _floor(x.detach()[y >= 0], vocabulary)
-    return Workload(plain, (x, w, y), peers=_peers(softcap or None), floor=floor, exact=exact)
+        value, *gradients = total(map(part, range(0, tokens, REFERENCE_ROWS)))
+        return [value if upstream is None else torch.cat(losses), *gradients]
+
+    peers, floor = _peers(softcap or None) if form == "mean" else {}, _floor(x.detach()[y >= 0], vocabulary)
+    settings = {"mean": ("smallest",), "logits": ("dropped",)}.get(form, ())
+    return Workload(plain, (x, w, y), upstream, peers, floor, exact, settings=settings)

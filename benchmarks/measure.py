@@ -5,6 +5,7 @@ import logging
 import random
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,7 +25,8 @@ BACKENDS: dict[str, Any] = {
     "default": inductor_ext.backend,
     "forced": inductor_ext.Backend(force=True),
 }
-CONTENDERS = ("eager", *BACKENDS, "floor", "liger", "liger-16", "cce", "hyper-connections")
+SETTINGS = {"smallest": inductor_ext.Backend(workspace=128 << 20), "dropped": inductor_ext.Backend(drop_logits=True)}
+CONTENDERS = ("eager", *BACKENDS, *SETTINGS, "floor", "liger", "liger-16", "cce", "hyper-connections")
 TURN_SECONDS = 0.02
 
 
@@ -40,6 +42,7 @@ class Result:
     compile_s: float | None = None  # the first call, with cold caches
     error: float | None = None  # the largest relative error of the output and the gradients
     note: str = ""
+    kernels_ms: dict[str, float] | None = None  # `device_ms` by kernel
 
 
 def _synchronize() -> None:
@@ -56,11 +59,14 @@ def _seconds(step: Callable[[], object], repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def _kernel_times(step: Callable[[], object], repeats: int) -> tuple[float, int]:
+def _kernel_times(step: Callable[[], object], repeats: int) -> tuple[float, int, dict[str, float]]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         _seconds(step, repeats)
     events = [event for event in profile.profiler.kineto_results.events() if event.device_type().name == "CUDA"]
-    return sum(event.duration_ns() for event in events) / 1e6 / repeats, len(events) // repeats
+    times: dict[str, float] = defaultdict(float)
+    for event in events:
+        times[event.name()] += event.duration_ns() / 1e6 / repeats
+    return sum(times.values()), len(events) // repeats, dict(times)
 
 
 def _error(got: list[Tensor], want: list[Tensor]) -> float:
@@ -102,7 +108,8 @@ class Race:
         self._steps: dict[str, Callable[[], Any]] = {}
         self._results: dict[str, Result] = {}
         functions = {"eager": workload.plain}
-        functions |= {name: torch.compile(workload.plain, backend=b, dynamic=False) for name, b in BACKENDS.items()}
+        backends = BACKENDS | {name: SETTINGS[name] for name in workload.settings}
+        functions |= {name: torch.compile(workload.plain, backend=b, dynamic=False) for name, b in backends.items()}
         steps = {name: partial(workload.run, fn, self._train) for name, fn in (functions | workload.peers).items()}
         if workload.floor is not None:
             steps["floor"] = partial(self._floor, workload.floor)
@@ -116,7 +123,7 @@ class Race:
     def _compile(self, name: str) -> None:
         with self._reporting_failure(name), fresh_cache(delete=False), _reports() as reports:
             self._results[name].compile_s = _seconds(self._steps[name])
-            if name in ("default", "forced"):
+            if name in ("default", "forced", *SETTINGS):
                 self._results[name].note = f"{sum(len(report.rewrites) for report in reports)} rewritten"
             unpaid = any(d.reason.startswith("does not pay") for report in reports for d in report.declined)
             if name == "default" and not unpaid and "forced" in self._steps:  # It would compile the same graphs.
@@ -161,7 +168,7 @@ class Race:
         self._check_and_weigh()
         repeats = {name: max(round(TURN_SECONDS / _seconds(step, 2)), 2) for name, step in self._steps.items()}
         walls: dict[str, list[float]] = {name: [] for name in self._steps}
-        kernels: dict[str, list[tuple[float, int]]] = {name: [] for name in self._steps}
+        kernels: dict[str, list[tuple[float, int, dict[str, float]]]] = {name: [] for name in self._steps}
         order = random.Random(0)
         for number in range(rounds + profiles * torch.cuda.is_available()):
             for name in order.sample(list(self._steps), len(self._steps)):
@@ -174,5 +181,6 @@ class Race:
             result = self._results[name]
             result.wall_ms = statistics.median(walls[name])
             if kernels[name]:
-                result.device_ms, result.launches = statistics.median_low(kernels[name])
+                ranked = sorted(kernels[name], key=lambda profile: profile[0])
+                result.device_ms, result.launches, result.kernels_ms = ranked[(len(ranked) - 1) // 2]
         return list(self._results.values())

@@ -63,4 +63,5 @@ def model(name: str, sequences: int = 4, length: int = 2048) -> Workload:
         # Liger patches RoPE for the whole process, which would reach the other contenders.
         _apply_liger_kernel_to_instance(model=twin, rope=False)
         peers["liger"] = _loss_of(twin)
-    return Workload(_loss_of(net), (ids,), peers=peers, exact=exact, parameters=list(net.parameters()))
+    parameters = list(net.parameters())
+    return Workload(_loss_of(net), (ids,), peers=peers, exact=exact, parameters=parameters, settings=("dropped",))

@@ -20,6 +20,7 @@ class Workload:
     floor: Callable[[bool], object] | None = None  # the GEMMs or copies that no implementation can avoid, given `train`
     exact: Callable[[bool], list[Tensor]] | None = None  # where `plain` in float64 would not fit in memory
     parameters: Sequence[Tensor] = ()  # leaves that are not among the inputs
+    settings: Sequence[str] = ()  # which of `measure.SETTINGS` make a difference here
 
     @property
     def leaves(self) -> list[Tensor]:

@@ -9,6 +9,7 @@ from torch import fx
 
 from . import _settings
 from ._report import Report
+from .kernels import workspace as budgets
 
 
 @dataclass(kw_only=True, unsafe_hash=True)  # Not frozen: Dynamo sets attributes on a backend that it finds by name.
@@ -18,18 +19,29 @@ class Backend:
     Args:
         force: rewrite wherever it is legal, whether or not it pays. Default: `INDUCTOR_EXT_FORCE`.
         dump: a directory that receives each graph before and after rewriting. Default: `INDUCTOR_EXT_DUMP`.
+        drop_logits: do not write logits that a graph only returns. Using them is then an error.
+            Default: `INDUCTOR_EXT_DROP_LOGITS`.
+        workspace: the most temporary memory, in bytes, that a fused loss may use. Logits that are larger are rewritten
+            whether or not that is faster. Default: `INDUCTOR_EXT_WORKSPACE`, or else 1 GiB and speed decides.
     """
 
     force: bool | None = None
     dump: str | os.PathLike[str] | None = None
+    drop_logits: bool | None = None
+    workspace: int | None = None
 
     __name__ = "inductor_ext"  # what Dynamo calls the backend in its logs and errors
 
     def __post_init__(self) -> None:
-        if not isinstance(self.force, bool | None):
-            raise TypeError(f"force must be True, False or None, not {self.force!r}")
+        for name, flag in (("force", self.force), ("drop_logits", self.drop_logits)):
+            if not isinstance(flag, bool | None):
+                raise TypeError(f"{name} must be True, False or None, not {flag!r}")
         if not isinstance(self.dump, str | os.PathLike | None):
             raise TypeError(f"dump must be a path or None, not {self.dump!r}")
+        budgets.checked(self.workspace)
+
+    def _resolved(self) -> _settings.Settings:
+        return _settings.resolve(self.force, self.dump, self.drop_logits, self.workspace)
 
     def __call__(
         self,
@@ -42,8 +54,7 @@ class Backend:
     ) -> Callable[..., Any]:
         from . import _compile
 
-        settings = _settings.resolve(self.force, self.dump)
-        return _compile.compile_graph(graph, example_inputs, settings, mode, options, name)
+        return _compile.compile_graph(graph, example_inputs, self._resolved(), mode, options, name)
 
     def explain(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         """Report what compiling `fn` for these arguments would rewrite, and what it would decline and why.
@@ -52,7 +63,7 @@ class Backend:
         """
         from . import _explain
 
-        return _explain.explain(fn, args, kwargs, _settings.resolve(self.force, self.dump))
+        return _explain.explain(fn, args, kwargs, self._resolved())
 
     def reset(self) -> None:
         """Free CUDA graphs, as stock Inductor does when `torch.compiler.reset()` is called."""

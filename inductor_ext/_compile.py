@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from . import _private
+from ._outputs import finishing
 from ._rewrite import graph_modules, rewrite
 from ._settings import Settings
 from .kernels import runtime
@@ -49,13 +50,12 @@ def compile_graph(
     name: str | None,
 ) -> Callable[..., Any]:
     inductor = _private.stock_inductor(mode, options, name)
-    rewrite(graph, settings)
+    _, outputs = rewrite(graph, settings)
     if _calls_our_ops(graph):  # Any other graph shares stock's cache entries.
         _private.salt_caches(inductor, _salt())
     if inductor not in _since_reset:
         _since_reset.append(inductor)
-    compiled: Callable[..., Any] = inductor(graph, example_inputs)
-    return compiled
+    return finishing(inductor(graph, example_inputs), outputs)
 
 
 def reset() -> None:

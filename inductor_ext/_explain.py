@@ -21,7 +21,7 @@ def _reporting_backend(settings: Settings) -> Callable[..., Any]:
     """Graphs report when they run, not when they compile: a layer may reuse the graph of the layer before it."""
 
     def inductor_ext_explain(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        report = rewrite(graph, settings, dry_run=True)
+        report, _ = rewrite(graph, settings, dry_run=True)
 
         def run(*args: Any) -> Any:
             _reports.get([]).append(report)

@@ -6,9 +6,10 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from . import _private
 from ._record import storage_of, tensors_in
-from ._shadow import Call, Shadow, example_of, name_of, opaque
+from ._shadow import Shadow, example_of, name_of
 from .kernels import runtime
 from .patterns.base import Match
+from .patterns.calls import Call, call_of, opaque
 from .patterns.nodes import HOLDER, is_held, value
 
 
@@ -30,20 +31,32 @@ def _tensor_objection(match: Match) -> str | None:
     return None
 
 
+def place_of(match: Match, shadow: Shadow) -> Call:
+    """The call that a replacement goes before: its first output's, or the start of a `no_grad` block around that."""
+    position = min(call_of(node).position for node in match.outputs)
+    while match.follows_grad_mode and match.needs_grad and position and not shadow.calls[position].modes.grad:
+        position -= 1
+    return shadow.calls[position]
+
+
 def _mutation_objection(match: Match, shadow: Shadow, calls: list[Call]) -> str | None:
-    """The fused op reads its inputs where the last call stood, and again in the backward."""
+    """The fused op reads its inputs at its own place, and again in the backward."""
     last = calls[-1].position
     read = {storage_of(value(node)): value(node) for node in match.inputs}
     first_use: dict[int | None, int] = {None: calls[0].position}
     for call in calls:
         for tensor in tensors_in([example_of(node) for node in (call.node, *call.node.all_input_nodes)]):
             first_use.setdefault(storage_of(tensor), call.position)
+    for storage in read:
+        first_use[storage] = min(first_use.get(storage, last), place_of(match, shadow).position)
+    results = {call_of(node) for node in match.outputs}
     for storage, first in first_use.items():
         writers = shadow.writers.get(storage, [])
         exposed = any(writer.node.target is _private.GET_DATA for writer in writers)
         for writer in writers:
             certain = storage in writer.writes
-            if first <= writer.position <= last:
+            traced = certain and bool(writer.aten) and writer.aten[-1].target is not opaque and not writer.unseen
+            if first <= writer.position <= last and (not traced or storage in read or writer in results):
                 return f"`{name_of(writer.node)}` {'writes' if certain else 'may write'} in place within the pattern"
             if writer.position > last and match.needs_grad and certain and exposed:
                 return f"`{name_of(writer.node)}` may change, through `.data`, a value that eager's backward reads"
@@ -56,7 +69,7 @@ def _mutation_objection(match: Match, shadow: Shadow, calls: list[Call]) -> str 
 def _observer(match: Match) -> fx.Node | None:
     """An unknown user of an intermediate, which could be a hook that expects the whole gradient to pass through it."""
     differentiable = (node for node in match.region.nodes if is_held(node) and value(node).requires_grad)
-    users = (user for node in differentiable if node is not match.output for user in node.users)
+    users = (user for node in differentiable if node not in match.outputs for user in node.users)
     return next((user for user in users if user.target is opaque), None)
 
 
@@ -64,11 +77,13 @@ def objection(match: Match, shadow: Shadow) -> str | None:
     """Why `match` must not be replaced, or None."""
     if reason := _tensor_objection(match):
         return reason
-    for node in (match.output, *match.inputs):
+    for node in (*match.outputs, *match.inputs):
         if HOLDER not in node.meta:
-            return f"the pattern is only a part of what `{name_of(shadow.call_of(node).node)}` computes"
-    calls = sorted({shadow.call_of(node) for node in match.region.nodes}, key=lambda call: call.position)
-    if len({call.modes.grad for call in calls}) > 1:
+            return f"the pattern is only a part of what `{name_of(call_of(node).node)}` computes"
+    if any(node.meta[HOLDER] is not call_of(node).node for node in match.outputs) and not match.follows_grad_mode:
+        return "the result is one of several from a single call"
+    calls = sorted({call_of(node) for node in match.region.nodes}, key=lambda call: call.position)
+    if not match.follows_grad_mode and len({call.modes.grad for call in calls}) > 1:
         return "the grad mode changes within the pattern"
     for call in shadow.calls[calls[0].position : calls[-1].position]:
         if call.barrier:
@@ -76,5 +91,5 @@ def objection(match: Match, shadow: Shadow) -> str | None:
     if reason := _mutation_objection(match, shadow, calls):
         return reason
     if observer := _observer(match):
-        return f"an intermediate goes to `{name_of(shadow.call_of(observer).node)}`, which may watch its gradient"
+        return f"an intermediate goes to `{name_of(call_of(observer).node)}`, which may watch its gradient"
     return None

@@ -25,10 +25,12 @@ from torch._inductor.virtualized import ops as inductor_ops
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, maybe_get_fake_mode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._sympy.functions import FloorDiv
 
 __all__ = [
     "MULTIPLE",
     "CallFunction",
+    "FloorDiv",
     "Ignored",
     "KeywordArg",
     "OpOverload",
@@ -62,6 +64,7 @@ FUNCTION_MODULES = frozenset(
 TO_COPY = aten._to_copy.default
 UNSAFE_VIEW = aten._unsafe_view.default
 LOG_SOFTMAX = aten._log_softmax.default
+SOFTMAX = aten._softmax.default
 GROUPED_MM = aten._grouped_mm.default
 
 
@@ -92,6 +95,11 @@ def known_contiguous(value: Tensor) -> bool:
     """Adds no guard, and is safe on data-dependent sizes."""
     with faking(value):
         return torch._prims_common.is_contiguous_or_false(value)
+
+
+def expression_of(number: object) -> Any:
+    """The sympy expression of a symbolic number, or None for anything else."""
+    return number.node.expr if isinstance(number, torch.SymInt | torch.SymFloat) else None
 
 
 def was_ever_written(value: Tensor) -> bool:

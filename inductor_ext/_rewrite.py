@@ -9,15 +9,18 @@ from collections.abc import Iterator
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from . import _legality, _private
 from ._dump import Dump
+from ._outputs import Output
 from ._report import Declined, Report, Rewrite
 from ._settings import Settings
 from ._shadow import Shadow, trace
 from ._splice import Splice, SpliceError
 from .patterns import FAMILIES
 from .patterns.base import Match, NearMiss
+from .patterns.calls import call_of
 
 log = logging.getLogger("inductor_ext")
 
@@ -38,16 +41,22 @@ def _source(node: fx.Node) -> tuple[str, str]:
     return f"{file}:{line}", linecache.getline(file, int(line)).strip()
 
 
-def _refusal(match: Match, shadow: Shadow, force: bool) -> str | None:
-    if reason := _legality.objection(match, shadow) or match.unsupported():
-        return reason
-    if force:
-        return None
-    reason = match.unprofitable() if match.on_gpu else "the kernels need a GPU"
-    return reason and f"does not pay: {reason}"
+def _settle(match: Match, shadow: Shadow, force: bool) -> Splice | str:
+    """A splice for the match or a simpler form of it, or why there is none."""
+    if (reason := _legality.objection(match, shadow) or match.unsupported()) is None:
+        unpaid = None if force else match.unprofitable() if match.on_gpu else "the kernels need a GPU"
+        try:
+            outcome = f"does not pay: {unpaid}" if unpaid else Splice(match, shadow)
+            for symbol in match.region.assumptions:
+                guard_scalar(symbol)
+            return outcome
+        except SpliceError as error:
+            reason = str(error)
+    simpler = match.simpler(reason)
+    return reason if simpler is None else _settle(simpler, shadow, force)
 
 
-def _plan(graph: fx.GraphModule, force: bool, splices: list[Splice]) -> Report:
+def _plan(graph: fx.GraphModule, settings: Settings, splices: list[Splice]) -> Report:
     """Add to `splices`. Until they are committed, the graph computes what it did."""
     report = Report()
     for node in (node for module in graph_modules(graph) for node in module.graph.nodes):
@@ -58,45 +67,46 @@ def _plan(graph: fx.GraphModule, force: bool, splices: list[Splice]) -> Report:
         claimed: set[fx.Node] = set()
         for family in FAMILIES:
             recognised = set(claimed)  # An earlier family's match is not reported again in parts.
-            for found in family.find(shadow.graph):
+            for found in family.find(shadow.graph, settings):
                 if found.output in recognised:
                     continue
-                source = _source(shadow.call_of(found.output).node)
+                source = _source(call_of(found.output).node)
                 if isinstance(found, NearMiss):
                     report.declined.append(Declined(family.family, *source, found.reason))
                     continue
                 claimed |= found.region.nodes
-                if (refusal := _refusal(found, shadow, force)) is None:
-                    try:
-                        splices.append(Splice(found, shadow))
-                    except SpliceError as error:
-                        refusal = str(error)
-                if refusal is None:
-                    report.rewrites.append(Rewrite(family.family, *source, found.describe()))
+                outcome = _settle(found, shadow, settings.force)
+                if isinstance(outcome, str):
+                    report.declined.append(Declined(family.family, *source, outcome))
                 else:
-                    report.declined.append(Declined(family.family, *source, refusal))
+                    splices.append(outcome)
+                    report.rewrites.append(Rewrite(family.family, *source, outcome.match.describe()))
     return report
 
 
-def rewrite(graph: fx.GraphModule, settings: Settings, *, dry_run: bool = False) -> Report:
-    """Edit `graph` in place, or with `dry_run` only report what the edits would be."""
+def rewrite(graph: fx.GraphModule, settings: Settings, *, dry_run: bool = False) -> tuple[Report, list[Output]]:
+    """Edit `graph` in place, or with `dry_run` only report what the edits would be.
+
+    What is compiled from the edited graph must be wrapped with `_outputs.finishing`.
+    """
     dump = Dump(None if dry_run else settings.dump)
     dump.graph("before", graph)
     splices: list[Splice] = []
     try:
-        report = _plan(graph, settings.force, splices)
+        report = _plan(graph, settings, splices)
     except Exception as error:
         reason = f"analysis failed with {type(error).__name__}: {error}"
         log.debug("analysis failed", exc_info=True)
         # Python's default filter shows each distinct message once.
         warnings.warn(f"inductor_ext compiles a graph as stock Inductor would: {reason}", RuntimeWarning, stacklevel=1)
         report = Report(declined=[Declined("all", "unknown", "", reason)])
+    outputs = []
     if dry_run or not report.rewrites:
         for splice in splices:
             splice.discard()
     else:
-        Splice.commit(splices)
+        outputs = Splice.commit(splices)
     log.info("%s", report)
     dump.graph("after", graph)
     dump.text("report.txt", report)
-    return report
+    return report, outputs

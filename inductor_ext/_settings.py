@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from .kernels import workspace as budgets
+
 _TRUTH = {"1": True, "true": True, "0": False, "false": False, "": False}
 
 
@@ -11,15 +13,28 @@ _TRUTH = {"1": True, "true": True, "0": False, "false": False, "": False}
 class Settings:
     force: bool
     dump: Path | None
+    drop_logits: bool = False
+    workspace: int | None = None
 
 
-def resolve(force: bool | None, dump: str | os.PathLike[str] | None) -> Settings:
+def _flag(given: bool | None, variable: str) -> bool:
+    if given is not None:
+        return given
+    text = os.environ.get(variable, "")
+    if text.lower() not in _TRUTH:
+        raise ValueError(f"{variable} must be 1, 0, true or false, not {text!r}")
+    return _TRUTH[text.lower()]
+
+
+def resolve(
+    force: bool | None, dump: str | os.PathLike[str] | None, drop_logits: bool | None, workspace: int | None
+) -> Settings:
     """Fill what was left as None from the environment."""
-    if force is None:
-        text = os.environ.get("INDUCTOR_EXT_FORCE", "")
-        if text.lower() not in _TRUTH:
-            raise ValueError(f"INDUCTOR_EXT_FORCE must be 1, 0, true or false, not {text!r}")
-        force = _TRUTH[text.lower()]
     if dump is None:
         dump = os.environ.get("INDUCTOR_EXT_DUMP")
-    return Settings(force, Path(dump) if dump else None)
+    if workspace is None and (text := os.environ.get("INDUCTOR_EXT_WORKSPACE")):
+        if not text.isdecimal():
+            raise ValueError(f"INDUCTOR_EXT_WORKSPACE must be a whole number of bytes, not {text!r}")
+        workspace = budgets.checked(int(text))
+    force, drop_logits = _flag(force, "INDUCTOR_EXT_FORCE"), _flag(drop_logits, "INDUCTOR_EXT_DROP_LOGITS")
+    return Settings(force, Path(dump) if dump else None, drop_logits, workspace)

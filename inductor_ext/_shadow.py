@@ -4,57 +4,27 @@ In ATen, Python's many spellings and autocast's casts are resolved. Each distinc
 wherever it recurs, so the layers of a model, or the steps of a loop, cost little more than the first.
 """
 
+import inspect
 import logging
 import operator
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.fx.node import map_aggregate, map_arg
 
 from . import _private
 from ._record import Recording, Slot, record, storage_of, tensors_in
+from .patterns.calls import CALL, FINAL, Call, Modes, call_of, opaque
 from .patterns.nodes import HOLDER, VALUE, Symbol
 
 log = logging.getLogger("inductor_ext")
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NUMBERS = (int, float, *_SYMBOLIC)
-
-
-def opaque(*inputs: Tensor) -> None:
-    """The target of a node whose inside is unknown, such as an `autograd.Function` or a hook. Never called."""
-
-
-@dataclass(frozen=True)
-class Modes:
-    """The global state that a call runs under."""
-
-    grad: bool
-    autocast: tuple[tuple[str, torch.dtype | None], ...]
-
-    @staticmethod
-    def ambient() -> "Modes":
-        dtypes = (
-            torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in ("cpu", "cuda")
-        )
-        return Modes(torch.is_grad_enabled(), tuple(zip(("cpu", "cuda"), dtypes, strict=True)))
-
-
-@dataclass(eq=False)
-class Call:
-    """One Dynamo node, and what is known of its effects."""
-
-    node: fx.Node
-    position: int
-    modes: Modes
-    aten: list[fx.Node] = field(default_factory=list)
-    writes: set[int | None] = field(default_factory=set)  # storages; None is one that could be any
-    may_write: set[int | None] = field(default_factory=set)
-    barrier: bool = False  # changes global state in an unknown way
-    pure: bool = False  # known to do nothing but compute its result
 
 
 @dataclass(eq=False)
@@ -138,12 +108,16 @@ def _cells_in(value: Any) -> list[_Cell]:
 class Shadow:
     """The ATen graph of one Dynamo graph, without its subgraphs."""
 
-    def __init__(self, module: fx.GraphModule, modes: Modes, recordings: dict[Hashable, Recording]) -> None:
+    def __init__(
+        self, module: fx.GraphModule, modes: Modes, recordings: dict[Hashable, Recording], final: bool
+    ) -> None:
         self.module = module
         self.graph = fx.Graph()
         self.calls: list[Call] = []
         self.writers: dict[int | None, list[Call]] = {}  # by storage, certain or not
         self.checkpoints: list[tuple[fx.GraphModule, Modes]] = []
+        self.returned: dict[fx.Node, fx.Node] = {}  # the ATen node that each Dynamo output ends up as
+        self._final = final
         self._modes = modes
         self._outer_modes: dict[fx.Node, Modes] = {}
         self._recordings = recordings
@@ -158,16 +132,11 @@ class Shadow:
             for storage in call.writes | call.may_write:
                 self.writers.setdefault(storage, []).append(call)
 
-    @staticmethod
-    def call_of(aten: fx.Node) -> Call:
-        call: Call = aten.meta["call"]
-        return call
-
     def _add(self, call: Call, target: Any, args: Any = (), kwargs: Any = None) -> fx.Node:
         kind = call.node.op if call.node.op in ("placeholder", "output") else "call_function"
         # A unique name spares FX its search for one.
         aten = self.graph.create_node(kind, target, tuple(args), kwargs, name=f"n{call.position}_{len(call.aten)}")
-        aten.meta.update({"call": call, VALUE: None})
+        aten.meta.update({CALL: call, VALUE: None})
         call.aten.append(aten)
         return aten
 
@@ -176,8 +145,13 @@ class Shadow:
         node, example = call.node, example_of(call.node)
         args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
         cells = _cells_in((args, kwargs))
+        for cell in cells:
+            for writer in self.writers.get(storage_of(cell.example), []):
+                writer.unseen |= writer.position > call_of(cell.aten).position
         if node.op == "output":
-            self._add(call, "output", ([cell.aten for cell in cells],))
+            self._add(call, "output", ([cell.aten for cell in cells],)).meta[FINAL] = self._final
+            values = {given: self._values[given] for given in node.all_input_nodes}
+            self.returned = {given: cell.aten for given, cell in values.items() if isinstance(cell, _Cell)}
             return None
         if self._track_modes(node, args) or node.target in _private.ASSERTIONS:
             return None
@@ -185,6 +159,8 @@ class Shadow:
             call.pure, value = True, args[0][args[1]]
         elif _is_numeric(example) and (not cells or node.target is getattr or _is_transparent(node)):
             value = example  # a size, or arithmetic on sizes
+        elif node.target is F.cross_entropy and (whole := self._add_cross_entropy(call, args, kwargs, cells)):
+            value = whole
         else:
             value = self._replay(call, args, kwargs, cells) if cells and _is_transparent(node) else NotImplemented
             if value is NotImplemented:
@@ -234,9 +210,28 @@ class Shadow:
 
         return map_aggregate(example, bind)
 
+    def _add_cross_entropy(self, call: Call, args: Any, kwargs: Any, cells: list[_Cell]) -> _Cell | None:
+        """As one node. In ATen, label smoothing is a dozen that share values with the loss."""
+        bound = inspect.signature(F.cross_entropy).bind(*args, **kwargs)
+        bound.apply_defaults()
+        given, example = bound.arguments, example_of(call.node)
+        if given["size_average"] is not None or given["reduce"] is not None or self._is_unreliable(call, cells):
+            return None
+        names = "input", "target", "weight", "reduction", "ignore_index", "label_smoothing"
+        arguments = [
+            leaf.aten if isinstance(leaf, _Cell) else Symbol(leaf) if isinstance(leaf, _SYMBOLIC) else leaf
+            for leaf in map(given.get, names)
+        ]
+        call.pure = True
+        return _hold(self._add(call, F.cross_entropy, arguments), example)
+
+    def _is_unreliable(self, call: Call, cells: list[_Cell]) -> bool:
+        tensors = [cell.example for cell in cells] + tensors_in(example_of(call.node))
+        return any(id(tensor) in self._unreliable for tensor in tensors)
+
     def _recording(self, call: Call, args: Any, kwargs: Any, cells: list[_Cell]) -> Recording | None:
         node, inputs = call.node, [cell.example for cell in cells]
-        if any(id(tensor) in self._unreliable for tensor in inputs + tensors_in(example_of(node))):
+        if self._is_unreliable(call, cells):
             return None
         slots = {cell: Slot(number) for number, cell in enumerate(cells)}
         template = map_aggregate((args, kwargs), lambda leaf: slots[leaf] if isinstance(leaf, _Cell) else leaf)
@@ -296,6 +291,7 @@ def trace(module: fx.GraphModule) -> Iterator[Shadow]:
     recordings: dict[Hashable, Recording] = {}
     pending = [(module, Modes.ambient())]
     while pending:
-        shadow = Shadow(*pending.pop(0), recordings)
+        graph, modes = pending.pop(0)
+        shadow = Shadow(graph, modes, recordings, final=graph is module)
         pending += shadow.checkpoints
         yield shadow

@@ -1,6 +1,15 @@
-"""The tensor-core body of `x @ w.T`, for persistent kernels that add an epilogue of their own."""
+"""The tensor-core body of `a @ b.T`, for persistent kernels that add an epilogue of their own.
 
-from typing import NamedTuple
+A matrix reaches a kernel as two arguments, since a descriptor cannot be passed in a tuple: a source and a layout.
+
+| source | layout |
+| --- | --- |
+| a TMA descriptor of the matrix | `()` |
+| a TMA descriptor of its transpose | `(0,)` |
+| a pointer | `(rows, columns, row stride, column stride)` |
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,10 +18,11 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import runtime
-from .numerics import INTERPRETED, round_significand
+from .numerics import INTERPRETED, narrow, round_significand
 
 GROUP = tl.constexpr(16)  # row tiles that sweep the columns together, so that both operands are reused from L2
-SHALLOW = 1536  # the depth up to which an epilogue takes a noticeable share of a tile's time
+
+Matrix = tuple[object, tuple[int, ...]]
 
 
 @triton.jit
@@ -26,34 +36,91 @@ def tile_origin(tile: int, rows: int, columns: int, TILE: tl.constexpr) -> tuple
 
 
 @triton.jit
-def load_block(operand: tl.tuple, first: int, k: int, depth: int, ROWS: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
-    """A block of an operand, with zeros beyond its depth. Rows beyond its end hold anything."""
-    source, layout = operand
+def _addresses(matrix: tl.tuple, row: int, column: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    source, layout = matrix
+    rows, columns, row_stride, column_stride = layout
+    i, j = row + tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
+    return source + i.to(tl.int64) * row_stride + j.to(tl.int64) * column_stride, (i < rows) & (j < columns)
+
+
+@triton.jit
+def load_block(matrix: tl.tuple, row: int, column: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """A block of a matrix, with zeros beyond its edges."""
+    source, layout = matrix
     if len(layout) == 0:
-        block = source.load([first, k])
+        block = source.load([row, column])
+    elif len(layout) == 1:
+        block = source.load([column, row]).T
     else:
-        last_row, row_stride, depth_stride = layout
-        row = tl.minimum(first + tl.arange(0, ROWS), last_row).to(tl.int64)[:, None]
-        at = k + tl.arange(0, DEPTH)[None, :]
-        block = tl.load(source + row * row_stride + at.to(tl.int64) * depth_stride, at < depth, other=0.0)
+        at, inside = _addresses(matrix, row, column, ROWS, COLUMNS)
+        block = tl.load(at, inside, other=0.0)
     return block
 
 
 @triton.jit
+def strips(block: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    """A block's columns, `WIDTH` at a time. An epilogue that takes them in turn needs fewer registers."""
+    if block.shape[1] > WIDTH:
+        left, right = block.reshape(block.shape[0], 2, block.shape[1] // 2).permute(0, 2, 1).split()
+        return strips(left, WIDTH) + strips(right, WIDTH)
+    else:
+        return (block,)
+
+
+@triton.jit
+def store_block(matrix: tl.tuple, row: int, column: int, block: tl.tensor, ADD: tl.constexpr) -> None:
+    """Write or add an fp32 block. Each entry has one writer in a launch, so the order of the sums is fixed."""
+    source, layout = matrix
+    if len(layout) > 0:
+        at, inside = _addresses(matrix, row, column, block.shape[0], block.shape[1])
+        if ADD:
+            block += tl.load(at, inside).to(tl.float32)
+        tl.store(at, narrow(block, source.dtype.element_ty), inside)
+    else:
+        parts = strips(block, source.block_shape[1])
+        for i in tl.static_range(len(parts)):
+            part, first = parts[i], column + i * source.block_shape[1]
+            if not ADD:
+                source.store([row, first], narrow(part, source.dtype))
+            elif INTERPRETED:
+                source.store([row, first], narrow(part + source.load([row, first]).to(tl.float32), source.dtype))
+            else:  # Unlike a load, this does not wait.
+                source.atomic_add([row, first], part.to(source.dtype))
+
+
+@triton.jit
+def widen(operand: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """An operand's values as the tensor cores take them, in fp32."""
+    operand = operand.to(tl.float32)
+    if PRECISION == "tf32":
+        operand = round_significand(operand, 13)  # Tensor cores truncate, which is biased.
+    return operand
+
+
+@triton.jit
 def product(
-    x: tl.tuple, w: tl.tuple, row: int, column: int, depth: int, TILE: tl.constexpr, PRECISION: tl.constexpr
+    a: tl.tuple, b: tl.tuple, row: int, column: int, first: int, steps: int, TILE: tl.constexpr, PRECISION: tl.constexpr
 ) -> tl.tensor:
-    """One fp32 tile of `x @ w.T`."""
+    """One fp32 tile of `a @ b.T`, over `steps` blocks of the depth from the `first`."""
     total = tl.full((TILE[0], TILE[1]), 0.0, tl.float32)
-    for step in range(tl.cdiv(depth, TILE[2])):
-        a = load_block(x, row, step * TILE[2], depth, TILE[0], TILE[2])
-        b = load_block(w, column, step * TILE[2], depth, TILE[1], TILE[2])
-        if INTERPRETED:
-            a, b = a.to(tl.float32), b.to(tl.float32)  # The interpreter multiplies bf16 as integers.
-        if PRECISION == "tf32":
-            a, b = round_significand(a, 13), round_significand(b, 13)  # Tensor cores truncate, which is biased.
-        total = tl.dot(a, b.T, total, input_precision=PRECISION)
+    for step in range(steps):
+        left = load_block(a, row, (first + step) * TILE[2], TILE[0], TILE[2])
+        right = load_block(b, column, (first + step) * TILE[2], TILE[1], TILE[2])
+        if INTERPRETED or PRECISION == "tf32":  # The interpreter multiplies bf16 as integers.
+            left, right = widen(left, PRECISION), widen(right, PRECISION)
+        total = tl.dot(left, right.T, total, input_precision=PRECISION)
     return total
+
+
+def tma_can_read(matrix: Tensor) -> bool:
+    """Whether the rows are dense and 16-byte aligned."""
+    pitch, step = matrix.stride()
+    aligned = pitch * matrix.element_size() % 16 == 0 and matrix.data_ptr() % 16 == 0
+    return aligned and step == 1 and pitch >= matrix.shape[1] > 0
+
+
+def by_pointer(matrix: Tensor) -> Matrix:
+    return matrix, (*matrix.shape, *matrix.stride())
 
 
 class Plan(NamedTuple):
@@ -64,41 +131,35 @@ class Plan(NamedTuple):
     stages: int
     programs: int
     tma: bool
-    precision: str
+    precision: str = "ieee"
+    store_bytes: int = 0  # of each row, in one TMA store. A wider store takes more shared memory from the stages.
+    strip: int = 128  # columns that an epilogue takes at a time
 
-    def operand(self, matrix: Tensor, tile_rows: int) -> tuple[object, tuple[int, ...]]:
-        """`matrix` as `load_block` takes it, in two kernel arguments: a descriptor cannot be passed in a tuple."""
-        if self.tma:
+    def _operand(self, matrix: Tensor, tile_rows: int) -> Matrix:
+        if not self.tma:
+            return by_pointer(matrix)
+        if tma_can_read(matrix):
             return TensorDescriptor.from_tensor(matrix, [tile_rows, self.tile[2]]), ()
-        return matrix, (len(matrix) - 1, *matrix.stride())
+        return TensorDescriptor.from_tensor(matrix.T, [self.tile[2], tile_rows]), (0,)
 
-    def launch(self, kernel: object, x: Tensor, w: Tensor, *args: object, **options: object) -> None:
-        """Run a kernel whose first arguments are (x, x_layout, w, w_layout, rows, columns, depth)."""
-        (rows, depth), columns = x.shape, len(w)
-        tiles = runtime.ceil_div(rows, self.tile[0]) * runtime.ceil_div(columns, self.tile[1])
-        operands = *self.operand(x, self.tile[0]), *self.operand(w, self.tile[1]), rows, columns, depth
-        options.update(TILE=self.tile, PRECISION=self.precision, TMA=self.tma)
-        options.update(num_warps=self.warps, num_stages=self.stages)
-        runtime.launch(kernel, min(tiles, self.programs), x.device, *operands, *args, **options)
+    def operands(self, a: Tensor, b: Tensor) -> tuple[object, ...]:
+        return *self._operand(a, self.tile[0]), *self._operand(b, self.tile[1])
 
+    def result(self, matrix: Tensor) -> Matrix:
+        if not (self.tma and tma_can_read(matrix)):
+            return by_pointer(matrix)
+        return TensorDescriptor.from_tensor(matrix, [self.tile[0], self.store_bytes // matrix.element_size()]), ()
 
-def _tma_can_read(matrix: Tensor) -> bool:
-    pitch = matrix.stride(0) * matrix.element_size()
-    aligned = pitch % 16 == 0 and matrix.data_ptr() % 16 == 0
-    return aligned and matrix.stride(1) == 1 and matrix.stride(0) >= matrix.shape[1] > 0
+    def tiles(self, rows: int, columns: int) -> int:
+        return runtime.ceil_div(rows, self.tile[0]) * runtime.ceil_div(columns, self.tile[1])
 
-
-def plan(x: Tensor, w: Tensor, *, stores_tile: bool) -> Plan:
-    """Choose by rule: tuning would cost seconds for each shape, and could change results from run to run."""
-    device = runtime.hardware(x.device)
-    if x.dtype == torch.float32:
-        # This attribute reflects `torch.set_float32_matmul_precision` as well, and unlike its getter never raises.
-        tf32 = x.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return Plan((64, 64, 32), 4, 3, 4 * device.processors, tma=False, precision="tf32" if tf32 else "ieee")
-    if device.hopper and _tma_can_read(x) and _tma_can_read(w):
-        if x.shape[1] <= SHALLOW and not stores_tile:
-            # Two programs share a processor, so one's epilogue runs under the other's product.
-            return Plan((128, 128, 64), 4, 3, 2 * device.processors, tma=True, precision="ieee")
-        # A stored tile passes through shared memory, where it takes the room of one pipeline stage.
-        return Plan((128, 256, 64), 8, 3 if stores_tile else 4, device.processors, tma=True, precision="ieee")
-    return Plan((128, 128, 32), 8, 3, 2 * device.processors, tma=False, precision="ieee")
+    def launch(self, kernel: object, device: torch.device, *args: object, **options: Any) -> None:
+        options.update(TILE=self.tile, PRECISION=self.precision, FLATTEN=self.tma)
+        try:
+            runtime.launch(
+                kernel, self.programs, device, *args, num_warps=self.warps, num_stages=self.stages, **options
+            )
+        except triton.OutOfResources:  # A user's transform may need shared memory. Fewer stages give the same bits.
+            if self.stages == 1:
+                raise
+            self._replace(stages=self.stages - 1).launch(kernel, device, *args, **options)

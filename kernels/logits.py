@@ -1,10 +1,30 @@
-"""The Triton kernels that `logsumexp.py` launches: epilogues over tiles of logits that are never stored."""
+"""The kernels that work on tiles of logits: two epilogues for the GEMM of `x @ weight.T`."""
 
 import triton
 import triton.language as tl
 
-from .gemm import product, tile_origin
-from .numerics import INF, LOG2_E, narrow, tanh
+from .evaluation import in_triton, operand_count
+from .gemm import load_block, product, store_block, strips, tile_origin
+from .head import STATISTICS
+from .numerics import INF, LOG2_E, narrow
+
+# The rows of a chunk's table: the statistics, their gradients, and what one kernel leaves for the next.
+TOP, LOG_SUM, PICKED, LOG_P, WEIGHTED, ENTROPY, GRAD = map(tl.constexpr, range(len(STATISTICS) + 1))
+INDEX, GUESS, SLOPE, ASTRAY, STEEPEST, SCALE, TABLE_ROWS = map(tl.constexpr, range(2 * GRAD.value, 2 * GRAD.value + 7))
+# The planes of the partial statistics, [planes, column tiles, rows]. Only those in use take room: see `planes_of`.
+PLANES = ("top", "total", "weighted", "entropy", "argmax", "steepest")
+ROW_PADDING = tl.constexpr(64)  # The weight's GEMM reads whole blocks of rows, so those past the count hold zeros.
+
+
+def planes_of(extras: list[str]) -> tuple[int, ...]:
+    """Where each of `PLANES` lies, or 0 for an extra that is not computed."""
+    used = [name for name in PLANES if name in ("top", "total", *extras)]
+    return tuple(used.index(name) if name in used else 0 for name in PLANES)
+
+
+@triton.constexpr_function
+def scalar_count(transform: str) -> int:
+    return int(operand_count(transform, -1)) - 2
 
 
 @triton.jit
@@ -13,148 +33,235 @@ def finite_or_zero(top: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def padded(rows: tl.tensor) -> tl.tensor:
+    return tl.cdiv(rows, ROW_PADDING) * ROW_PADDING
+
+
+@triton.jit
 def transform(
-    z: tl.tensor, bias: "tl.tensor | None", softcap: "float | None", column: tl.tensor, columns: int
-) -> tuple[tl.tensor, tl.tensor]:
-    """The logits from a tile of the product, and their derivative by it."""
-    slope = 1.0
-    if bias is not None:
-        z += tl.load(bias + column, column < columns, other=0.0).to(tl.float32)[None, :]
-    if softcap is not None:
-        t = tanh(z * (1 / softcap))
-        z, slope = t * softcap, 1 - t * t
-    return z, slope
+    PROGRAM: tl.constexpr, u: tl.tensor, scalars: "tl.tensor | None", SCALARS: tl.constexpr, HALF: tl.constexpr
+) -> tl.tuple:
+    variables = (u,)
+    for i in tl.static_range(SCALARS):
+        variables += (tl.load(scalars + i),)
+    return in_triton(PROGRAM, variables, HALF)
 
 
 @triton.jit
-def select_column(z: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """`z[row, column[row]]`. Halving costs one select an entry; comparing every lane costs three and spills."""
-    width: tl.constexpr = z.shape[1]
-    if width > 8:
-        low, high = z.reshape(z.shape[0], 2, width // 2).permute(0, 2, 1).split()
-        return select_column(tl.where(column[:, None] & (width // 2) == 0, low, high), column)
-    else:
-        return tl.sum(tl.where(tl.arange(0, width)[None, :] == column[:, None] & (width - 1), z, 0.0), 1)
+def _per_column(vector: "tl.tensor | None", first: tl.tensor, end: int, WIDTH: tl.constexpr) -> tl.tensor:
+    """A strip's part of a vector, where None stands for ones."""
+    if vector is None:
+        values = tl.full((), 1.0, tl.float32)
+    else:  # Loaded in two dimensions, it would make the compiler move the whole strip to the load's layout.
+        column = first + tl.arange(0, WIDTH)
+        values = tl.load(vector + column, column < end, other=0.0).to(tl.float32)[None, :]
+    return values
 
 
 @triton.jit
-def sum_of_exponentials(z: tl.tensor, shift: tl.tensor) -> tl.tensor:
-    """Each row's `sum(exp(z - shift))`, with one fused multiply-add before each `exp2`."""
-    # The rounding of `shift * scale` is undone afterwards. Where it would be too large for that, neighbouring
-    # floats are 32 or more apart: only ties with the maximum count, under any scale near 1.
+def is_near(top: tl.tensor, guess: tl.tensor) -> tl.tensor:
+    """Whether `exp(z - guess)` neither overflows nor loses what matters, in a tile whose largest logit is `top`."""
+    return ((top - guess < 30) & (top - guess > -60)) | (top == -INF)
+
+
+@triton.jit
+def exponential(z: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """`exp(z - shift)` times a factor that depends on `shift` alone, in one fused multiply-add and one `exp2`."""
+    # The factor is the rounding of `shift * scale`. Where that would be too large, neighbouring floats are 32 or more
+    # apart: only ties with the maximum count, under any scale near 1.
     scale = tl.where(tl.abs(shift) < 5e8, LOG2_E, 1.0)
-    rounded = shift * scale
-    total = tl.sum(tl.exp2(tl.fma(z, scale[:, None], -rounded[:, None])), 1)
-    # An exact division by the maximum's own term keeps the sum at 1 or more, so that no loss is negative.
-    return tl.div_rn(total, tl.exp2(tl.fma(shift, scale, -rounded)))
+    return tl.exp2(tl.fma(z, scale, -(shift * scale)))
 
 
-@triton.jit(do_not_specialize=["rows"])
-def logsumexp_tiles(
-    x: tl.tensor,
-    x_layout: tl.tuple,
-    w: tl.tensor,
-    w_layout: tl.tuple,
-    rows: int,
-    columns: int,
-    depth: int,
-    bias: "tl.tensor | None",
-    softcap: "float | None",
-    index: "tl.tensor | None",
-    picked: tl.tensor,
-    partials: tl.tensor,
+@triton.jit
+def _reduce_strip(
+    u: tl.tensor,
+    place: tl.tuple,
+    kept: tl.tuple,
+    chunk: tl.tuple,
+    vectors: tl.tuple,
+    outputs: tl.tuple,
+    TRANSFORM: tl.constexpr,
+    LOGITS: tl.constexpr,
+    KEEP: tl.constexpr,
+    PLANE: tl.constexpr,
+    DTYPE: tl.constexpr,
     RAGGED: tl.constexpr,
-    TILE: tl.constexpr,
-    PRECISION: tl.constexpr,
-    TMA: tl.constexpr,
 ) -> None:
-    """Write each tile's row maxima and sums to `partials`, [column tiles, 2, rows]. No two programs share an entry."""
-    tiles = tl.cdiv(rows, TILE[0]) * tl.cdiv(columns, TILE[1])
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=TMA):
-        first_row, first_column = tile_origin(tile, rows, columns, TILE)
-        row, lane = first_row + tl.arange(0, TILE[0]), tl.arange(0, TILE[1])
-        if index is not None:  # Loaded early, so that the product hides the wait.
-            wanted = tl.load(index + row, row < rows, other=-1).to(tl.int32) - first_column
-        z = product((x, x_layout), (w, w_layout), first_row, first_column, depth, TILE, PRECISION)
-        z = transform(z, bias, softcap, first_column + lane, columns)[0]
-        if index is not None:
-            tl.store(picked + row, select_column(z, wanted), (wanted >= 0) & (wanted < TILE[1]))
-        if RAGGED:
-            z = tl.where(lane[None, :] < columns - first_column, z, -INF)
-        top = tl.max(z, 1)
-        total = sum_of_exponentials(z, finite_or_zero(top))
-        slot = partials + first_column // TILE[1] * 2 * rows + row
-        tl.store(slot, top, row < rows)
-        tl.store(slot + rows, total, row < rows)
+    first_row, first_column, columns, strip_count, active, rows, guess = place
+    _, order, _, pitch = chunk
+    bias, scalars, class_weight = vectors
+    partials, column_sums, logits = outputs
+    HALF: tl.constexpr = tl.float32 != DTYPE
+    row, lane = first_row + tl.arange(0, u.shape[0]), tl.arange(0, u.shape[1])[None, :]
+    column = first_column + lane
+    real = lane < columns - first_column if RAGGED else tl.full((), 1, tl.int1)
+    slot, plane = partials + first_column // u.shape[1] * pitch + row, strip_count * pitch
+
+    if bias is not None:
+        u += _per_column(bias, first_column, columns, u.shape[1])
+    if KEEP == "products":  # The gradient is computed from the rounded product, so the statistics must be too.
+        store_block(kept, first_row, first_column, u, False)
+        u = narrow(u, DTYPE).to(tl.float32)
+    if logits is not None:
+        # Rounded as in eager. The strip then crosses shared memory in 16 bits, even if it is stored in 32.
+        rounded = narrow(u, DTYPE).to(tl.float32) if logits.dtype.element_ty != DTYPE else u
+        shown = narrow(transform(LOGITS, rounded, scalars, scalar_count(TRANSFORM), HALF)[0], logits.dtype.element_ty)
+        at = tl.load(order + row, row < rows).to(tl.int64)[:, None] * columns + column
+        tl.store(logits + at, shown, (row < rows)[:, None] & (column < columns))
+    values = transform(TRANSFORM, u, scalars, scalar_count(TRANSFORM), HALF)
+    z, slope = values[0], values[1]
+    if column_sums is not None:
+        sums, which = tl.sum(tl.where(row[:, None] < active, z, 0.0), 0), first_column + tl.arange(0, u.shape[1])
+        tl.store(column_sums + (first_row // u.shape[0]).to(tl.int64) * columns + which, sums, which < columns)
+    if PLANE[2]:
+        weights = _per_column(class_weight, first_column, columns, u.shape[1])
+        tl.store(slot + PLANE[2] * plane, tl.sum(tl.where(real, z * weights, 0.0), 1))
+    if PLANE[5]:
+        tl.store(slot + PLANE[5] * plane, tl.max(tl.where(real, tl.abs(slope), tl.zeros_like(z)), 1))
+
+    z = tl.where(real, z, -INF)
+    top = tl.max(z, 1)
+    own = finite_or_zero(top)
+    shift = own
+    if KEEP == "exponentials":
+        shift = tl.where(is_near(top, guess), guess, own)
+        own = tl.where(top == -INF, guess, own)
+    e = exponential(z, shift[:, None])
+    if KEEP == "exponentials":
+        store_block(kept, first_row, first_column, e * slope, False)
+    # An exact division by the maximum's own term keeps the sum at 1 or more, so that no loss is negative.
+    unit = exponential(own, shift)
+    total = tl.div_rn(tl.sum(e, 1), unit)
+    tl.store(slot, top)
+    tl.store(slot + plane, total)
+    if PLANE[3]:
+        tl.store(slot + PLANE[3] * plane, tl.sum(tl.where(real, e * (z - own[:, None]), 0.0), 1) / unit)
+    if PLANE[4]:  # As in eager, a NaN counts as the largest value, and the first of equals wins.
+        best = tl.where((total == total)[:, None], z == top[:, None], z != z)
+        tl.store(slot + PLANE[4] * plane, tl.min(tl.where(best, lane, u.shape[1] - 1), 1).to(tl.float32))
 
 
-@triton.jit(do_not_specialize=["rows", "tiles", "columns"], debug=True)  # `debug` keeps the assertion.
-def logsumexp_merge(
-    partials: tl.tensor,
-    index: "tl.tensor | None",
-    top_out: tl.tensor,
-    log_sum_out: tl.tensor,
-    rows: int,
-    tiles: int,
-    columns: int,
-    ROWS: tl.constexpr,
-    TILES: tl.constexpr,
-) -> None:
-    """Reduce the partial statistics in a fixed order."""
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    if index is not None:
-        wanted = tl.load(index + row, row < rows, other=0)
-        tl.device_assert((wanted >= 0) & (wanted < columns), "inductor_ext: a target is outside the vocabulary")
-    top, total = tl.full((ROWS,), -INF, tl.float32), tl.zeros((ROWS,), tl.float32)
-    for first in range(0, tiles, TILES):
-        tile = first + tl.arange(0, TILES)[:, None]
-        slot, inside = partials + tile * 2 * rows + row[None, :], (tile < tiles) & (row[None, :] < rows)
-        tops, totals = tl.load(slot, inside, other=-INF), tl.load(slot + rows, inside, other=0.0)
-        new_top = tl.maximum(top, tl.max(tops, 0))
-        shift = finite_or_zero(new_top)
-        total = total * tl.exp(top - shift) + tl.sum(totals * tl.exp(tops - shift[None, :]), 0)
-        top = new_top
-    tl.store(top_out + row, finite_or_zero(top), row < rows)
-    tl.store(log_sum_out + row, tl.log(total), row < rows)
-
-
-@triton.jit(do_not_specialize=["rows", "columns", "offset"])
-def logit_gradient_tiles(
+@triton.jit(do_not_specialize=["all_rows"])
+def statistics_tiles(
     x: tl.tensor,
     x_layout: tl.tuple,
     w: tl.tensor,
     w_layout: tl.tuple,
-    rows: int,
-    columns: int,
-    depth: int,
-    bias: "tl.tensor | None",
-    softcap: "float | None",
-    index: "tl.tensor | None",
-    offset: int,
-    per_row: tl.tuple,
-    out: tl.tensor,
-    pitch: int,
+    kept: "tl.tensor | None",
+    kept_layout: tl.tuple,
+    chunk: tl.tuple,
+    all_rows: "int | None",
+    sizes: tl.tuple,
+    vectors: tl.tuple,
+    outputs: tl.tuple,
+    TRANSFORM: tl.constexpr,
+    LOGITS: tl.constexpr,
+    KEEP: tl.constexpr,
+    PLANE: tl.constexpr,
+    DTYPE: tl.constexpr,
+    RAGGED: tl.constexpr,
+    STRIP: tl.constexpr,
     TILE: tl.constexpr,
     PRECISION: tl.constexpr,
-    TMA: tl.constexpr,
+    FLATTEN: tl.constexpr,
 ) -> None:
-    """Recompute the logits of the vocabulary slice that starts at `offset`; store the gradient of its product."""
-    tops, log_sums, grad_log_sums, grad_picked = per_row
+    """Reduce each strip's rows. `KEEP` stores its "products", or its "exponentials" times the transform's slope."""
+    columns, depth = sizes
+    active = tl.load(chunk[0])
+    rows = active if all_rows is None else all_rows
+    across = tl.cdiv(columns, TILE[1])
+    for tile in tl.range(tl.program_id(0), tl.cdiv(rows, TILE[0]) * across, tl.num_programs(0), flatten=FLATTEN):
+        row, column = tile_origin(tile, rows, columns, TILE)
+        guess = tl.load(chunk[2] + GUESS * chunk[3] + row + tl.arange(0, TILE[0]))  # The product hides the wait.
+        u = strips(
+            product((x, x_layout), (w, w_layout), row, column, 0, tl.cdiv(depth, TILE[2]), TILE, PRECISION), STRIP
+        )
+        for i in tl.static_range(len(u)):
+            place = row, column + i * STRIP, columns, across * len(u), active, rows, guess
+            _reduce_strip(
+                u[i], place, (kept, kept_layout), chunk, vectors, outputs, TRANSFORM, LOGITS, KEEP, PLANE, DTYPE, RAGGED
+            )
+
+
+@triton.jit(do_not_specialize=["offset"])
+def gradient_tiles(
+    x: "tl.tensor | None",
+    x_layout: tl.tuple,
+    w: "tl.tensor | None",
+    w_layout: tl.tuple,
+    kept: tl.tensor,
+    kept_layout: tl.tuple,
+    chunk: tl.tuple,
+    offset: int,
+    sizes: tl.tuple,
+    vectors: tl.tuple,
+    scalar_sums: "tl.tensor | None",
+    TRANSFORM: tl.constexpr,
+    PLANE: tl.constexpr,
+    DTYPE: tl.constexpr,
+    STRIP: tl.constexpr,
+    TILE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    FLATTEN: tl.constexpr,
+) -> None:
+    """Store the product's gradient for the columns from `offset`. Without `x`, the products are read from `kept`."""
+    count, _, table, pitch = chunk
+    columns, depth = sizes
+    bias, scalars, class_weight = vectors
+    SCALARS: tl.constexpr = scalar_count(TRANSFORM)
+    active = tl.load(count)
+    rows = padded(active)
     tiles = tl.cdiv(rows, TILE[0]) * tl.cdiv(columns, TILE[1])
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=TMA):
-        first_row, first_column = tile_origin(tile, rows, columns, TILE)
-        row, lane = first_row + tl.arange(0, TILE[0]), tl.arange(0, TILE[1])
-        z = product((x, x_layout), (w, w_layout), first_row, first_column, depth, TILE, PRECISION)
-        z, slope = transform(z, bias, softcap, first_column + lane, columns)
-        inside = row < rows
-        z = z - tl.load(tops + row, inside)[:, None] - tl.load(log_sums + row, inside)[:, None]
-        grad = tl.exp2(z * LOG2_E) * tl.load(grad_log_sums + row, inside)[:, None]
-        if index is not None:
-            wanted = tl.load(index + row, inside).to(tl.int32) - offset - first_column
-            hit = lane[None, :] == wanted[:, None]
-            grad = tl.where(hit, grad + tl.load(grad_picked + row, inside)[:, None], grad)
-        if TMA:
-            out.store([first_row, first_column], narrow(grad * slope, out.dtype))
-        else:  # `pitch` is a whole number of tiles.
-            at = row.to(tl.int64)[:, None] * pitch + first_column + lane[None, :]
-            tl.store(out + at, narrow(grad * slope, out.dtype.element_ty), inside[:, None])
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=FLATTEN):
+        first_row, left = tile_origin(tile, rows, columns, TILE)
+        row, lane = first_row + tl.arange(0, TILE[0]), tl.arange(0, STRIP)[None, :]
+        of = table + row  # Loaded early, so that the product hides the wait.
+        top, log_sum, index = tl.load(of + TOP * pitch), tl.load(of + LOG_SUM * pitch), tl.load(of + INDEX * pitch)
+        factors = statistics_gradients(of, pitch)
+        if x is None:
+            block = load_block((kept, kept_layout), first_row, left, TILE[0], TILE[1]).to(tl.float32)
+        else:
+            block = product((x, x_layout), (w, w_layout), first_row, left, 0, tl.cdiv(depth, TILE[2]), TILE, PRECISION)
+        top, log_sum, live = finite_or_zero(top)[:, None], log_sum[:, None], (row < active)[:, None]
+        soft, hard = softmax_and_target_factors(factors)
+        soft, hard, index = soft[:, None], hard[:, None], index.to(tl.int32, bitcast=True)[:, None] - offset
+        parts = strips(block, STRIP)
+        for i in tl.static_range(len(parts)):
+            u, first = parts[i], left + i * STRIP
+            if x is not None and bias is not None:
+                u += _per_column(bias, offset + first, offset + columns, STRIP)
+            values = transform(TRANSFORM, u, scalars, SCALARS, tl.float32 != DTYPE)
+            shifted, factor = values[0] - top, soft
+            if PLANE[3]:  # An entropy that is only logged may be NaN, which must not reach the gradient.
+                by_entropy, entropy = (
+                    tl.load(of + (GRAD + ENTROPY) * pitch)[:, None],
+                    tl.load(of + ENTROPY * pitch)[:, None],
+                )
+                factor -= tl.where(by_entropy == 0, 0.0, by_entropy * (shifted - log_sum + entropy))
+            grad = tl.exp2(shifted * LOG2_E - log_sum * LOG2_E) * factor + tl.where(lane == (index - first), hard, 0.0)
+            if PLANE[2]:
+                weights = _per_column(class_weight, offset + first, offset + columns, STRIP)
+                grad += tl.load(of + (GRAD + WEIGHTED) * pitch)[:, None] * weights
+            if scalar_sums is not None:
+                real = live & (lane < columns - first)
+                for j in tl.static_range(SCALARS):
+                    total = tl.sum(tl.where(real, grad * values[2 + j], 0.0))
+                    tl.store(scalar_sums + (tile * len(parts) + i) * SCALARS + j, total)
+            grad *= values[1]
+            if x is None:  # With `x`, the rows past the count repeat the last one and have no gradient.
+                grad = tl.where(live, grad, 0.0)
+            store_block((kept, kept_layout), first_row, first, grad, False)
+
+
+@triton.jit
+def statistics_gradients(of: tl.tensor, pitch: int) -> tl.tuple:
+    of += GRAD * pitch
+    return tl.load(of + LOG_SUM * pitch), tl.load(of + PICKED * pitch), tl.load(of + LOG_P * pitch)
+
+
+@triton.jit
+def softmax_and_target_factors(gradients: tl.tuple) -> tl.tuple:
+    """The logits' gradient is the first times their softmax, plus the second at the index."""
+    by_log_sum, by_picked, by_log_p = gradients
+    return by_log_sum - by_log_p, by_picked + by_log_p

@@ -1,189 +1,180 @@
-"""Row statistics of `z = softcap(x @ w.T + bias)`, and their gradients, without holding the logits.
+"""The loss on the Triton kernels: which of them run, in what order.
 
-A row's logsumexp is kept in two parts, `top + log_sum`, where `top` is its largest logit. Adding them first would
-round at the size of the logits, and so lose a small loss or the gradient of a confident prediction.
+| wanted | for each chunk of rows |
+| --- | --- |
+| statistics | one GEMM, which stores only a few values for each tile's rows |
+| and an objective's gradients | it also keeps `exp(z - guess)`, the gradient but for a factor a row; two more GEMMs |
+| the same, where that is not so | it keeps the products, and one pass turns them into their gradient |
+| gradients from those of the statistics | for each slice of the vocabulary, the first GEMM again and the other two |
 """
-
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from . import gemm, runtime
-from .logits import logit_gradient_tiles, logsumexp_merge, logsumexp_tiles
-
-PARTIALS_BYTES = 48 << 20  # the forward's per-tile statistics
-CHUNK_BYTES = 256 << 20  # the backward's slice of the logits' gradient
-PLAIN_CHUNK_BYTES = 16 << 20  # a slice of fp32 logits in plain PyTorch, which makes a few temporaries of that size
-
-
-class Head(NamedTuple):
-    """The logits' ingredients."""
-
-    x: Tensor  # [rows, depth]
-    w: Tensor  # [vocabulary, depth]
-    bias: Tensor | None
-    pick: Tensor | None  # a column for each row
-    softcap: float | None
+from . import logits, rows, runtime, tiling, workspace
+from .chunks import PITCH, Chunk, GradientSums, chunk_costs, chunks, gather, padded_matrix, part_costs, pitched
+from .head import Gradients, Head, Recipe, Results, early_dtype, new_results, programs
+from .logits import ENTROPY, GRAD, SCALE, STEEPEST, WEIGHTED
+from .runtime import ceil_div
+from .workspace import Costs, round_up
 
 
-class Statistics(NamedTuple):
-    """One fp32 value a row each."""
-
-    top: Tensor  # the largest logit, or 0 where that is infinite
-    log_sum: Tensor  # log(sum(exp(z - top)))
-    picked: Tensor  # z[pick], or 0 where there is no `pick`
+def _length(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else len(tensor)
 
 
-def _slice(vector: Tensor | None, span: slice) -> Tensor | None:
-    return None if vector is None else vector[span]
+class _Pass:
+    """What the forward and the backward share."""
+
+    def __init__(self, head: Head, recipe: Recipe) -> None:
+        self.head, self.recipe, self.programs = head, recipe, programs(head, recipe)
+        self.plans = tiling.plans(head, recipe)
+        self.vectors = head.bias, head.scalars, head.class_weight
+        self.dtype = runtime.DTYPES_IN_TRITON[head.x.dtype]
+
+    def logit_gradient(
+        self, chunk: Chunk, kept: Tensor, offset: int | None, sums: GradientSums, scale: Tensor | None = None
+    ) -> None:
+        """Fill `kept` with the gradient of the columns from `offset`, or if that is None of the products in it."""
+        plan, width = self.plans.pointwise if offset is None else self.plans.recomputed, kept.shape[1]
+        operands = (None, ()) * 2 if offset is None else plan.operands(chunk.x, self.head.weight[offset:][:width])
+        tiles = plan.tiles(len(kept), width) * plan.tile[1] // plan.strip
+        scalar_sums = None if sums.scalars is None else sums.scalars.new_zeros((tiles, len(sums.scalars)))
+        plan.launch(
+            logits.gradient_tiles,
+            kept.device,
+            *(*operands, *plan.result(kept), chunk.argument, offset or 0, (width, chunk.x.shape[1])),
+            *(self.vectors, scalar_sums),
+            TRANSFORM=self.programs.transform,
+            PLANE=logits.planes_of(self.recipe.extras.split()),
+            DTYPE=self.dtype,
+            STRIP=plan.strip,
+        )
+        if sums.scalars is not None and scalar_sums is not None:
+            sums.scalars += scalar_sums.sum(0) * (1 if scale is None else scale)
 
 
-def _with_dense_vectors(head: Head) -> Head:
-    bias, index = (None if vector is None else vector.contiguous() for vector in (head.bias, head.pick))
-    return head._replace(bias=bias, pick=index)
+class _Forward(_Pass):
+    def __init__(self, head: Head, recipe: Recipe) -> None:
+        super().__init__(head, recipe)
+        self.results, self.keep = new_results(head, recipe), None
+        self.narrow_range = bool(recipe.objective) and head.x.dtype == torch.float16
+        if recipe.objective:
+            folds = not (self.programs.dense or self.narrow_range or recipe.needed[3])
+            self.keep = "exponentials" if folds else "products"
+        self.plan = self.plans.forward
+        self.planes = logits.planes_of(recipe.extras.split() + ["steepest"] * self.narrow_range)
+        self.tiles = round_up(len(head.weight), self.plan.tile[1]) // self.plan.strip
+
+    def statistics(self, chunk: Chunk, partials: Tensor, kept: Tensor | None) -> None:
+        head, plan, results, transform = self.head, self.plan, self.results, self.programs.transform
+        device, vocabulary = head.x.device, len(head.weight)
+        gather(head, chunk, plan, results.logits is not None, None, TRANSFORM=transform)
+        sums = results.column_sums
+        column_sums = None if sums is None else sums.new_zeros((ceil_div(chunk.rows, plan.tile[0]), vocabulary))
+        plan.launch(
+            logits.statistics_tiles,
+            device,
+            *(*plan.operands(chunk.x, head.weight), *((None, ()) if kept is None else plan.result(kept))),
+            *(chunk.argument, None if results.logits is None else chunk.rows, tuple(head.weight.shape), self.vectors),
+            (partials, column_sums, results.logits),
+            TRANSFORM=transform,
+            LOGITS=self.programs.logits,
+            KEEP=self.keep,
+            PLANE=self.planes,
+            DTYPE=self.dtype,
+            RAGGED=vocabulary % plan.tile[1] != 0,
+            STRIP=plan.strip,
+        )
+        if sums is not None and column_sums is not None:
+            sums += column_sums.sum(0)
+        runtime.launch(
+            rows.merge_rows,
+            chunk.programs,
+            device,
+            *(partials, pitched(kept) if kept is not None and self.keep == "products" else None, chunk.argument),
+            *(head.scalars, head.terms, results[:2], len(head.x), self.tiles),
+            TRANSFORM=transform,
+            OBJECTIVE=self.programs.objective,
+            TERMS=_length(head.terms),
+            PLANE=self.planes,
+            HALF=head.x.dtype != torch.float32,
+            WIDTH=plan.strip,
+            TILES=256,
+        )
+
+    def _fit_fp16(self, chunk: Chunk) -> Tensor:
+        """Scale the table's gradients so that the product's gradient fills fp16's range. Returns what undoes that."""
+        table, weights = chunk.table, self.head.class_weight
+        grads = table[GRAD.value : 2 * GRAD.value]
+        sizes = grads.abs()
+        sizes[WEIGHTED.value] *= 1 if weights is None else weights.abs().amax()
+        sizes[ENTROPY.value] *= 1 + table[ENTROPY.value].nan_to_num()
+        bounds = (sizes.sum(0) * table[STEEPEST.value]).nan_to_num(0.0, 0.0)
+        largest = bounds.where(torch.arange(len(bounds), device=table.device) < chunk.count[0], 0.0).amax()
+        undo = (largest / 2**14).clamp(min=1e-30)
+        grads /= undo
+        table[SCALE.value] = undo
+        return undo
+
+    def gradients(self, chunk: Chunk, scratch: Tensor, kept: Tensor, sums: GradientSums) -> None:
+        row_scale = chunk.table[SCALE.value]
+        if self.keep == "exponentials":
+            gathered = pitched(chunk.x) if self.recipe.needed[1] else None
+            arguments = pitched(kept), gathered, scratch, chunk.argument, tuple(self.head.weight.shape)
+            options = {"WIDTH": self.plan.strip, "TILES": 1024 // self.plan.strip, "BLOCK": 512}
+            runtime.launch(rows.fold_rows, chunk.programs, kept.device, *arguments, **options)
+            sums.add(chunk, kept, 0, scratch, row_scale)
+        else:
+            undo = self._fit_fp16(chunk) if self.narrow_range else None
+            self.logit_gradient(chunk, kept, None, sums, undo)
+            sums.add(chunk, kept, 0, scratch, None if undo is None else row_scale, undo)
+
+    def run(self, budget: int) -> GradientSums | None:
+        head, (vocabulary, depth) = self.head, self.head.weight.shape
+        partial_bytes = 4 * (max(self.planes) + 1) * self.tiles
+        parts = part_costs(self.plans.grad_x, depth) if self.recipe.needed[0] else Costs(0, 0)
+        fixed, per_row = chunk_costs(head)
+        per_row += max(partial_bytes, parts.per_row) + _length(self.results.column_sums) * 4 // self.plan.tile[0]
+        if self.keep is None:
+            height, kept, sums = workspace.forward_rows(len(head.x), Costs(fixed, per_row), budget), None, None
+        else:
+            per_row += round_up(vocabulary, PITCH) * head.x.element_size()
+            height = workspace.kept_rows(len(head.x), Costs(fixed + parts.fixed, per_row), head.weight.nbytes, budget)
+            sums = GradientSums(head, self.plans, self.recipe.needed, early_dtype(head.x.dtype), (height, vocabulary))
+            kept = padded_matrix(head.x, height, vocabulary)
+        scratch_bytes = max(height * partial_bytes, parts.fixed + height * parts.per_row)
+        scratch = head.x.new_empty(scratch_bytes // 4, dtype=torch.float32)
+        for chunk in chunks(head, height):
+            self.statistics(chunk, scratch, kept)
+            if kept is not None and sums is not None:
+                self.gradients(chunk, scratch, kept, sums)
+        return sums
 
 
-def _slice_width(head: Head, budget: int, element_size: int) -> int:
-    """Columns in a vocabulary slice: whole tiles, within `budget` bytes and a quarter of the vocabulary if possible."""
-    return max(min(budget // (len(head.x) * element_size), len(head.w) // 4) // 256, 1) * 256
+def forward(head: Head, recipe: Recipe, budget: int) -> tuple[Results, Gradients | None]:
+    work = _Forward(head, recipe)
+    sums = work.run(budget)  # The workspace is freed before an fp32 sum is narrowed.
+    return work.results, sums and sums.finish()
 
 
-def _vocabulary_slices(vocabulary: int, width: int) -> Iterator[slice]:
-    """cuBLAS is several times slower on a width that is not a multiple of 8, so such a remainder goes alone."""
-    aligned = vocabulary - vocabulary % 8
-    for start in range(0, aligned, width):
-        yield slice(start, min(start + width, aligned))
-    if aligned < vocabulary:
-        yield slice(aligned, vocabulary)
+def _recompute(work: _Pass, known: tuple[Tensor, Tensor], needed: list[bool], budget: int) -> GradientSums:
+    head, plan, (vocabulary, depth) = work.head, work.plans.recomputed, work.head.weight.shape
+    parts = part_costs(work.plans.grad_x, depth) if needed[0] else Costs(0, 0)
+    costs = Costs(*map(sum, zip(parts, chunk_costs(head), strict=True)))
+    height, width = workspace.recomputed_block(len(head.x), vocabulary, head.x.element_size(), costs, budget)
+    sums = GradientSums(head, work.plans, needed, head.x.dtype, (height, width))
+    buffer = padded_matrix(head.x, height, width)
+    scratch = head.x.new_empty((parts.fixed + height * parts.per_row) // 4, dtype=torch.float32)
+    for chunk in chunks(head, height):
+        gather(head, chunk, plan, False, known, TRANSFORM=None)
+        for offset in range(0, vocabulary, width):
+            block = buffer[:, : vocabulary - offset]
+            work.logit_gradient(chunk, block, offset, sums)
+            sums.add(chunk, block, offset, scratch, None)
+    return sums
 
 
-def _plain_logits(head: Head, span: slice) -> Tensor:
-    z = head.x.float() @ head.w[span].float().T
-    if head.bias is not None:
-        z += head.bias[span]
-    return z if head.softcap is None else z.div_(head.softcap).tanh_().mul_(head.softcap)
-
-
-def _plain_position(index: Tensor, span: slice) -> tuple[Tensor, Tensor]:
-    """A column of the slice for each row, and whether it is the one that the row picks."""
-    column = index[:, None].clamp(span.start, span.stop - 1)
-    return column - span.start, column == index[:, None]
-
-
-def _plain_forward(head: Head, out: Statistics) -> None:
-    top, total = torch.full_like(out.top, -torch.inf), torch.zeros_like(out.top)
-    for span in _vocabulary_slices(len(head.w), _slice_width(head, PLAIN_CHUNK_BYTES, 4)):
-        z = _plain_logits(head, span)
-        if head.pick is not None:
-            column, hit = _plain_position(head.pick, span)
-            out.picked.add_(z.gather(1, column).where(hit, 0.0)[:, 0])
-        new_top = torch.maximum(top, z.amax(1))
-        out.top.copy_(new_top.nan_to_num(0.0, 0.0, 0.0))
-        total = total * (top - out.top).exp() + z.sub_(out.top[:, None]).exp_().sum(1)
-        top = new_top
-    out.log_sum.copy_(total.log())
-
-
-def _fused_forward(head: Head, out: Statistics) -> None:
-    x, w, bias, index, softcap = head
-    plan = gemm.plan(x, w, stores_tile=False)
-    tiles = runtime.ceil_div(len(w), plan.tile[1])
-    rows_that_fit = max(PARTIALS_BYTES // (8 * tiles * plan.tile[0]), 1) * plan.tile[0]
-    if len(x) > rows_that_fit:
-        for start in range(0, len(x), rows_that_fit):
-            span = slice(start, start + rows_that_fit)
-            part = head._replace(x=x[span], pick=_slice(index, span))
-            _fused_forward(part, Statistics(*(vector[span] for vector in out)))
-        return
-    partials = out.top.new_empty((tiles, 2, len(x)))
-    ragged = len(w) % plan.tile[1] != 0
-    plan.launch(logsumexp_tiles, x, w, bias, softcap, index, out.picked, partials, RAGGED=ragged)
-    arguments = partials, index, out.top, out.log_sum, len(x), tiles, len(w)
-    runtime.launch(logsumexp_merge, runtime.ceil_div(len(x), 16), x.device, *arguments, ROWS=16, TILES=128)
-
-
-def _check_index_on_host(index: Tensor, vocabulary: int) -> None:
-    outside = index[(index < 0) | (index >= vocabulary)]
-    if len(outside):
-        raise IndexError(f"target {int(outside[0])} is out of bounds for a vocabulary of {vocabulary}")
-
-
-def forward(head: Head) -> Statistics:
-    x = head.x
-    if head.pick is not None and not x.is_cuda:  # On a GPU the kernel asserts, which needs no host sync.
-        _check_index_on_host(head.pick, len(head.w))
-    top, log_sum, picked = (x.new_empty(len(x), dtype=torch.float32) for _ in range(3))
-    if head.pick is None or not runtime.runs_triton(x.device):
-        picked.zero_()
-    out = Statistics(top, log_sum, picked)
-    if len(x) == 0 or len(head.w) == 0:
-        top.zero_()
-        log_sum.fill_(-torch.inf)
-    elif runtime.runs_triton(x.device):
-        _fused_forward(_with_dense_vectors(head), out)
-    else:
-        with torch.autocast("cpu", enabled=False):
-            _plain_forward(head, out)
-    return out
-
-
-def _plain_logit_gradients(head: Head, per_row: Sequence[Tensor]) -> Iterator[tuple[slice, Tensor]]:
-    top, log_sum, grad_log_sum, grad_picked = (vector[:, None] for vector in per_row)
-    for span in _vocabulary_slices(len(head.w), _slice_width(head, PLAIN_CHUNK_BYTES, 4)):
-        z = _plain_logits(head, span)
-        slope = None if head.softcap is None else (z / head.softcap).square_().neg_().add_(1)
-        grad = z.sub_(top).sub_(log_sum).exp_().mul_(grad_log_sum)
-        if head.pick is not None:
-            column, hit = _plain_position(head.pick, span)
-            grad.scatter_add_(1, column, grad_picked.where(hit, 0.0))
-        yield span, grad if slope is None else grad.mul_(slope)
-
-
-def _fused_logit_gradients(head: Head, per_row: Sequence[Tensor]) -> Iterator[tuple[slice, Tensor]]:
-    """Each slice overwrites the one before it."""
-    x, w, bias, index, softcap = _with_dense_vectors(head)
-    per_row = tuple(vector.contiguous() for vector in per_row)
-    plan, width = gemm.plan(x, w, stores_tile=True), _slice_width(head, CHUNK_BYTES, x.element_size())
-    buffer = x.new_empty((len(x), width))
-    out = TensorDescriptor.from_tensor(buffer, list(plan.tile[:2])) if plan.tma else buffer
-    for span in _vocabulary_slices(len(w), width):
-        arguments = _slice(bias, span), softcap, index, span.start, per_row, out, width
-        plan.launch(logit_gradient_tiles, x, w[span], *arguments)
-        yield span, buffer[:, : span.stop - span.start]
-
-
-def _accumulate_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """total += a @ b, in fp32: a 16-bit sum over many slices would round once for each."""
-    if a.is_cuda and a.dtype != torch.float32:
-        torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
-    else:
-        total.addmm_(a.float(), b.float())
-
-
-def backward(
-    head: Head, per_row: Sequence[Tensor], needed: Sequence[bool]
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """The `needed` gradients of (x, w, bias), from `per_row`: top, log_sum, and the gradients of log_sum and picked.
-
-    Slicing the vocabulary, not the rows, lets each row of the weight's gradient come from one product.
-    """
-    x, w, bias = head[:3]
-    allocate = torch.empty if len(x) else torch.zeros
-    grad_x = x.new_zeros(x.shape, dtype=torch.float32) if needed[0] else None
-    grad_w = allocate(w.shape, dtype=w.dtype, device=w.device) if needed[1] else None
-    grad_bias = allocate(len(w), dtype=bias.dtype, device=w.device) if needed[2] and bias is not None else None
-    slices = _fused_logit_gradients if runtime.runs_triton(x.device) else _plain_logit_gradients
-    with torch.autocast(x.device.type, enabled=False):
-        for span, grad in slices(head, per_row) if len(x) and len(w) else ():
-            if grad_x is not None:
-                _accumulate_product(grad_x, grad, w[span])
-            if grad_w is not None and grad.dtype == w.dtype:
-                torch.mm(grad.T, x, out=grad_w[span])
-            elif grad_w is not None:
-                grad_w[span] = grad.T @ x.float()
-            if grad_bias is not None:
-                grad_bias[span] = grad.sum(0, dtype=torch.float32)
-    return None if grad_x is None else grad_x.to(x.dtype), grad_w, grad_bias
+def backward(head: Head, recipe: Recipe, known: tuple[Tensor, Tensor], needed: list[bool], budget: int) -> Gradients:
+    """`known` is the statistics and their gradients."""
+    return _recompute(_Pass(head, recipe), known, needed, budget).finish()

@@ -1,11 +1,16 @@
 """Scalar helpers that behave alike on a GPU and in the interpreter, which has no libdevice."""
 
+import math
+
+import torch
 import triton
 import triton.language as tl
 
 from . import runtime
 
 INTERPRETED = tl.constexpr(runtime.INTERPRETED)
+HARDWARE_TANH = tl.constexpr(not runtime.INTERPRETED and torch.version.hip is None)
+HALF_PI = tl.constexpr(math.pi / 2)
 INF = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -27,8 +32,36 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def tanh(x: tl.tensor) -> tl.tensor:
-    """Good to a few fp32 ulps: the closed form cancels near zero, where the series takes over."""
-    s = x * x
-    series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
-    return tl.where(s < 0.0625, series, 1 - 2 / (tl.exp2(x * 2.8853900817779268) + 1))
+def tanh(x: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """Good to a few fp32 ulps, or with `HALF` to far less than the rounding of a 16-bit argument."""
+    if HALF and HARDWARE_TANH:
+        result = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:  # The closed form cancels near zero, where the series takes over.
+        s = x * x
+        series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
+        result = tl.where(s < 0.0625, series, 1 - 2 / (tl.exp2(x * 2.8853900817779268) + 1))
+    return result
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    series = x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720 + x * (1 / 5040))))))
+    return tl.where(tl.abs(x) < 0.35, series, tl.exp(x) - 1)
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    """The quotient makes up for the rounding of `1 + x`."""
+    y = 1 + x
+    return tl.where(y == 1, x, tl.log(y) * tl.where(x < 1e7, x / (y - 1), 1.0))
+
+
+@triton.jit
+def atan(x: tl.tensor) -> tl.tensor:
+    """Reflect into [-1, 1] and halve the angle twice, after which the series is short."""
+    t = tl.where(tl.abs(x) > 1, -1 / x, x)
+    t /= 1 + tl.sqrt(1 + t * t)
+    t /= 1 + tl.sqrt(1 + t * t)
+    s = t * t
+    angle = 4 * (t + t * s * (-1 / 3 + s * (1 / 5 + s * (-1 / 7 + s * (1 / 9)))))
+    return angle + tl.where(x > 1, HALF_PI, tl.where(x < -1, -HALF_PI, 0.0))

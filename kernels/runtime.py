@@ -8,11 +8,13 @@ from typing import Any
 import numpy
 import torch
 import triton
+import triton.language as tl
 
 # Triton decides this when a kernel is defined, so a later change of TRITON_INTERPRET has no effect.
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+DTYPES_IN_TRITON = dict(zip(DTYPES, (tl.float32, tl.bfloat16, tl.float16), strict=True))
 DEVICE_TYPES = ("cuda", "cpu")
 
 
@@ -22,6 +24,7 @@ class Hardware:
 
     processors: int
     hopper: bool
+    memory: int = 80 << 30  # bytes
 
 
 @functools.cache
@@ -30,7 +33,8 @@ def hardware(device: torch.device) -> Hardware:
         # The interpreter takes Hopper's code paths, with few enough programs that persistent loops go round.
         return Hardware(processors=3, hopper=True)
     properties = torch.cuda.get_device_properties(device)
-    return Hardware(properties.multi_processor_count, hopper=torch.version.hip is None and properties.major == 9)
+    hopper = torch.version.hip is None and properties.major == 9
+    return Hardware(properties.multi_processor_count, hopper, properties.total_memory)
 
 
 @functools.cache

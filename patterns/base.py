@@ -1,15 +1,17 @@
 """What a family of patterns implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import getitem
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, fx
 
 from .. import _private
+from .._settings import Settings
+from ..ops._returned import Projection
 from .nodes import Symbol, is_cast, source_of, value
 
 
@@ -18,7 +20,7 @@ class Region:
     """The nodes that a match would replace, gathered while it is being matched."""
 
     nodes: set[fx.Node] = field(default_factory=set)
-    assumptions: list[Any] = field(default_factory=list)  # symbolic values to guard on, if the match is replaced
+    assumptions: list[Any] = field(default_factory=list)  # symbolic values to guard on
 
     def take(self, pattern: _private.PatternExpr, node: fx.Node) -> dict[str, Any] | None:
         """If `pattern` matches at `node`, add its nodes and return its captures."""
@@ -43,11 +45,10 @@ class Region:
         return argument if isinstance(argument, int | float) else None
 
     def assume(self, condition: bool | torch.SymBool) -> bool:
-        """Whether a condition on sizes holds for the call being compiled. Calls that break it will recompile."""
+        """Whether a condition on sizes holds for the call being compiled. Calls that differ will recompile."""
         if isinstance(condition, bool):
             return condition
-        if condition.node.hint:
-            self.assumptions.append(condition)
+        self.assumptions.append(condition)
         return bool(condition.node.hint)
 
     def merge(self, other: "Region") -> None:
@@ -63,19 +64,52 @@ class NearMiss:
     reason: str
 
 
+class Builder(Protocol):
+    """Gives a replacement its ingredients, as FX proxies."""
+
+    def tensor(self, node: fx.Node) -> Tensor:
+        """The value of a held node."""
+
+    def number(self, number: Any) -> Any:
+        """A size or float, symbolic or not."""
+
+    def numbers(self, sizes: Sequence[Any]) -> list[Any]: ...
+
+    def full(self, shape: Sequence[Any], fill: float) -> Tensor:
+        """An fp32 tensor on the match's device."""
+
+
+@dataclass(frozen=True)
+class Returned:
+    """Logits that only leave the graph."""
+
+    node: fx.Node
+    logits: Tensor | None  # without a gradient; None if they are dropped
+    projection: Projection
+    inputs: Sequence[Tensor | None]  # what to link them to, if they are differentiable
+
+
+@dataclass(frozen=True)
+class Replacement:
+    values: dict[fx.Node, Tensor]  # each output's elements, in order. The splice fits dtype and layout.
+    addends: dict[fx.Node, Tensor] = field(default_factory=dict)  # scalars to add to nodes that stay
+    returned: Returned | None = None
+
+
 @dataclass
 class Match(ABC):
     """One occurrence of a pattern. A family is a subclass, listed in `FAMILIES`."""
 
     family: ClassVar[str]
+    follows_grad_mode: ClassVar[bool] = False  # whether it knows which of its nodes pass a gradient
 
-    output: fx.Node
+    output: fx.Node  # the main one
     inputs: tuple[fx.Node, ...]
     region: Region
 
     @classmethod
     @abstractmethod
-    def find(cls, graph: fx.Graph) -> Iterator["Match | NearMiss"]:
+    def find(cls, graph: fx.Graph, settings: Settings) -> Iterator["Match | NearMiss"]:
         """Match by structure alone, in time linear in the graph."""
 
     def unsupported(self) -> str | None:
@@ -87,12 +121,20 @@ class Match(ABC):
         """Why the op might be slower here than stock Inductor, given a GPU."""
 
     @abstractmethod
-    def replace(self, *inputs: Tensor) -> Tensor:
-        """Compute the output's elements, in order, from proxies of `inputs`. The splice fits dtype and layout."""
+    def replace(self, graph: Builder) -> Replacement:
+        """Compute the outputs from `inputs`, just before the first of them."""
+
+    def simpler(self, objection: str) -> "Match | None":
+        """What to try next if this match is not legal."""
+        return None
 
     @abstractmethod
     def describe(self) -> str:
         """A few words for the report."""
+
+    @property
+    def outputs(self) -> Sequence[fx.Node]:
+        return (self.output,)
 
     @property
     def on_gpu(self) -> bool:
@@ -100,7 +142,7 @@ class Match(ABC):
 
     @property
     def needs_grad(self) -> bool:
-        return value(self.output).requires_grad
+        return any(value(node).requires_grad for node in self.outputs)
 
     def shares_intermediates(self) -> bool:
         """Whether part of the region has to be computed anyway, for another user."""

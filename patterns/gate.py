@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from operator import getitem
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from .. import _private, ops
-from .base import Match, Region
+from .._settings import Settings
+from .base import Builder, Match, Region, Replacement
 from .nodes import aten, call, is_cast, named, same, source_of, summary, value
 
 _A = named("a")
@@ -51,7 +52,7 @@ class Gate(Match):
     slope: float
 
     @classmethod
-    def find(cls, graph: fx.Graph) -> Iterator[Match]:
+    def find(cls, graph: fx.Graph, settings: Settings) -> Iterator[Match]:
         for product in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
             if len(product.all_input_nodes) == 2:
                 left, right = product.all_input_nodes
@@ -96,9 +97,9 @@ class Gate(Match):
             return "the gradients would be written in another layout than the operands have"
         return None
 
-    def replace(self, *inputs: Tensor) -> Tensor:
-        a, b = inputs
-        return ops.gate(a, b, self.activation, negative_slope=self.slope)
+    def replace(self, graph: Builder) -> Replacement:
+        a, b = map(graph.tensor, self.inputs)
+        return Replacement({self.output: ops.gate(a, b, self.activation, negative_slope=self.slope)})
 
     def describe(self) -> str:
         return f"{self.activation}(a) * b on {summary(self.output)}"

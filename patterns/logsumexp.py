@@ -1,156 +1,179 @@
-"""`logsumexp` and cross-entropy over `softcap(x @ W.T + bias)`."""
+"""Row statistics of `transform(x @ W.T + bias)`, and the losses built from them."""
 
+import functools
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from operator import getitem
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 
 from .. import _private
-from ..kernels import runtime
-from ..ops._logsumexp import flat_cross_entropy, flat_logsumexp
-from .base import Match, NearMiss, Region
-from .linear import PRODUCTS, Linear, is_row_vector, match_linear
-from .nodes import aten, call, is_cast, is_hidden_cast, keeps_order, named, same, source_of, summary, value
+from .._settings import Settings
+from ..kernels import evaluation, expressions, runtime, workspace
+from ..kernels.expressions import Expr
+from ..kernels.head import DIFFERENTIABLE, PRODUCT, Head, Recipe, numbered
+from ..ops._returned import Projection
+from ..ops._statistics import Outputs, linear_statistics
+from . import pointwise
+from .base import Builder, Match, NearMiss, Region, Replacement, Returned
+from .calls import FINAL, call_of
+from .lifting import Lifting
+from .linear import PRODUCTS, Linear, match_linear
+from .logits import ARGMAX, ENTROPY, LOG_P, PICKED, STATISTICS, WEIGHTED, Group, Logits, Rows
+from .loss_cost import Work, crowds_memory, slower_than_stock
+from .nodes import aten, is_cast, keeps_order, same, summary, value
+from .uses import Objective, Uses, ancestors, normalised
 
-# Stock's time goes as `logits * (depth + TRAFFIC_DEPTH)`: writing a logit and reading it back costs as much as that
-# much more depth. The op saves this second term, and costs the host 0.3 to 0.6 ms to call.
-TRAFFIC_DEPTH = 512
-MIN_PROFITABLE_WORK = 5 << 36  # about 0.85 ms of stock's time on Hopper
-MIN_PROFITABLE_LOGITS = 1 << 27
-MIN_PROFITABLE_SIDE = 1024
-MAX_PROFITABLE_DEPTH = 4096
-MAX_PROFITABLE_SOFTCAP_DEPTH = 2560  # The epilogue's tanh eats most of the saving.
-
-_LOGSUMEXP = call(aten.logsumexp.default, named("z"), named("dims"), _private.Ignored())
-_LOG_SOFTMAX = call(_private.LOG_SOFTMAX, named("z"), named("dim"), _private.Ignored())
-_NLL = call(
-    aten.nll_loss_forward.default, named("log_p"), named("target"), named("weight"), named("reduction"), named("ignore")
-)
-_LOSS = call(getitem, _NLL, 0)
-_REDUCTIONS = ("none", "mean", "sum")
-
-_SCALED = call([aten.mul.Tensor, aten.div.Tensor], named("z"), named("by"))
-_TANH = call(aten.tanh.default, named("z"))
-_SUM = call(aten.add.Tensor, named("z"), named("bias"), alpha=1)
+_NORMALISERS = (aten.logsumexp.default, _private.LOG_SOFTMAX, F.cross_entropy)
+_ANCHORS = (*_NORMALISERS, _private.SOFTMAX, aten.amax.default, aten.max.dim)
+_EXTRAS = WEIGHTED, ENTROPY, ARGMAX
 
 
-@dataclass(frozen=True)
-class Loss:
-    """The arguments of `nll_loss` that are not tensors."""
-
-    reduction: str
-    ignore_index: int
-    weighted: bool
-
-
-def _unwrap(region: Region, node: fx.Node) -> fx.Node:
-    return region.skip(node, is_cast, keeps_order)
-
-
-def _scale(region: Region, node: fx.Node) -> tuple[fx.Node, float] | None:
-    found = region.take(_SCALED, node)
-    if found is None or not isinstance(found["z"], fx.Node) or not (by := region.number(found["by"])):
-        return None
-    return _unwrap(region, found["z"]), by if node.target is aten.mul.Tensor else 1 / by
+def _paths_to_products(anchor: fx.Node, limit: int = 64) -> Iterator[list[fx.Node]]:
+    """Chains of views and pointwise ops from a product to `anchor`, nearest first."""
+    paths, seen = [[anchor.all_input_nodes[0], anchor]], set()
+    while paths and len(seen) < limit:
+        node = (path := paths.pop(0))[0]
+        simple = is_cast(node) or keeps_order(node) or getattr(node.target, "is_view", False) or pointwise.rule_of(node)
+        if node.target in PRODUCTS:
+            yield path
+        elif node not in seen and (simple or torch.Tag.pointwise in getattr(node.target, "tags", ())):
+            seen.add(node)
+            inputs = [given for given in node.all_input_nodes if value(given) is not None]
+            paths += [
+                [given, *path] for given in inputs if len(inputs) == 1 or same(value(given).shape, value(node).shape)
+            ]
 
 
-def _softcap(region: Region, node: fx.Node) -> tuple[fx.Node, float | None]:
-    """Take `cap * tanh(z / cap)` off `node`, if that is what it is."""
-    trial = Region()
-    outer = _scale(trial, node)
-    squashed = outer and trial.take(_TANH, outer[0])
-    inner = squashed and _scale(trial, _unwrap(trial, squashed["z"]))
-    if not outer or not inner or not math.isclose(outer[1] * inner[1], 1, rel_tol=1e-9):
-        return node, None
-    region.merge(trial)
-    return inner[0], float(abs(outer[1]))
-
-
-def _bias(region: Region, node: fx.Node, columns: int) -> tuple[fx.Node, fx.Node | None]:
-    """Take a separately added bias off `node`, if it has one."""
-    trial = Region()
-    if found := trial.take(_SUM, node):
-        for z, bias in ((found["z"], found["bias"]), (found["bias"], found["z"])):
-            if isinstance(z, fx.Node) and is_row_vector(bias, columns) and same(value(z).shape[-1:], (columns,)):
-                path = Region()
-                if (product := _unwrap(path, z)).target in (aten.mm.default, aten.bmm.default):
-                    region.merge(trial)
-                    region.merge(path)
-                    return product, region.skip(bias, is_hidden_cast)
-    return node, None
-
-
-def _follows_a_product(node: fx.Node, steps: int = 12) -> bool:
-    """Whether a few views and pointwise ops lead back to a product. Only for telling a near miss from nothing."""
-    tags = getattr(node.target, "tags", ())
-    simple = is_cast(node) or keeps_order(node) or torch.Tag.pointwise in tags or getattr(node.target, "is_view", False)
-    return node.target in PRODUCTS or (steps > 0 and simple and _follows_a_product(source_of(node), steps - 1))
+def _text(formula: Expr, terms: Sequence[Expr], prefix: str) -> str:
+    return expressions.text(formula.xreplace(dict(zip(terms, numbered(prefix, len(terms)), strict=True))))
 
 
 @dataclass
 class LinearLogsumexp(Match):
-    """The inputs are x and the weight, then whichever of these exist: bias, target, class weights."""
+    """One group of statistics. `inputs` has everything that the op and the arithmetic around it read."""
 
     family = "logsumexp"
+    follows_grad_mode = True
 
     linear: Linear
-    softcap: float | None
-    loss: Loss | None
+    lifting: Lifting
+    group: Group
+    exits: list[fx.Node]
+    objective: Objective | str  # or why there is none
+    returned: fx.Node | None
+    sharing: str | None  # why the product is computed more than once
+    stays: bool  # whether the graph still holds the logits
+    settings: Settings
 
     @classmethod
-    def find(cls, graph: fx.Graph) -> Iterator[Match | NearMiss]:
-        explained: set[fx.Node] = set()
-        for node in graph.nodes:
-            region, match = Region(), None
-            if node.target is aten.logsumexp.default and (found := region.take(_LOGSUMEXP, node)):
-                match = cls._match(node, region, found["z"], found["dims"], None, ())
-            elif node.target is getitem and (found := region.take(_LOSS, node)):
-                match = cls._match_loss(node, region, found)
-            explained |= region.nodes
-            if match is not None:
-                yield match
-        for node in graph.find_nodes(op="call_function", target=_private.LOG_SOFTMAX):
-            if node not in explained and _follows_a_product(source_of(node)):
-                yield NearMiss(node, "this log_softmax does not feed a plain nll_loss over [rows, classes]")
+    def find(cls, graph: fx.Graph, settings: Settings) -> Iterator[Match | NearMiss]:
+        anchors: dict[fx.Node, list[list[fx.Node]]] = {}
+        for anchor in (node for node in graph.nodes if node.target in _ANCHORS):
+            for path in _paths_to_products(anchor):
+                anchors.setdefault(path[0], []).append(path)
+        misses, explained = {}, set()
+        for product, paths in anchors.items():
+            region = Region()
+            linear = match_linear(region, product)
+            liftings = [] if isinstance(linear, str) else _liftings(product, linear)
+            uses = Uses(liftings)
+            if not isinstance(linear, str) and uses.exits:
+                for match in cls._matches(linear, region, liftings, uses, settings):
+                    explained |= match.region.nodes
+                    yield match
+            for path in (path for path in paths if path[-1].target in _NORMALISERS):
+                misses[path[-1]] = linear if isinstance(linear, str) else _obstacle(liftings, path)
+        yield from (NearMiss(anchor, reason) for anchor, reason in misses.items() if anchor not in explained)
 
     @classmethod
-    def _match_loss(cls, output: fx.Node, region: Region, nll: dict[str, Any]) -> Match | NearMiss | None:
-        softmax = _unwrap(region, nll["log_p"])
-        found = region.take(_LOG_SOFTMAX, softmax)
-        if found is None or not same(value(softmax).shape[-1:], value(nll["log_p"]).shape[-1:]):
-            return None
-        if (ignore_index := region.number(nll["ignore"])) is None:
-            return NearMiss(output, "ignore_index depends on data")
-        loss = Loss(_REDUCTIONS[nll["reduction"]], int(ignore_index), nll["weight"] is not None)
-        vectors = (nll["target"], nll["weight"]) if loss.weighted else (nll["target"],)
-        held = tuple(region.skip(v, is_hidden_cast) for v in vectors)
-        return cls._match(output, region, found["z"], [found["dim"]], loss, held)
+    def _matches(
+        cls, linear: Linear, base: Region, liftings: list[Lifting], uses: Uses, settings: Settings
+    ) -> Iterator["LinearLogsumexp"]:
+        returned = uses.only_returned(liftings[0])
+        writers = [key for key in uses.exits if returned and key[0] is liftings[0] and _can_write(*key, returned)]
+        uses.settle(returned if writers else None)
+        product = liftings[0].product
+        stays = uses.stays(product)
+        sharing = "the logits are used elsewhere too" if stays else None
+        if not stays and len(uses.exits) > 1:
+            sharing = "the logits are reduced along both axes or under several transforms"
+        for (lifting, group), exits in uses.exits.items():
+            objective = uses.objective(lifting, exits)
+            if stays or not product.graph.output_node().meta[FINAL]:
+                objective = sharing or "the loss is checkpointed"
+            own = returned if [(lifting, group)] == writers[:1] and not stays else None
+            main = normalised(lifting, exits)[0]
+            match = cls(main, (), base, linear, lifting, group, exits, objective, own, sharing, stays, settings)
+            yield match._completed()
 
-    @classmethod
-    def _match(
-        cls, output: fx.Node, region: Region, z: fx.Node, dims: list[int], loss: Loss | None, extra: tuple[fx.Node, ...]
-    ) -> Match | NearMiss | None:
-        shape = value(z).shape
-        if not shape:
-            return None
-        node, softcap = _softcap(region, _unwrap(region, z))
-        node, bias = _bias(region, node, shape[-1])
-        if node.target not in PRODUCTS:
-            reason = f"the logits pass through {node.target}, which the kernel does not cover"
-            return NearMiss(output, reason) if _follows_a_product(node) else None
-        if [dim % len(shape) for dim in dims] != [len(shape) - 1] or not same(value(node).shape[-1], shape[-1]):
-            return NearMiss(output, "the reduction does not run over the columns of the product")
-        linear = match_linear(region, node)
-        if isinstance(linear, str):
-            return NearMiss(output, linear)
-        if bias is not None:
-            linear = replace(linear, bias=bias)
-        inputs = (linear.x, linear.weight, *([] if linear.bias is None else [linear.bias]), *extra)
-        return cls(output, inputs, region, linear, softcap, loss)
+    def _completed(self) -> "LinearLogsumexp":
+        """With the inputs and the region that the other fields imply."""
+        region, lifting, linear = Region(), self.lifting, self.linear
+        match_linear(region, lifting.product)
+        region.merge(lifting.region)
+        objective = self.objective
+        budget = workspace.checked(self.settings.workspace)
+        if not isinstance(objective, str) and not region.assume(
+            workspace.rows_can_be_kept(self.group.width, linear.dtype.itemsize, budget)
+        ):
+            objective = "the workspace is too small for a chunk of whole rows"
+        last = [*self.exits, *filter(None, [self.returned]), *(() if isinstance(objective, str) else objective.tail)]
+        region.nodes |= ancestors(lifting, last)
+        rows = [lifting.values[node] for node in self.exits]
+        formulas = [row.formula for row in rows] + [need for row in rows for need in row.needs]
+        formulas += [
+            *filter(None, self.group.shared.values()),
+            *([] if isinstance(objective, str) else [objective.formula]),
+        ]
+        terms = [*self._scalars, *lifting.terms.used_in(*formulas)]
+        sources = [source for term in terms for source in lifting.terms[term].sources]
+        inputs = dict.fromkeys(filter(None, [linear.x, linear.weight, self.group.columns.bias, *sources]))
+        return replace(self, inputs=tuple(inputs), region=region, objective=objective)
+
+    def simpler(self, objection: str) -> Match | None:
+        return None if isinstance(self.objective, str) else replace(self, objective=objection)._completed()
+
+    @property
+    def outputs(self) -> Sequence[fx.Node]:
+        return self.exits
+
+    @property
+    def _flipped(self) -> bool:
+        """Whether the reduction runs over the rows of `x`, so that the operands change places."""
+        return bool(self.lifting.values[self.lifting.product].axis != value(self.lifting.product).ndim - 1)
+
+    @property
+    def _scalars(self) -> list[Expr]:
+        shown = [self.lifting.values[self.returned].formula] if self.returned else []
+        return self.lifting.terms.used_in(self.group.transform, *shown)
+
+    @property
+    def _rows(self) -> Any:
+        shape = value(self.lifting.product).shape
+        return shape[-1] if self._flipped else math.prod(shape[:-1])
+
+    @property
+    def _trained(self) -> list[str]:
+        x, weight = (self.linear.weight, self.linear.x) if self._flipped else (self.linear.x, self.linear.weight)
+        scalars = [source for term in self._scalars for source in self.lifting.terms[term].sources]
+        tensors = [x], [weight], [*filter(None, [self.group.columns.bias])], scalars
+        return [
+            name
+            for name, nodes in zip(DIFFERENTIABLE, tensors, strict=True)
+            if self.needs_grad and any(value(node).requires_grad and not self._is_cut_off(node) for node in nodes)
+        ]
+
+    def _is_cut_off(self, node: fx.Node) -> bool:
+        operand = node in (self.linear.x, self.linear.weight, self.linear.bias)
+        return operand and not call_of(self.lifting.product).modes.grad
+
+    def _uses(self, *symbols: Expr) -> bool:
+        return any(self.lifting.values[node].formula.has(*symbols) for node in self.exits)
 
     def unsupported(self) -> str | None:
         if self.linear.dtype not in runtime.DTYPES:
@@ -158,46 +181,115 @@ class LinearLogsumexp(Match):
         return self.lossy_cast(self.linear.dtype)
 
     def unprofitable(self) -> str | None:
-        x, weight = value(self.linear.x), value(self.linear.weight)
-        weight_strides = weight.stride()[::-1] if self.linear.transposed else weight.stride()
-        if self.needs_grad:
-            return "the backward recomputes the logits, which makes four GEMMs against stock's three"
-        if self.shares_intermediates():
-            return "the logits are used elsewhere too, so their GEMM would run twice"
-        if self.linear.dtype == torch.float32 or not runtime.hardware(x.device).hopper:
-            return "the kernel is known to keep up with cuBLAS only in 16-bit dtypes on Hopper GPUs"
-        assume, depth = self.region.assume, x.shape[-1]
-        for tensor, (*pitches, step) in ((x, x.stride()), (weight, weight_strides)):
-            if not same(step, 1) or not all(assume(pitch % 8 == 0) for pitch in (*pitches, tensor.storage_offset())):
-                return "the operands' rows are not contiguous and 16-byte aligned"
-        rows, columns = math.prod(x.shape[:-1]), weight.shape[self.linear.transposed]
-        if not assume(depth <= (MAX_PROFITABLE_DEPTH if self.softcap is None else MAX_PROFITABLE_SOFTCAP_DEPTH)):
-            return f"at a depth of {depth} the GEMM dominates, and cuBLAS may be ahead"
-        logits = rows * columns
-        work = logits * (depth + TRAFFIC_DEPTH)
-        if not assume(logits >= MIN_PROFITABLE_LOGITS) or not assume(work >= MIN_PROFITABLE_WORK):
-            return f"{rows} x {columns} logits may be too few to repay the cost of calling the op"
-        # A partly filled tile costs as much as a full one, and tiles are up to 128 x 256.
-        filled = rows >= MIN_PROFITABLE_SIDE, columns >= MIN_PROFITABLE_SIDE, 2 * rows >= depth, columns >= depth
-        if not all(map(assume, filled)):
-            return f"{rows} x {columns} logits are so narrow that padding them to whole tiles may cost too much"
-        return None
-
-    def replace(self, *inputs: Tensor) -> Tensor:
-        x, weight = self.linear.operands(*inputs[:2])
-        rest, bias = list(inputs[2:]), None
-        if self.linear.bias is not None:
-            bias = rest.pop(0) if value(self.linear.bias).ndim == 1 else rest.pop(0).reshape(-1)
-        if self.loss is None:
-            return flat_logsumexp(x, weight, bias, self.softcap)
-        target, class_weight = rest if self.loss.weighted else (rest[0], None)
-        loss = self.loss
-        return flat_cross_entropy(
-            x, weight, bias, self.softcap, target, class_weight, loss.ignore_index, loss.reduction
+        x, weight, trained = value(self.linear.x), value(self.linear.weight), self._trained
+        dense = not isinstance(self.objective, str) and self.objective.formula.has(WEIGHTED, ENTROPY)
+        work = Work(
+            weight=x if self._flipped else weight,
+            dtype=self.linear.dtype,
+            sizes=(self._rows, self.group.width, x.shape[-1]),
+            gradients=len({"x", "weight"}.intersection(trained)) if trained else None,
+            recomputes=self.objective if trained and isinstance(self.objective, str) else None,
+            second_pass=dense or "scalars" in trained or self.linear.dtype == torch.float16,
+            curved=self.group.transform.diff(PRODUCT).has(PRODUCT),
+            writes_logits=self.returned is not None and not self.settings.drop_logits,
+            returned=self.returned is not None,
         )
+        if not self.stays and crowds_memory(work, self.settings.workspace, self.region):
+            return None
+        if self.sharing:
+            return f"{self.sharing}, so their GEMM would run twice"
+        return slower_than_stock(work, self.region)
+
+    def _operand(self, graph: Builder, node: fx.Node) -> Tensor:
+        return graph.tensor(node).detach() if self._is_cut_off(node) else graph.tensor(node)
+
+    def _head(self, graph: Builder) -> Head:
+        terms, columns = self.lifting.terms, self.group.columns
+        x, weight = self.linear.operands(*(self._operand(graph, node) for node in (self.linear.x, self.linear.weight)))
+        if self._flipped:
+            x, weight = (
+                weight,
+                x.reshape(graph.numbers([value(self.lifting.product).shape[0], value(self.linear.x).shape[-1]])),
+            )
+        bias = None if columns.bias is None else self._operand(graph, columns.bias)
+        if bias is not None and columns.bias is not None and value(columns.bias).ndim != 1:
+            bias = bias.reshape(-1)
+        for span in columns.spans:
+            part = slice(*(None if bound is None else graph.number(bound) for bound in span))
+            weight, bias = weight[part], None if bias is None else bias[part]
+        scalars = torch.stack([terms[term].make(graph) for term in self._scalars]) if self._scalars else None
+        needs = {need for node in self.exits for need in self.lifting.values[node].needs}
+        masks = [] if 1 in needs else [terms[need].make(graph).bool() for need in terms.used_in(*needs)]
+        wanted = {"index": self._uses(PICKED, LOG_P), "class_weight": self._uses(WEIGHTED)}
+        shared = {name: terms[term].make(graph) for name, term in self.group.shared.items() if term and wanted[name]}
+        return Head(x, weight, bias, scalars, functools.reduce(operator.or_, masks) if masks else None, **shared)
+
+    def _value(self, graph: Builder, rows: Rows, outputs: Outputs) -> Tensor:
+        terms = self.lifting.terms
+        known = dict(zip(STATISTICS, outputs.statistics, strict=True)) | {ARGMAX: outputs.argmax}
+        known |= {term: terms[term].make(graph) for term in terms.used_in(rows.formula)}
+        program = expressions.flatten([rows.formula], list(known))
+        (result,) = evaluation.in_torch(program, list(known.values()), outputs.statistics[0])
+        if not rows.formula.has(*STATISTICS, ARGMAX):
+            result = result.expand(graph.numbers([self._rows]))
+        result = rows.layout.from_rows(graph, result)
+        # The program may write to the result, which must then not be a view of the statistics.
+        return result.clone() if rows.offset is None else result + terms[rows.offset].make(graph)
+
+    def replace(self, graph: Builder) -> Replacement:
+        head, terms, scalars = self._head(graph), self.lifting.terms, self._scalars
+        recipe = Recipe(_text(self.group.transform, scalars, "s"), " ".join(s.name for s in _EXTRAS if self._uses(s)))
+        objective = self.objective if self._trained and not isinstance(self.objective, str) else None
+        if objective is not None:
+            used = terms.used_in(objective.formula)
+            recipe = recipe._replace(objective=_text(objective.formula, used, "t"), gradients=" ".join(self._trained))
+            vectors = [terms[term].make(graph).detach().float().expand(graph.numbers([self._rows])) for term in used]
+            head = head._replace(terms=torch.stack(vectors) if vectors else None)
+        shown = _text(self.lifting.values[self.returned].formula, scalars, "s") if self.returned else ""
+        if self.returned and not self.settings.drop_logits:
+            recipe = recipe._replace(logits=shown, logits_dtype=str(value(self.returned).dtype).removeprefix("torch."))
+        outputs = linear_statistics(head, recipe, workspace.checked(self.settings.workspace))
+
+        returned = None
+        if self.returned:
+            projection = Projection(shown, self.linear.dtype, self.linear.transposed)
+            operands = self.linear.x, self.linear.weight, self.group.columns.bias
+            linked = bool(recipe.logits) and value(self.returned).requires_grad
+            inputs = [*(node and self._operand(graph, node) for node in operands), head.scalars] if linked else []
+            returned = Returned(self.returned, outputs.logits if recipe.logits else None, projection, inputs)
+        values = {node: self._value(graph, self.lifting.values[node], outputs) for node in self.exits}
+        return Replacement(values, {objective.node: outputs.anchor} if objective else {}, returned)
 
     def describe(self) -> str:
-        what = "logsumexp" if self.loss is None else f"cross-entropy ({self.loss.reduction})"
-        extras = ["bias"] * (self.linear.bias is not None) + ["softcap"] * (self.softcap is not None)
         weight = summary(self.linear.weight) + ("" if self.linear.transposed else ".T")
-        return ", ".join([f"{what} of {summary(self.linear.x)} @ {weight}", *extras])
+        what = "cross-entropy" if self._uses(LOG_P, PICKED) else "logsumexp"
+        notes = [f"{what} of {summary(self.linear.x)} @ {weight}", *(s.name for s in _EXTRAS[1:] if self._uses(s))]
+        notes += ["over the rows"] * self._flipped + ["bias"] * (self.group.columns.bias is not None)
+        if self.group.transform != PRODUCT:
+            notes.append(f"z = {_text(self.group.transform.evalf(4), self._scalars, 's')}")
+        if self.returned:
+            notes.append("logits dropped" if self.settings.drop_logits else "logits written")
+        if self._trained:
+            recomputed = f"logits recomputed in the backward: {self.objective}"
+            notes.append(recomputed if isinstance(self.objective, str) else "gradients in the forward")
+        return ", ".join(notes)
+
+
+def _liftings(product: fx.Node, linear: Linear) -> list[Lifting]:
+    """Along the columns, and where the operands can change places also along the rows."""
+    along_columns = Lifting(product, value(product).ndim - 1, linear.bias)
+    return [along_columns, *([Lifting(product, 0, None)] if product.target is aten.mm.default else [])]
+
+
+def _can_write(lifting: Lifting, group: Group, node: fx.Node) -> bool:
+    logits: Logits = lifting.values[node]
+    whole = not (logits.layout.steps or logits.columns.spans) and logits.axis == value(node).ndim - 1
+    plain = logits.group is None and logits.formula.has(PRODUCT) and value(node).dtype in runtime.DTYPES
+    return whole and plain and logits.columns.key == group.columns.key and _private.known_contiguous(value(node))
+
+
+def _obstacle(liftings: list[Lifting], path: list[fx.Node]) -> str:
+    """Why a normaliser at the end of `path` has no match."""
+    lifting = max(liftings, key=lambda lifting: sum(node in lifting.values for node in path))
+    refused = [node for node in path if node in lifting.refusals] or sorted(n for n in lifting.refusals if n > path[-1])
+    return lifting.refusals[refused[0]] if refused else "nothing that is used reduces these logits to their rows"

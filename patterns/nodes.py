@@ -85,17 +85,22 @@ def is_hidden_cast(node: fx.Node) -> bool:
     return is_cast(node) and not is_held(node)
 
 
-def long_axes_order(node: fx.Node) -> list[int]:
-    """Where a transposition takes its axes from, leaving out those of size 1."""
-    shape = value(source_of(node)).shape
+def axes_order(node: fx.Node) -> list[int]:
+    """Where a transposition takes its axes from."""
+    rank = value(node).ndim
     args: Any = node.args
-    order = list(range(len(shape)))
     if node.target is aten.permute.default:
-        order = [dim % len(shape) for dim in args[1]]
-    elif len(shape) >= 2:
+        return [dim % rank for dim in args[1]]
+    order = list(range(rank))
+    if rank >= 2:
         i, j = args[1:] or (0, 1)
         order[i], order[j] = order[j], order[i]
-    return [dim for dim in order if not same(shape[dim], 1)]
+    return order
+
+
+def long_axes_order(node: fx.Node) -> list[int]:
+    """The same, leaving out the axes of size 1."""
+    return [dim for dim in axes_order(node) if not same(value(source_of(node)).shape[dim], 1)]
 
 
 def keeps_order(node: fx.Node) -> bool:

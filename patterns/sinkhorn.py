@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torch import Tensor, fx
+from torch import fx
 
 from .. import _private, ops
+from .._settings import Settings
 from ..kernels.runtime import next_power_of_2
 from ..kernels.sinkhorn import MAX_ENTRIES, fits_on_chip
-from .base import Match, Region
+from .base import Builder, Match, Region, Replacement
 from .nodes import aten, call, estimate, is_hidden_cast, named, summary, value
 
 MIN_PROFITABLE_STEPS = 16
@@ -41,7 +42,7 @@ class Sinkhorn(Match):
     eps: float
 
     @classmethod
-    def find(cls, graph: fx.Graph) -> Iterator[Match]:
+    def find(cls, graph: fx.Graph, settings: Settings) -> Iterator[Match]:
         loops: dict[fx.Node, Sinkhorn] = {}  # by their latest iterate
         for node in graph.nodes:
             if node.target in _LAST_OPS and (step := cls._half_step(node)):
@@ -104,8 +105,8 @@ class Sinkhorn(Match):
             return f"{len(self.dims)} half-steps save less than the op costs to call; it takes {MIN_PROFITABLE_STEPS}"
         return None
 
-    def replace(self, *inputs: Tensor) -> Tensor:
-        (x,) = inputs
+    def replace(self, graph: Builder) -> Replacement:
+        x = graph.tensor(self.inputs[0])
         if value(self.inputs[0]).dtype != value(self.output).dtype:
             x = x.to(value(self.output).dtype)
         rank = value(self.output).ndim
@@ -114,7 +115,7 @@ class Sinkhorn(Match):
             x = x.movedim(self._axes, last_two)
         first_dim = -1 if self.dims[0] > self.dims[1] else -2
         x = ops.sinkhorn(x, len(self.dims), first_dim=first_dim, log=self.log, eps=self.eps)
-        return x if self._axes == last_two else x.movedim(last_two, self._axes)
+        return Replacement({self.output: x if self._axes == last_two else x.movedim(last_two, self._axes)})
 
     def describe(self) -> str:
         kind = "log-domain half-steps" if self.log else f"half-steps with eps {self.eps:g}"

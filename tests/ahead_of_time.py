@@ -14,6 +14,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from inductor_ext.kernels import activations, gate, logsumexp, runtime, sinkhorn
+from inductor_ext.kernels.expressions import ATOMS
+from inductor_ext.kernels.head import Head, Recipe
+
+# Large arguments of the sine and cosine are reduced in float64.
+UNARY = [name for name, atom in ATOMS.items() if 1 in atom.nargs and name not in ("sin", "cos")]
 
 
 class AbsentDriver:
@@ -79,17 +84,21 @@ def call_every_launcher():
         sinkhorn.forward(x, steps, x)
         sinkhorn.backward(x, x, steps, x)
 
-    for dtype, depth, extras in [
-        (torch.bfloat16, 128, False),
-        (torch.float16, 2048, True),
-        (torch.bfloat16, 37, True),
-        (torch.float32, 128, True),
+    capped, loss = "s0*tanh(u/s0)", "t0*log_p"
+    everything = "weighted entropy argmax column_sums"
+    for dtype, depth, recipe in [
+        (torch.bfloat16, 128, Recipe()),
+        (torch.bfloat16, 2048, Recipe(capped, objective=loss, gradients="x weight bias")),
+        (torch.bfloat16, 128, Recipe("u", "argmax", "u", "float32", loss, "x")),
+        (torch.float16, 2048, Recipe(capped, everything, capped, "float16", f"{loss} + entropy", "weight scalars")),
+        (torch.bfloat16, 37, Recipe(capped, objective=loss, gradients="x weight")),
+        (torch.float32, 128, Recipe(" + ".join(f"{name}(u)" for name in UNARY), objective=loss, gradients="x weight")),
     ]:
-        x, w = torch.zeros(130, depth, dtype=dtype), torch.zeros(528 if extras else 512, depth, dtype=dtype)
-        index = torch.zeros(130, dtype=torch.int64)
-        head = logsumexp.Head(x, w, *((w[:, 0], index, 30.0) if extras else (None, None, None)))
-        top = logsumexp.forward(head).top
-        logsumexp.backward(head, [top] * 4, [True] * 3)
+        x, w, ones = torch.zeros(130, depth, dtype=dtype), torch.zeros(528, depth, dtype=dtype), torch.ones(1, 130)
+        head = Head(x, w, w[:, 0], ones[:, 0], ones[0] > 0, ones[0].long(), None, ones)
+        statistics = logsumexp.forward(head, recipe, 1)[0].statistics
+        if not recipe.logits:
+            logsumexp.backward(head, recipe, (statistics, statistics), [False, False, False, True], 1)
 
 
 if __name__ == "__main__":

@@ -5,16 +5,37 @@ import torch
 # Triton reads this when the kernels are defined. With a GPU they run there, and the CPU takes the plain PyTorch path.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-for name in ("INDUCTOR_EXT_FORCE", "INDUCTOR_EXT_DUMP"):
+for name in ("INDUCTOR_EXT_FORCE", "INDUCTOR_EXT_DUMP", "INDUCTOR_EXT_DROP_LOGITS", "INDUCTOR_EXT_WORKSPACE"):
     os.environ.pop(name, None)
 
 import hypothesis
 import pytest
+from triton.runtime import interpreter
 
 from inductor_ext.kernels import runtime
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
+
+
+def _speed_up_the_interpreter():
+    """It patches `triton.language` anew for every call within a kernel. Once a launch and module is enough."""
+    patch, run, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(fn):
+        if fn.__module__ not in patched:
+            patched[fn.__module__] = patch(fn)
+        return patched[fn.__module__]
+
+    def run_afresh(*args, **kwargs):
+        patched.clear()
+        return run(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, run_afresh
+
+
+if runtime.INTERPRETED:
+    _speed_up_the_interpreter()
 
 
 def pytest_runtest_setup(item):

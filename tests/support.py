@@ -12,6 +12,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils._pytree import tree_leaves
 
 import inductor_ext
+from inductor_ext._outputs import finishing
 from inductor_ext._rewrite import rewrite
 from inductor_ext._settings import Settings
 
@@ -83,8 +84,8 @@ def assert_agrees(ours, reference, *inputs, precision=None, strides=False):
 class Probe:
     """The backend up to and including AOTAutograd, without Inductor's seconds of code generation."""
 
-    def __init__(self, force=True):
-        self.settings = Settings(force=force, dump=None)
+    def __init__(self, force=True, **settings):
+        self.settings = Settings(force=force, dump=None, **settings)
         self.rewrites, self.declined, self.graphs = [], [], []
 
     def __call__(self, graph, example_inputs):
@@ -93,7 +94,7 @@ class Probe:
             return make_boxed_func(module.forward)
 
         earlier = len(self.graphs)
-        report = rewrite(graph, self.settings)
+        report, outputs = rewrite(graph, self.settings)
         compiled = aot_autograd(fw_compiler=keep, partition_fn=min_cut_rematerialization_partition)(
             graph, example_inputs
         )
@@ -101,7 +102,7 @@ class Probe:
         # Only now: AOTAutograd may have Dynamo start again.
         self.rewrites += report.rewrites
         self.declined += report.declined
-        return compiled
+        return finishing(compiled, outputs)
 
     @property
     def families(self):

@@ -5,7 +5,8 @@ from support import ROOT, python
 
 KERNELS = {
     *("gate_forward", "gate_backward", "sinkhorn_forward", "sinkhorn_backward"),
-    *("logsumexp_tiles", "logsumexp_merge", "logit_gradient_tiles"),
+    *("statistics_tiles", "gradient_tiles", "input_gradient_parts", "weight_gradient_tiles"),
+    *("order_rows", "gather_rows", "merge_rows", "fold_rows", "input_gradient_rows", "bias_gradient"),
 }
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
 
@@ -19,7 +20,7 @@ def test_every_kernel_compiles(capability):
         assert kernel["shared"] <= SHARED_MEMORY[capability], kernel
         assert not kernel["fp64"], kernel
     assert any(kernel["asserts"] for kernel in compiled), "labels are no longer checked"
-    for name in ("logsumexp_tiles", "logit_gradient_tiles"):
+    for name in ("statistics_tiles", "gradient_tiles", "input_gradient_parts", "weight_gradient_tiles"):
         paths = {(kernel["mma"], kernel["tma"]) for kernel in compiled if kernel["kernel"] == name}
         # fp32 must stay off the tensor cores unless TF32 is allowed.
         assert paths == (

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from inductor_ext import ops
 from inductor_ext.kernels import logsumexp as kernel
-from inductor_ext.kernels.gemm import SHALLOW
+from inductor_ext.kernels.tiling import SHALLOW
 
 
 def logits(x, w, bias=None, softcap=None):

@@ -1,0 +1,91 @@
+"""Logits that a compiled graph returns: linked to autograd from outside it, or dropped.
+
+As a differentiable output of the graph, unused logits would get a dense zero gradient, and two GEMMs to push it back.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels import evaluation, expressions
+from ..kernels.head import PRODUCT, numbered
+
+
+class Projection(NamedTuple):
+    """How logits come from `x`, a weight, a bias and scalars as the user's program holds them."""
+
+    transform: str
+    dtype: torch.dtype  # of the product
+    transposed: bool  # whether the weight is [depth, vocabulary]
+
+
+@functools.cache
+def _slopes(transform: str, scalars: int) -> tuple[expressions.Program, bool]:
+    """The derivatives by the product and each scalar, and whether any depends on the product."""
+    variables = [PRODUCT, *numbered("s", scalars)]
+    slopes = [expressions.parse(transform).diff(variable) for variable in variables]
+    return expressions.flatten(slopes, variables), any(slope.has(PRODUCT) for slope in slopes)
+
+
+class _Link(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: list[Tensor], projection: Projection, *inputs: Tensor | None) -> Tensor:
+        """The logits come in a list: a returned argument would be a view, which cannot be edited in place."""
+        ctx.projection = projection
+        ctx.save_for_backward(*inputs)
+        return hidden.pop().detach()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight, bias, scalars), (transform, dtype, transposed) = ctx.saved_tensors, ctx.projection
+        needs_x, needs_weight, needs_bias, needs_scalars = ctx.needs_input_grad[2:]
+        rows, matrix = x.reshape(-1, x.shape[-1]).to(dtype), (weight.T if transposed else weight).to(dtype)
+        grad, grad_scalars = grad.reshape(len(rows), len(matrix)), None
+        with torch.autocast(x.device.type, enabled=False):
+            if transform != PRODUCT.name:
+                program, curved = _slopes(transform, 0 if scalars is None else len(scalars))
+                u = (rows @ matrix.T).float() if curved else None
+                if u is not None and bias is not None:
+                    u += bias.reshape(-1)
+                grad = grad.float()
+                slope, *others = evaluation.in_torch(program, [u, *(() if scalars is None else scalars)], grad)
+                grad_scalars = torch.stack([(grad * other).sum() for other in others]) if needs_scalars else None
+                grad = grad * slope
+            grad = grad.to(dtype)
+            grad_x = (grad @ matrix).view(x.shape) if needs_x else None
+            grad_weight = (rows.T @ grad if transposed else grad.T @ rows) if needs_weight else None
+            grad_bias = grad.sum(0, dtype=torch.float32).view(bias.shape) if needs_bias else None
+        return None, None, grad_x, grad_weight, grad_bias, grad_scalars
+
+
+def linked(logits: Tensor, projection: Projection, *inputs: Tensor | None) -> Tensor:
+    with torch.enable_grad():
+        result: Tensor = _Link.apply([logits], projection, *inputs)
+    return result
+
+
+class DroppedLogits(Tensor):
+    """Has the logits' shape, dtype and device, and no values."""
+
+    def __new__(cls, like: Tensor) -> "DroppedLogits":
+        return torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)  # type: ignore
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return f"DroppedLogits(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name not in ("__get__", "size", "dim", "numel", "__len__", "__hash__", "is_floating_point"):
+            cls.__torch_dispatch__(func, types)
+        return super().__torch_function__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise RuntimeError(
+            f"{getattr(func, '__name__', func)} used logits that inductor_ext dropped. To keep them, turn off "
+            "drop_logits: Backend(drop_logits=False), or unset INDUCTOR_EXT_DROP_LOGITS"
+        )

@@ -1,0 +1,149 @@
+"""Scalar expressions: sympy in the compiler, text in an op's arguments, and a flat program in a kernel.
+
+sympy sees sums, products and integer powers. Every other function is an opaque atom with PyTorch's derivative, so that
+no identity that fails in floating point, such as `exp(log(a)) = a`, is ever applied.
+"""
+
+import ast
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+from sympy.printing.str import StrPrinter
+
+Expr = Any  # sympy has no annotations
+ATOMS: dict[str, Any] = {}
+
+
+def _atom(name: str, arity: int, derivative: Callable[..., Expr]) -> Any:
+    """`derivative` takes the atom, a function that differentiates, and the atom's arguments."""
+
+    def differentiate(self: Expr, by: Expr) -> Expr:
+        return derivative(self, lambda argument: argument.diff(by), *self.args)
+
+    # Without `_eval_evalf`, sympy would evaluate an atom with mpmath's function of the same name.
+    members = {"nargs": arity, "_eval_derivative": differentiate, "_eval_evalf": lambda self, precision: None}
+    ATOMS[name] = type(name, (sympy.Function,), members)
+    return ATOMS[name]
+
+
+def _smooth(name: str, slope: Callable[[Expr, Expr], Expr]) -> Any:
+    return _atom(name, 1, lambda f, d, a: slope(f, a) * d(a))
+
+
+def _flat(name: str, arity: int) -> Any:
+    return _atom(name, arity, lambda *_: sympy.S.Zero)
+
+
+exp = _smooth("exp", lambda f, a: f)
+expm1 = _smooth("expm1", lambda f, a: f + 1)
+log = _smooth("log", lambda f, a: 1 / a)
+log1p = _smooth("log1p", lambda f, a: 1 / (1 + a))
+sqrt = _smooth("sqrt", lambda f, a: 0.5 / f)
+tanh = _smooth("tanh", lambda f, a: 1 - f**2)
+sigmoid = _smooth("sigmoid", lambda f, a: f * (1 - f))
+erf = _smooth("erf", lambda f, a: 2 / math.sqrt(math.pi) * exp(-(a**2)))
+atan = _smooth("atan", lambda f, a: 1 / (1 + a**2))
+sin = _smooth("sin", lambda f, a: cos(a))
+cos = _smooth("cos", lambda f, a: -sin(a))
+absolute = _smooth("abs", lambda f, a: sign(a))
+power = _atom("pow", 2, lambda f, d, a, n: n * power(a, n - 1) * d(a))  # `n` is a constant that is not an integer
+less, less_equal, equal = (_flat(name, 2) for name in ("lt", "le", "eq"))  # 1 where true, else 0
+detach = _flat("detach", 1)
+_where = _atom("where", 3, lambda f, d, condition, a, b: where(condition, d(a), d(b)))
+
+
+def where(condition: Expr, a: Expr, b: Expr) -> Expr:
+    return sympy.sympify(a, strict=True) if a == b else _where(condition, a, b)
+
+
+def sign(a: Expr) -> Expr:
+    return less(0, a) - less(a, 0)
+
+
+def number(value: float) -> Expr:
+    return sympy.Integer(int(value)) if float(value).is_integer() and abs(value) < 2**24 else sympy.Float(value)
+
+
+class _Printer(StrPrinter):  # type: ignore[misc]
+    def _print_Float(self, value: Expr) -> str:
+        return repr(float(value))
+
+
+def text(expression: Expr) -> str:
+    return str(_Printer().doprint(expression))
+
+
+_OPERATORS: dict[type, Callable[..., Expr]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Pow: operator.pow,
+    ast.USub: operator.neg,
+}
+_CONSTANTS = {"oo": sympy.oo, "inf": sympy.oo, "nan": sympy.nan}
+
+
+def parse(source: str) -> Expr:
+    """The inverse of `text`. The string reaches an op from outside, so it is never evaluated as Python."""
+
+    def build(node: ast.expr) -> Expr:
+        match node:
+            case ast.Constant(int() | float() as value):
+                return number(value)
+            case ast.Name(name):
+                return _CONSTANTS.get(name, sympy.Symbol(name))
+            case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
+                return _OPERATORS[type(op)](build(operand))
+            case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
+                return _OPERATORS[type(op)](build(left), build(right))
+            case ast.Call(ast.Name(name), arguments, []) if name in ATOMS:
+                return ATOMS[name](*map(build, arguments))
+        raise ValueError(f"{ast.unparse(node)!r} is not allowed in an expression")
+
+    try:
+        return build(ast.parse(source.strip(), mode="eval").body)
+    except SyntaxError:
+        raise ValueError(f"{source!r} is not an expression") from None
+
+
+# Text, since Triton cannot take nested tuples as constants: "const 0.5;mul 0 1;tanh 2;return 3". Each step but the last
+# appends a value to a list that starts with the variables. An operand is a position in that list.
+Program = str
+
+
+def flatten(expressions: Sequence[Expr], variables: Sequence[Expr]) -> Program:
+    """A program that computes shared subexpressions once."""
+    steps: dict[tuple[Any, ...], int] = {}
+
+    def emit(*step: Any) -> int:
+        return steps.setdefault(step, len(variables) + len(steps))
+
+    def chain(name: str, operands: Sequence[int]) -> int:
+        return functools.reduce(functools.partial(emit, name), operands)
+
+    @functools.cache
+    def visit(e: Expr) -> int:
+        if e in variables:
+            return variables.index(e)
+        if e.is_Number:
+            return emit("const", float(e))
+        if e.is_Add:
+            return chain("add", [visit(term) for term in e.args])
+        if e.is_Mul:  # `cap * (1 / cap)` leaves a factor that is 1 but for its last bit.
+            return chain("mul", [visit(f) for f in e.args if not (f.is_Number and abs(float(f) - 1) < 1e-12)])
+        if e.is_Pow and e.exp.is_Integer:
+            if e.exp < 0:
+                return emit("reciprocal", visit(e.base**-e.exp))
+            half = visit(e.base ** (e.exp // 2))
+            return chain("mul", [half, half] + [visit(e.base)] * int(e.exp % 2))
+        if ATOMS.get(type(e).__name__) is type(e):
+            return emit(type(e).__name__, *map(visit, e.args))
+        raise ValueError(f"{e} is neither a known function nor one of the variables {list(variables)}")
+
+    results = tuple(map(visit, expressions))
+    return ";".join(" ".join(map(str, step)) for step in (*steps, ("return", *results)))

@@ -1,0 +1,121 @@
+"""What the loss's op computes: row statistics of `z = transform(x @ weight.T + bias)`, and their gradients."""
+
+import functools
+from typing import NamedTuple
+
+import sympy
+import torch
+from torch import Tensor
+
+from . import expressions
+from .expressions import Expr, Program
+
+# The rows of the statistics' table. A row's logsumexp is `top + log_sum`: adding the two first would round at the size
+# of the logits, and so lose a small loss. `top` counts as a constant, so `log_sum` has logsumexp's gradient.
+STATISTICS = (
+    "top",  # the largest logit
+    "log_sum",  # log(sum(exp(z - top)))
+    "picked",  # z[index]
+    "log_p",  # log_softmax(z)[index]
+    "weighted",  # sum(class_weight * z)
+    "entropy",  # of softmax(z)
+)
+DIFFERENTIABLE = ("x", "weight", "bias", "scalars")
+PRODUCT = sympy.Symbol("u")  # `x @ weight.T + bias` in a transform, whose other variables are s0, s1, ...
+
+
+def numbered(prefix: str, count: int) -> list[Expr]:
+    return [sympy.Symbol(f"{prefix}{at}") for at in range(count)]
+
+
+class Head(NamedTuple):
+    """The op's tensors."""
+
+    x: Tensor  # [rows, depth]
+    weight: Tensor  # [vocabulary, depth]
+    bias: Tensor | None = None
+    scalars: Tensor | None = None  # fp32: the transform's s0, s1, ...
+    active: Tensor | None = None  # bool, [rows]. The other rows cost nothing, and their results are zeros.
+    index: Tensor | None = None  # int64, [rows]
+    class_weight: Tensor | None = None  # fp32, [vocabulary]; None stands for ones
+    terms: Tensor | None = None  # fp32, [terms, rows]: the objective's t0, t1, ...
+
+
+class Recipe(NamedTuple):
+    """The op's constants. An op's argument cannot be a record, so they travel as one string."""
+
+    transform: str = "u"
+    extras: str = ""  # which of `weighted`, `entropy`, `argmax` and `column_sums` to compute
+    logits: str = ""  # a transform whose values are returned for every row, active or not
+    logits_dtype: str = ""
+    objective: str = ""  # a function of one row's statistics and terms. The forward differentiates its sum,
+    gradients: str = ""  # by these of `DIFFERENTIABLE`.
+
+    def encode(self) -> str:
+        return "; ".join([f"{name}={value}" for name, value in zip(self._fields, self, strict=True) if value])
+
+    @property
+    def needed(self) -> list[bool]:
+        return [name in self.gradients.split() for name in DIFFERENTIABLE]
+
+
+@functools.cache
+def decode(text: str) -> Recipe:
+    fields = dict(part.strip().partition("=")[::2] for part in text.split(";"))
+    if unknown := fields.keys() - set(Recipe._fields):
+        raise ValueError(f"a recipe has no field {min(unknown)!r}")
+    return Recipe(**fields)
+
+
+class Programs(NamedTuple):
+    transform: Program  # the logit, then its derivatives by the product and by each scalar
+    logits: Program | None
+    objective: Program | None  # the derivative by each statistic
+    dense: bool  # whether the objective's gradient is more than a multiple of the softmax and one entry
+
+
+@functools.cache
+def _programs(recipe: Recipe, scalars: int, terms: int) -> Programs:
+    variables = [PRODUCT, *numbered("s", scalars)]
+    z = expressions.parse(recipe.transform)
+    transform = expressions.flatten([z, *map(z.diff, variables)], variables)
+    logits = expressions.flatten([expressions.parse(recipe.logits)], variables) if recipe.logits else None
+    if not recipe.objective:
+        return Programs(transform, logits, None, False)
+    statistics = sympy.symbols(STATISTICS)
+    slopes = [sympy.S.Zero, *map(expressions.parse(recipe.objective).diff, statistics[1:])]
+    objective = expressions.flatten(slopes, [*statistics, *numbered("t", terms)])
+    return Programs(transform, logits, objective, any(slope != 0 for slope in slopes[-2:]))
+
+
+def programs(head: Head, recipe: Recipe) -> Programs:
+    return _programs(recipe, *(0 if tensor is None else len(tensor) for tensor in (head.scalars, head.terms)))
+
+
+class Gradients(NamedTuple):
+    x: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    scalars: Tensor | None
+
+
+class Results(NamedTuple):
+    statistics: Tensor  # fp32, [len(STATISTICS), rows]
+    argmax: Tensor | None
+    column_sums: Tensor | None  # fp32: of the active rows' logits
+    logits: Tensor | None
+
+
+def new_results(head: Head, recipe: Recipe) -> Results:
+    x, rows, vocabulary = head.x, head.x.shape[0], head.weight.shape[0]
+    return Results(
+        x.new_zeros((len(STATISTICS), rows), dtype=torch.float32),
+        x.new_zeros(rows, dtype=torch.int64) if "argmax" in recipe.extras else None,
+        x.new_zeros(vocabulary, dtype=torch.float32) if "column_sums" in recipe.extras else None,
+        x.new_empty((rows, vocabulary), dtype=getattr(torch, recipe.logits_dtype)) if recipe.logits else None,
+    )
+
+
+def early_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of a gradient that the forward computes. In fp16 it would underflow before the loss scale is known."""
+    return torch.float32 if dtype == torch.float16 else dtype

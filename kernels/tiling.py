@@ -1,0 +1,49 @@
+"""Tile shapes for the loss's GEMMs, by rule: tuning would cost seconds a shape, and could change results."""
+
+from typing import NamedTuple
+
+import torch
+
+from . import runtime
+from .gemm import Plan, tma_can_read
+from .head import Head, Recipe
+
+SHALLOW = 1536  # the depth up to which an epilogue takes a noticeable share of a tile's time
+SHORT = 40  # characters of a transform, such as a softcap, that leaves the registers for a whole tile at once
+
+
+class Plans(NamedTuple):
+    forward: Plan
+    recomputed: Plan  # the same GEMM in the backward
+    grad_x: Plan
+    grad_weight: Plan
+    pointwise: Plan  # the pass over stored products
+
+
+def _hopper_forward(wide: Plan, depth: int, recipe: Recipe, simple: bool) -> Plan:
+    if recipe.logits or recipe.extras:  # They pass through shared memory too.
+        return wide._replace(stages=3)
+    if depth <= SHALLOW and not recipe.objective:
+        # Two programs share a processor, so one's epilogue runs under the other's product.
+        return Plan((128, 128, 64), 4, 3, 2 * wide.programs, tma=True)
+    if depth <= SHALLOW or not simple:
+        return wide
+    return wide._replace(stages=3, store_bytes=512, strip=256)
+
+
+def plans(head: Head, recipe: Recipe) -> Plans:
+    """The other operands are the workspace's, whose layout always suits."""
+    weight, device = head.weight, runtime.hardware(head.weight.device)
+    pointwise = Plan((16, 512, 1), 8, 1, 16 * device.processors, tma=False, strip=512)
+    if weight.dtype == torch.float32:
+        # This attribute reflects `torch.set_float32_matmul_precision` as well, and unlike its getter never raises.
+        tf32 = weight.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        plan = Plan((64, 64, 32), 4, 3, 4 * device.processors, False, "tf32" if tf32 else "ieee", strip=64)
+    elif device.hopper and (tma_can_read(weight) or tma_can_read(weight.T)):
+        wide = Plan((128, 256, 64), 8, 4, device.processors, tma=True, store_bytes=256)
+        bare = wide._replace(stages=3, store_bytes=512)
+        simple = head.bias is None and head.scalars is None and len(recipe.transform) <= SHORT
+        return Plans(_hopper_forward(wide, weight.shape[1], recipe, simple), wide, bare, bare, pointwise)
+    else:
+        plan = Plan((128, 128, 32), 8, 3, 2 * device.processors, tma=False)
+    return Plans(plan, plan, plan, plan, pointwise)

@@ -1,0 +1,48 @@
+"""The Dynamo calls behind the ATen trace."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import fx
+
+CALL = "call"  # key in an ATen node's `meta`
+FINAL = "final"  # key in the output node's `meta`: whether the user gets the outputs, and not a checkpoint
+
+
+@dataclass(frozen=True)
+class Modes:
+    """The global state that a call runs under."""
+
+    grad: bool
+    autocast: tuple[tuple[str, torch.dtype | None], ...]
+
+    @staticmethod
+    def ambient() -> "Modes":
+        dtypes = (
+            torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in ("cpu", "cuda")
+        )
+        return Modes(torch.is_grad_enabled(), tuple(zip(("cpu", "cuda"), dtypes, strict=True)))
+
+
+@dataclass(eq=False)
+class Call:
+    """One Dynamo node, and what is known of its effects."""
+
+    node: fx.Node
+    position: int
+    modes: Modes
+    aten: list[fx.Node] = field(default_factory=list)
+    writes: set[int | None] = field(default_factory=set)  # storages; None is one that could be any
+    may_write: set[int | None] = field(default_factory=set)
+    unseen: bool = False  # what it writes is later read through another tensor, which the trace shows as unchanged
+    barrier: bool = False  # changes global state in an unknown way
+    pure: bool = False  # known to do nothing but compute its result
+
+
+def call_of(aten: fx.Node) -> Call:
+    call: Call = aten.meta[CALL]
+    return call
+
+
+def opaque(*inputs: torch.Tensor) -> None:
+    """The target of a node whose inside is unknown, such as an `autograd.Function` or a hook. Never called."""

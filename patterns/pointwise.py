@@ -1,0 +1,125 @@
+"""Pointwise ATen ops as scalar expressions. At a kink, each has PyTorch's derivative."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+
+from .. import _private
+from ..kernels import expressions as e
+from ..kernels.expressions import Expr, less, less_equal, where
+from .nodes import aten
+
+
+def _clamp(a: Expr, low: Expr = None, high: Expr = None) -> Expr:
+    a = a if low is None else where(less(a, low), low, a)
+    return a if high is None else where(less(high, a), high, a)
+
+
+def _hardtanh(a: Expr, low: Expr, high: Expr) -> Expr:
+    return where(less_equal(a, low), low, where(less_equal(high, a), high, a))
+
+
+def _larger(a: Expr, b: Expr, if_less: Expr, if_more: Expr) -> Expr:
+    """A tie shares the gradient, and a NaN spreads."""
+    return where(less(a, b), if_less, where(less(b, a), if_more, (a + b) / 2))
+
+
+def _power(a: Expr, n: Expr) -> Expr | None:
+    if a.is_Number:
+        return e.exp(n * math.log(a)) if a > 0 else None
+    if not n.is_Number:
+        return None
+    return a**n if n.is_Integer else e.sqrt(a) if n == 0.5 else e.power(a, n)
+
+
+def _gelu(a: Expr, approximate: str) -> Expr:
+    if approximate == "tanh":
+        return a * e.sigmoid(2 * math.sqrt(2 / math.pi) * (a + 0.044715 * a**3))
+    return a * (0.5 + 0.5 * e.erf(a * math.sqrt(0.5)))
+
+
+def _softplus(a: Expr, beta: Expr, threshold: Expr) -> Expr:
+    return where(less(threshold, a * beta), a, e.log1p(e.exp(a * beta)) / beta)
+
+
+def _asinh(a: Expr) -> Expr:
+    def of_positive(b: Expr) -> Expr:
+        return e.log1p(b + b**2 / (1 + e.sqrt(1 + b**2)))
+
+    return where(less(a, 0), -of_positive(-a), of_positive(a))
+
+
+# By op, whatever the overload. A rule gets the op's arguments, and returns None for those that it does not cover.
+RULES: dict[Any, Callable[..., Expr | None]] = {
+    aten.add: lambda a, b, alpha=1: a + alpha * b,
+    aten.sub: lambda a, b, alpha=1: a - alpha * b,
+    aten.rsub: lambda a, b, alpha=1: b - alpha * a,
+    aten.mul: operator.mul,
+    aten.div: lambda a, b, rounding_mode=None: None if rounding_mode or b == 0 else a / b,
+    aten.neg: operator.neg,
+    aten.reciprocal: lambda a: 1 / a,
+    aten.pow: _power,
+    aten.sqrt: e.sqrt,
+    aten.rsqrt: lambda a: 1 / e.sqrt(a),
+    aten.exp: e.exp,
+    aten.exp2: lambda a: e.exp(a * math.log(2)),
+    aten.expm1: e.expm1,
+    aten.log: e.log,
+    aten.log2: lambda a: e.log(a) / math.log(2),
+    aten.log1p: e.log1p,
+    aten.tanh: e.tanh,
+    aten.sigmoid: e.sigmoid,
+    aten.erf: e.erf,
+    aten.atan: e.atan,
+    aten.asinh: _asinh,
+    aten.sin: e.sin,
+    aten.cos: e.cos,
+    aten.abs: e.absolute,
+    aten.sign: e.sign,
+    aten.relu: lambda a: where(less_equal(a, 0), 0, a),
+    aten.leaky_relu: lambda a, slope: where(less(0, a), a, a * slope),
+    aten.elu: lambda a, alpha, scale, inner: scale * where(less(0, a), a, alpha * e.expm1(a * inner)),
+    aten.silu: lambda a: a * e.sigmoid(a),
+    aten.gelu: _gelu,
+    aten.softplus: _softplus,
+    aten.clamp: _clamp,
+    aten.clamp_min: _clamp,
+    aten.clamp_max: lambda a, high: _clamp(a, None, high),
+    aten.hardtanh: _hardtanh,
+    aten.maximum: lambda a, b: _larger(a, b, b, a),
+    aten.minimum: lambda a, b: _larger(a, b, a, b),
+    aten.where: where,
+    aten.masked_fill: lambda a, mask, fill: where(mask, fill, a),
+    aten.lt: less,
+    aten.le: less_equal,
+    aten.gt: lambda a, b: less(b, a),
+    aten.ge: lambda a, b: less_equal(b, a),
+    aten.eq: e.equal,
+    aten.ne: lambda a, b: 1 - e.equal(a, b),
+}
+_FILLED = {aten.zeros_like.default: 0, aten.ones_like.default: 1}
+LARGEST = 300  # operations in an expression, counting shared ones again
+
+
+def reads_only_the_shape(node: torch.fx.Node) -> bool:
+    return node.target in (*_FILLED, aten.full_like.default)
+
+
+def constant(node: torch.fx.Node) -> Expr | None:
+    """The value that fills a tensor, if the graph says so."""
+    fill = _FILLED.get(node.target)
+    if node.target in (aten.full_like.default, aten.scalar_tensor.default):
+        fill = node.args[-1]
+    return e.number(fill) if isinstance(fill, int | float) else None
+
+
+def rule_of(node: torch.fx.Node) -> Callable[..., Expr | None] | None:
+    return RULES.get(node.target.overloadpacket) if isinstance(node.target, _private.OpOverload) else None
+
+
+def is_usable(expression: Expr) -> bool:
+    return sympy.count_ops(expression) <= LARGEST and not expression.has(sympy.zoo, sympy.nan, sympy.I)

@@ -1,0 +1,281 @@
+"""Reductions over the columns of logits, in terms of their rows' statistics."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from .. import _private
+from ..kernels import expressions
+from ..kernels.expressions import Expr, where
+from ..kernels.head import PRODUCT
+from ..ops._losses import CrossEntropy, cross_entropy_factors
+from .base import Builder, Region
+from .calls import call_of
+from .layouts import Layout
+from .logits import (
+    ARGMAX,
+    ENTROPY,
+    LOG_P,
+    LOG_SOFTMAX,
+    LOG_SUM,
+    PEAK,
+    PICKED,
+    TOP,
+    WEIGHTED,
+    Group,
+    Logits,
+    Rows,
+    Terms,
+    Unsupported,
+)
+from .nodes import aten, is_cast, is_held, keeps_order, same, source_of, value
+
+_ENTRY = LOG_SOFTMAX + TOP + LOG_SUM
+_SOFTMAX = sympy.Symbol("softmax")
+
+
+class Context:
+    """The groups and terms of one product."""
+
+    def __init__(self, product: fx.Node, region: Region) -> None:
+        self.product, self.region, self.terms = product, region, Terms()
+        self.groups: dict[Hashable, Group] = {}
+        self._before_or_beside: set[fx.Node] = set()
+
+    def independent(self, node: Any) -> fx.Node:
+        """The held tensor behind `node`, which the op can read because it does not depend on the product."""
+        while not is_held(node) and (is_cast(node) or keeps_order(node)):
+            node = source_of(node)
+        pending, seen = [node], {node}
+        while pending:
+            if (ancestor := pending.pop()) is self.product:
+                raise Unsupported("a tensor that the op would need depends on the logits")
+            later = {given for given in ancestor.all_input_nodes if given >= self.product} - seen
+            pending += later - self._before_or_beside
+            seen |= later
+        self._before_or_beside |= seen
+        return node  # type: ignore[no-any-return]
+
+    def number(self, number: Any) -> Expr:
+        """A symbolic number is read at run time, so that changing it does not recompile."""
+        if isinstance(number, int | float):
+            return expressions.number(number)
+        return self.terms.symbol(repr(number), lambda graph: graph.full((), 1.0) * graph.number(number))
+
+    def scalar(self, node: fx.Node) -> Expr:
+        held = self.independent(node)
+        return self.terms.symbol(held, lambda graph: graph.tensor(held).float().reshape(()), held)
+
+    def per_row(self, node: fx.Node, shape: Sequence[Any], layout: Layout) -> Expr:
+        """`node`, broadcast to the `shape` of a tensor of rows."""
+        if same(value(node).numel(), 1):
+            return self.scalar(node)
+        held, own = self.independent(node), value(node).shape
+
+        def make(graph: Builder) -> Tensor:
+            tensor = graph.tensor(held).float().reshape(graph.numbers(own))
+            return layout.to_rows(graph, tensor.expand(graph.numbers(shape)).reshape(-1))
+
+        return self.terms.symbol((node, repr(shape), repr(layout)), make, held)
+
+    def membership(self, layout: Layout) -> Expr:
+        """1 for the rows that a layout has, else 0."""
+        if not layout.drops_rows:
+            return sympy.S.One
+
+        def make(graph: Builder) -> Tensor:
+            ones = graph.full(graph.numbers([math.prod(layout.steps[0].sizes)]), 1.0)
+            return layout.to_rows(graph, torch.ones_like(layout.from_rows(graph, ones)))
+
+        return self.terms.symbol(repr(layout), make)
+
+    def total(self, rows: Rows) -> Rows:
+        formula = where(self.membership(rows.layout), rows.formula, 0) if rows.layout.drops_rows else rows.formula
+        return replace(rows, formula=formula, layout=Layout(total=True))
+
+    def normalise(self, logits: Logits, width: Any = None) -> Logits:
+        """Express logits by the statistics of the group that has them as its transform."""
+        if logits.group is not None:
+            return logits
+        key = logits.columns.key, logits.formula
+        if key not in self.groups:
+            if width is None or not logits.formula.has(PRODUCT):
+                raise Unsupported("the logits are combined with the statistics of other logits")
+            self.groups[key] = Group(logits.columns, logits.formula, width)
+        return replace(logits, formula=_ENTRY, group=self.groups[key])
+
+    def along(self, node: fx.Node, logits: Logits, dims: Any) -> tuple[Logits, Group]:
+        """Check that `node` reduces over the columns and nothing else."""
+        shape = value(source_of(node)).shape
+        dims = range(len(shape)) if dims is None or dims == [] else [dims] if isinstance(dims, int) else dims
+        if [dim % len(shape) for dim in dims] != [logits.axis]:
+            raise Unsupported("the reduction does not run over the columns of the product")
+        logits = self.normalise(logits, shape[logits.axis])
+        assert logits.group is not None
+        return logits, logits.group
+
+    def rows(self, logits: Logits, formula: Expr, need: Expr | None = None) -> Rows:
+        assert logits.group is not None
+        needs = frozenset({self.membership(logits.layout) if need is None else need})
+        return Rows(formula, logits.layout, logits.group, logits.live, needs)
+
+
+def _shift(formula: Expr) -> Expr:
+    """`formula - LOG_SOFTMAX`, if that is the same in every column."""
+    if (shift := formula - LOG_SOFTMAX).has(LOG_SOFTMAX):
+        raise Unsupported("logits that are already normalised are transformed and normalised again")
+    return shift
+
+
+def _logsumexp(context: Context, node: fx.Node, logits: Logits) -> Rows:
+    logits, _ = context.along(node, logits, node.args[1])
+    return context.rows(logits, _shift(logits.formula))
+
+
+def _log_softmax(context: Context, node: fx.Node, logits: Logits, dim: Any = None) -> Logits:
+    logits, _ = context.along(node, logits, node.args[1] if dim is None else dim)
+    _shift(logits.formula)
+    return replace(logits, formula=LOG_SOFTMAX)
+
+
+def _softmax(context: Context, node: fx.Node, logits: Logits) -> Logits:
+    return replace(_log_softmax(context, node, logits), formula=expressions.exp(LOG_SOFTMAX))
+
+
+def _maximum(context: Context, node: fx.Node, logits: Logits) -> Rows:
+    logits, _ = context.along(node, logits, node.args[1])
+    return context.rows(logits, _shift(logits.formula) - LOG_SUM + PEAK)
+
+
+def _argmax(context: Context, node: fx.Node, logits: Logits) -> Rows:
+    logits, _ = context.along(node, logits, node.args[1])
+    _shift(logits.formula.args[0] if logits.formula.func is expressions.exp else logits.formula)
+    return context.rows(replace(logits, live=False), ARGMAX)
+
+
+def _sum(context: Context, node: fx.Node, logits: Logits) -> Rows:
+    logits, group = context.along(node, logits, node.args[1])
+
+    def split(exponent: Expr) -> Expr:
+        if not exponent.has(LOG_SOFTMAX):
+            return expressions.exp(exponent)
+        return _SOFTMAX * (1 if (shift := _shift(exponent)) == 0 else expressions.exp(shift))
+
+    width = context.number(group.width)
+    sums = {(0, 0): width, (1, 0): 1, (1, 1): -ENTROPY, (0, 1): WEIGHTED - width * (TOP + LOG_SUM)}
+    try:
+        parts = sympy.Poly(logits.formula.replace(expressions.exp, split), _SOFTMAX, LOG_SOFTMAX).terms()
+        formula = sympy.expand_mul(sum(sums[powers] * factor for powers, factor in parts))
+    except (sympy.PolynomialError, KeyError):
+        raise Unsupported("this sum over the logits is not one of the op's statistics") from None
+    if formula.has(WEIGHTED):
+        group.share("class_weight", None)
+    return context.rows(logits, formula / width if node.target is aten.mean.dim else formula)
+
+
+def _at_index(logits: Logits) -> Expr:
+    return PICKED if logits.formula == _ENTRY else logits.formula.subs(LOG_SOFTMAX, LOG_P)
+
+
+def _viewed(node: Any) -> fx.Node:
+    """Labels are the same if they are views of one tensor, in one order."""
+    while keeps_order(node) and node.target is not aten.clone.default:
+        node = source_of(node)
+    return node  # type: ignore[no-any-return]
+
+
+def _pick(context: Context, node: fx.Node, logits: Logits, dim: Any, index: Any, wraps: bool) -> Rows:
+    logits, group = context.along(node, logits, dim)
+    if not same(value(index).numel() * group.width, value(source_of(node)).numel()) or value(index).dtype == torch.bool:
+        raise Unsupported("the index does not pick one column in every row")
+    held, layout = context.independent(index), logits.layout
+
+    def make(graph: Builder) -> Tensor:
+        flat = graph.tensor(held).reshape(-1).long()
+        return layout.to_rows(graph, torch.where(flat < 0, flat + graph.number(group.width), flat) if wraps else flat)
+
+    group.share("index", context.terms.symbol((_viewed(index), repr(layout), "pick", wraps), make, held))
+    return context.rows(logits, _at_index(logits))
+
+
+def _gather(context: Context, node: fx.Node, logits: Logits) -> Rows:
+    if not same(value(node).shape[logits.axis], 1):
+        raise Unsupported("the index does not pick one column in every row")
+    return _pick(context, node, logits, node.args[1], node.args[2], wraps=False)
+
+
+def _index(context: Context, node: fx.Node, logits: Logits) -> Rows:
+    """`z[torch.arange(len(z)), y]`."""
+    indices: Any = node.args[1]
+    shape = value(source_of(node)).shape
+    if len(shape) == len(indices) == 2 and all(i is not None and same(value(i).shape, shape[:1]) for i in indices):
+        counter = call_of(indices[0]).node
+        if counter.target is torch.arange and len(counter.args) == 1 and "step" not in counter.kwargs:
+            context.region.nodes.add(indices[0])  # so that writes to it are looked for
+            return _pick(context, node, logits, 1, indices[1], wraps=True)
+    raise Unsupported("the logits are indexed by tensors, other than by a column for every row")
+
+
+def _loss(context: Context, node: fx.Node, logits: Logits, reduction: str, ignore: Any, smoothing: Any) -> Rows:
+    logits, group = context.along(node, logits, min(value(source_of(node)).ndim - 1, 1))
+    target, weight = node.args[1:3]
+    if value(target).is_floating_point():  # type: ignore[arg-type]
+        raise Unsupported("the targets are probabilities, which take as much memory as the logits")
+    ignore, smoothing = context.region.number(ignore), context.region.number(smoothing)
+    if ignore is None or smoothing is None:
+        raise Unsupported("ignore_index or label_smoothing depends on data")
+    labels, weights = context.independent(target), weight and context.independent(weight)
+    layout, terms, sources = logits.layout, context.terms, (labels, *([weights] if weights else []))
+    class_weight = weights and terms.symbol((weights, "classes"), lambda graph: graph.tensor(weights).float(), weights)
+
+    @functools.cache
+    def factors(graph: Builder) -> CrossEntropy:
+        arguments = graph.number(group.width), class_weight and terms[class_weight].make(graph), int(ignore), smoothing
+        return cross_entropy_factors(graph.tensor(labels), *arguments, reduction == "mean")
+
+    def term(name: str, key: Hashable = node) -> Expr:
+        return terms.symbol((key, name), lambda graph: layout.to_rows(graph, getattr(factors(graph), name)), *sources)
+
+    group.share("index", term("index", (_viewed(target), repr(layout), ignore)))
+    formula, counted = term("log_p") * _at_index(logits), term("counted")
+    if smoothing:
+        group.share("class_weight", class_weight)
+        formula += term("logsumexp") * (TOP + LOG_SUM) + term("weighted") * WEIGHTED
+    rows = context.rows(logits, where(counted, formula, 0), counted)
+    if reduction == "none":
+        return rows
+    offset = terms.symbol((node, "undefined"), lambda graph: factors(graph).undefined, *sources)
+    return replace(rows, layout=Layout(total=True), offset=offset)
+
+
+def _nll_loss(context: Context, node: fx.Node, logits: Logits) -> tuple[Rows, None]:
+    return _loss(context, node, logits, ("none", "mean", "sum")[node.args[3]], node.args[4], 0), None  # type: ignore
+
+
+def _cross_entropy(context: Context, node: fx.Node, logits: Logits) -> Rows:
+    log_p = _log_softmax(context, node, logits, min(value(source_of(node)).ndim - 1, 1))
+    return _loss(context, node, log_p, *node.args[3:])  # type: ignore[arg-type]
+
+
+REDUCTIONS: dict[Any, Callable[[Context, fx.Node, Logits], Any]] = {
+    aten.logsumexp.default: _logsumexp,
+    _private.LOG_SOFTMAX: _log_softmax,
+    _private.SOFTMAX: _softmax,
+    aten.amax.default: _maximum,
+    aten.argmax.default: _argmax,
+    aten.max.dim: lambda *arguments: (_maximum(*arguments), _argmax(*arguments)),
+    aten.sum.dim_IntList: _sum,
+    aten.mean.dim: _sum,
+    aten.gather.default: _gather,
+    aten.index.Tensor: _index,
+    aten.nll_loss_forward.default: _nll_loss,
+    aten.nll_loss2d_forward.default: _nll_loss,
+    F.cross_entropy: _cross_entropy,
+}
