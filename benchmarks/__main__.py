@@ -48,8 +48,8 @@ def parse() -> tuple[argparse.Namespace, list[Case]]:
     parser.add_argument("--cpu", action="store_true", help="run without a GPU, to try the harness on a small shape")
     parser.add_argument("--out", type=Path, default=Path("benchmark.json"))
     args = parser.parse_args()
-    if min(args.rounds, args.profiles, args.jobs) < 1:
-        parser.error("--rounds, --profiles and --jobs must be at least 1")
+    if min(args.rounds, args.profiles + 1, args.jobs) < 1:
+        parser.error("--rounds and --jobs must be at least 1, and --profiles at least 0")
     if not torch.cuda.is_available() and not args.cpu:
         parser.error("no CUDA GPU found; --cpu runs the harness anyway")
     try:

@@ -11,6 +11,8 @@ from torch import Tensor
 from .workload import Function, Workload, installed, normal, total, widened
 
 REFERENCE_ROWS = 1024
+# A mean of cross-entropies; an upstream gradient for each row; label smoothing; the logits returned too; a frozen head.
+FORMS = ("mean", "rows", "smoothed", "logits", "frozen", "fp16")
 
 
 def _upcast(z: Tensor) -> Tensor:
@@ -22,7 +24,7 @@ def _floor(x: Tensor, vocabulary: int) -> Callable[[bool], object]:
 
     @cache
     def operands() -> tuple[Tensor, Tensor]:
-        w = normal(-(-vocabulary // 128) * 128, x.shape[1], std=3 / x.shape[1] ** 0.5, grad=False)
+        w = normal(-(-vocabulary // 128) * 128, x.shape[1], std=3 / x.shape[1] ** 0.5, dtype=x.dtype, grad=False)
         return w, x.new_empty(len(x), len(w))
 
     def gemms(train: bool) -> object:
@@ -71,10 +73,11 @@ def _peers(softcap: float | None) -> dict[str, Function]:
 def cross_entropy(
     tokens: int, hidden: int, vocabulary: int, softcap: float = 0, ignored: float = 0, form: str = "mean"
 ) -> Workload:
-    """`form` is "mean", "rows" (a loss and an upstream gradient for each), "smoothed" or "logits" (returned too)."""
-    if form not in ("mean", "rows", "smoothed", "logits"):
-        raise ValueError(f"unknown form of loss {form!r}")
-    x, w = normal(tokens, hidden), normal(vocabulary, hidden, std=3 / hidden**0.5)
+    if form not in FORMS:
+        raise ValueError(f"the form of a loss must be one of {', '.join(FORMS)}, not {form!r}")
+    dtype = torch.float16 if form == "fp16" else torch.bfloat16
+    x = normal(tokens, hidden, dtype=dtype)
+    w = normal(vocabulary, hidden, std=3 / hidden**0.5, dtype=dtype, grad=form != "frozen")
     y = torch.randint(vocabulary, (tokens,)).masked_fill(torch.rand(tokens) < ignored, -100)
     upstream = torch.rand(tokens) / tokens if form == "rows" else None
     smoothing = 0.1 if form == "smoothed" else 0.0

@@ -1,6 +1,6 @@
 """A chunk of rows on its way through the loss's kernels, and the gradients that the chunks add up to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,8 +8,9 @@ from torch import Tensor
 
 from . import logits, products, rows, runtime, workspace
 from .gemm import Plan, by_pointer
-from .head import Gradients, Head
+from .head import Head, new_gradients
 from .runtime import ceil_div
+from .tape import allocate
 from .tiling import Plans
 from .workspace import Costs, round_up
 
@@ -19,7 +20,7 @@ PITCH = 64  # elements. Rows that start on 128 bytes suit TMA whatever the sizes
 class Chunk(NamedTuple):
     start: int
     rows: int  # active or not
-    count: Tensor  # of the active ones, which come first
+    active: Tensor  # how many are. They come first.
     order: Tensor  # their original row numbers
     table: Tensor
     x: Tensor  # their rows of x
@@ -31,11 +32,11 @@ class Chunk(NamedTuple):
 
     @property
     def argument(self) -> tuple[object, ...]:
-        return self.count, self.order, self.table, self.table.stride(0)
+        return self.active, self.order, self.table, self.table.stride(0)
 
 
 def padded_matrix(like: Tensor, height: int, width: int) -> Tensor:
-    return like.new_empty((height, round_up(width, PITCH)))[:, :width]
+    return allocate(like, (height, round_up(width, PITCH)), like.dtype)[:, :width]
 
 
 def pitched(matrix: Tensor) -> tuple[Tensor, int]:
@@ -51,10 +52,10 @@ def chunk_costs(head: Head) -> Costs:
 def chunks(head: Head, height: int) -> Iterator[Chunk]:
     """Each chunk overwrites the buffers of the one before it."""
     x, total, pitch = head.x, len(head.x), rows.COUNT_PITCH.value
-    order = x.new_empty(total, dtype=torch.int32)
-    counts = x.new_empty((ceil_div(total, height), pitch), dtype=torch.int32)
+    order = allocate(x, [total], torch.int32)
+    counts = allocate(x, (ceil_div(total, height), pitch), torch.int32)
     runtime.launch(rows.order_rows, 1, x.device, head.active, order, counts, total, height, BLOCK=4096, num_warps=16)
-    table = x.new_empty((logits.TABLE_ROWS.value, height), dtype=torch.float32)
+    table = allocate(x, (logits.TABLE_ROWS.value, height), torch.float32)
     gathered = padded_matrix(x, height, x.shape[1])
     for count, start in zip(counts, range(0, total, height), strict=True):
         yield Chunk(start, min(height, total - start), count, order[start:], table, gathered)
@@ -67,7 +68,7 @@ def gather(head: Head, chunk: Chunk, plan: Plan, every_row: bool, known: object,
         chunk.programs,
         x.device,
         *((x, *x.stride()), (w, *w.stride()), pitched(chunk.x), chunk.argument, chunk.rows if every_row else None),
-        *(tuple(w.shape), (head.bias, head.scalars), head.index, known, len(x)),
+        *(tuple(w.shape), (head.bias, head.scalars), head.pick, known, len(x)),
         PRECISION=plan.precision,
         BLOCK=512,
         **options,
@@ -84,22 +85,17 @@ def part_costs(plan: Plan, depth: int) -> Costs:
 class GradientSums:
     """Turns blocks of the product's gradient into the gradients of the head."""
 
-    def __init__(
-        self, head: Head, plans: Plans, needed: list[bool], dtype: torch.dtype, block: tuple[int, int]
-    ) -> None:
-        x, w, (height, self._width) = head.x, head.weight, block
-        self._head, self._plans, self._dtype = head, plans, dtype
-        summed = dtype if ceil_div(len(x), height) <= workspace.NARROW_CHUNKS else torch.float32
-        self._x = x.new_zeros(x.shape, dtype=dtype) if needed[0] else None
-        self._weight = x.new_empty(w.shape, dtype=summed) if needed[1] else None
-        self._bias = x.new_zeros(len(w), dtype=torch.float32) if needed[2] else None
-        self.scalars = torch.zeros_like(head.scalars) if needed[3] and head.scalars is not None else None
+    def __init__(self, head: Head, plans: Plans, needed: list[bool], dtype: torch.dtype, block: Sequence[int]) -> None:
+        (height, self._width), self._head, self._plans = block, head, plans
+        summed = dtype if ceil_div(len(head.x), height) <= workspace.NARROW_CHUNKS else torch.float32
+        self.gradients = new_gradients(head, needed, dtype, summed)
 
     def add(self, chunk: Chunk, grad: Tensor, offset: int, parts: Tensor, row_scale: Any, scale: Any = None) -> None:
         """`grad` has the columns from `offset`, and lacks `row_scale`. Of that, `chunk.x` lacks `scale`."""
         device, width, depth = grad.device, grad.shape[1], chunk.x.shape[1]
-        span, count = slice(offset, offset + width), chunk.count
-        if self._x is not None:
+        span, count = slice(offset, offset + width), chunk.active
+        grad_x, grad_weight, grad_bias, _ = self.gradients
+        if grad_x is not None:
             plan = self._plans.grad_x
             operands = plan.operands(grad, self._head.weight[span].T)
             steps = ceil_div(self._width, plan.tile[2])
@@ -107,18 +103,12 @@ class GradientSums:
             plan.launch(products.input_gradient_parts, device, *arguments, ADD=offset > 0)
             if span.stop == len(self._head.weight):
                 strips = plan.tiles(chunk.rows, depth) * plan.tile[0] // 16
-                arguments = parts, count, chunk.order, row_scale, self._x, depth, steps, plan.programs
+                arguments = parts, count, chunk.order, row_scale, grad_x, depth, steps, plan.programs
                 runtime.launch(products.input_gradient_rows, strips, device, *arguments, TILE=plan.tile, ROWS=16)
-        if self._weight is not None:
+        if grad_weight is not None:
             plan = self._plans.grad_weight
-            arguments = *plan.operands(grad.T, chunk.x.T), *plan.result(self._weight[span]), count, width, depth, scale
+            arguments = *plan.operands(grad.T, chunk.x.T), *plan.result(grad_weight[span]), count, width, depth, scale
             plan.launch(products.weight_gradient_tiles, device, *arguments, ADD=chunk.start > 0)
-        if self._bias is not None:
-            arguments = *by_pointer(grad), count, row_scale, self._bias[span]
+        if grad_bias is not None:
+            arguments = *by_pointer(grad), count, row_scale, grad_bias[span]
             runtime.launch(products.bias_gradient, ceil_div(width, 64), device, *arguments, ROWS=64, COLUMNS=64)
-
-    def finish(self) -> Gradients:
-        """The bias's gradient stays in fp32."""
-        return Gradients(
-            self._x, None if self._weight is None else self._weight.to(self._dtype), self._bias, self.scalars
-        )

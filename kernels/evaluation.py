@@ -107,7 +107,7 @@ def in_triton(PROGRAM: tl.constexpr, values: tl.tuple, HALF: tl.constexpr) -> tl
         else:
             operands = ()
             for j in tl.static_range(operand_count(PROGRAM, i)):
-                operands += (values[_word(PROGRAM, i, j + 1)],)
+                operands += (values[_word(PROGRAM, i, j + 1)],)  # type: ignore[assignment]
             if _word(PROGRAM, i, 0) == "return":
                 values = operands
             elif len(operands) == 1:
@@ -115,5 +115,5 @@ def in_triton(PROGRAM: tl.constexpr, values: tl.tuple, HALF: tl.constexpr) -> tl
             elif len(operands) == 2:
                 values += (_binary(_word(PROGRAM, i, 0), operands[0], operands[1]),)
             else:
-                values += (tl.where(operands[0] != 0, operands[1], operands[2]),)
+                values += (tl.where(operands[0] != 0, operands[1], operands[2]),)  # type: ignore[misc]
     return values

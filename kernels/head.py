@@ -9,14 +9,15 @@ from torch import Tensor
 
 from . import expressions
 from .expressions import Expr, Program
+from .tape import allocate
 
 # The rows of the statistics' table. A row's logsumexp is `top + log_sum`: adding the two first would round at the size
 # of the logits, and so lose a small loss. `top` counts as a constant, so `log_sum` has logsumexp's gradient.
 STATISTICS = (
     "top",  # the largest logit
     "log_sum",  # log(sum(exp(z - top)))
-    "picked",  # z[index]
-    "log_p",  # log_softmax(z)[index]
+    "picked",  # z[pick]
+    "log_p",  # log_softmax(z)[pick]
     "weighted",  # sum(class_weight * z)
     "entropy",  # of softmax(z)
 )
@@ -36,7 +37,7 @@ class Head(NamedTuple):
     bias: Tensor | None = None
     scalars: Tensor | None = None  # fp32: the transform's s0, s1, ...
     active: Tensor | None = None  # bool, [rows]. The other rows cost nothing, and their results are zeros.
-    index: Tensor | None = None  # int64, [rows]
+    pick: Tensor | None = None  # int64, [rows]: a column of each
     class_weight: Tensor | None = None  # fp32, [vocabulary]; None stands for ones
     terms: Tensor | None = None  # fp32, [terms, rows]: the objective's t0, t1, ...
 
@@ -109,11 +110,22 @@ class Results(NamedTuple):
 def new_results(head: Head, recipe: Recipe) -> Results:
     x, rows, vocabulary = head.x, head.x.shape[0], head.weight.shape[0]
     return Results(
-        x.new_zeros((len(STATISTICS), rows), dtype=torch.float32),
-        x.new_zeros(rows, dtype=torch.int64) if "argmax" in recipe.extras else None,
-        x.new_zeros(vocabulary, dtype=torch.float32) if "column_sums" in recipe.extras else None,
-        x.new_empty((rows, vocabulary), dtype=getattr(torch, recipe.logits_dtype)) if recipe.logits else None,
+        allocate(x, (len(STATISTICS), rows), torch.float32, zeroed=True),
+        allocate(x, [rows], torch.int64, zeroed=True) if "argmax" in recipe.extras else None,
+        allocate(x, [vocabulary], torch.float32, zeroed=True) if "column_sums" in recipe.extras else None,
+        allocate(x, (rows, vocabulary), getattr(torch, recipe.logits_dtype)) if recipe.logits else None,
     )
+
+
+def new_gradients(head: Head, needed: list[bool], x_dtype: torch.dtype, weight_dtype: torch.dtype) -> Gradients:
+    """Zeros, but for the weight's, which the first chunk writes."""
+    grads = [
+        allocate(tensor, tensor.shape, dtype, zeroed=name != "weight") if wanted and tensor is not None else None
+        for name, tensor, wanted, dtype in zip(
+            DIFFERENTIABLE, head[:4], needed, (x_dtype, weight_dtype, torch.float32, torch.float32), strict=True
+        )
+    ]
+    return Gradients(*grads)
 
 
 def early_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -43,7 +43,7 @@ def transform(
 ) -> tl.tuple:
     variables = (u,)
     for i in tl.static_range(SCALARS):
-        variables += (tl.load(scalars + i),)
+        variables += (tl.load(scalars + i),)  # type: ignore[assignment]
     return in_triton(PROGRAM, variables, HALF)
 
 

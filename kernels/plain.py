@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .evaluation import in_torch
-from .head import Gradients, Head, Recipe, Results, early_dtype, new_results, programs
+from .head import Gradients, Head, Recipe, Results, early_dtype, new_gradients, new_results, programs
 
 TEMPORARIES = 16  # fp32 tensors of a chunk's size that may be alive at once
 
@@ -25,7 +25,8 @@ def _variables(head: Head, x: Tensor, weight: Tensor) -> list[Tensor]:
 
 
 def _split(head: Head, which: Tensor, budget: int) -> tuple[Tensor, ...]:
-    return which.split(max(min(budget // (4 * TEMPORARIES * max(len(head.weight), 1)), len(which) // 4), 1))
+    fitting = budget // (4 * TEMPORARIES * max(len(head.weight), 1))
+    return torch.split(which, max(min(fitting, len(which) // 4), 1))
 
 
 def _active_rows(head: Head, recipe: Recipe, weight: Tensor, budget: int) -> Iterator[_Rows]:
@@ -42,8 +43,8 @@ def _statistics(head: Head, recipe: Recipe, rows: _Rows) -> Tensor:
     shifted = z - top.where(~top.isinf(), 0.0)[:, None]
     log_sum, zeros = shifted.exp().sum(1).log(), torch.zeros_like(top)
     picked, weighted, entropy = zeros, zeros, zeros
-    if head.index is not None:
-        picked = z.gather(1, head.index[rows.which, None])[:, 0]
+    if head.pick is not None:
+        picked = z.gather(1, head.pick[rows.which, None])[:, 0]
     if "weighted" in recipe.extras:
         weighted = z.sum(1) if head.class_weight is None else z @ head.class_weight
     if "entropy" in recipe.extras:
@@ -55,10 +56,9 @@ def _statistics(head: Head, recipe: Recipe, rows: _Rows) -> Tensor:
 class _Sums:
     def __init__(self, head: Head, recipe: Recipe, needed: list[bool]) -> None:
         self.head, self.recipe, self.weight = head, recipe, head.weight.float()
-        inputs = zip(head[:4], needed, strict=True)
-        self.sums = Gradients(
-            *(t.new_zeros(t.shape, dtype=torch.float32) if t is not None and wanted else None for t, wanted in inputs)
-        )
+        self.sums = new_gradients(head, needed, torch.float32, torch.float32)
+        if self.sums.weight is not None:
+            self.sums.weight.zero_()
 
     def add(self, rows: _Rows, statistics: Tensor, grads: Tensor) -> None:
         head, sums = self.head, self.sums
@@ -68,8 +68,8 @@ class _Sums:
         if "entropy" in self.recipe.extras:
             soft = soft - (by_entropy * (log_p + entropy)).where(by_entropy != 0, 0.0)
         grad = log_p.exp() * soft
-        if head.index is not None:
-            grad.scatter_add_(1, head.index[rows.which, None], by_picked + by_log_p)
+        if head.pick is not None:
+            grad.scatter_add_(1, head.pick[rows.which, None], by_picked + by_log_p)
         if "weighted" in self.recipe.extras:
             grad += by_weighted if head.class_weight is None else by_weighted * head.class_weight
         if sums.scalars is not None:
@@ -87,7 +87,8 @@ class _Sums:
         return self.sums._replace(x=x, weight=weight)
 
 
-def forward(head: Head, recipe: Recipe, budget: int) -> tuple[Results, Gradients | None]:
+@torch.autocast("cpu", enabled=False)
+def forward(head: Head, recipe: Recipe, budget: int) -> tuple[Results, Gradients]:
     results, sums = new_results(head, recipe), _Sums(head, recipe, recipe.needed)
     _, shown, objective, _ = programs(head, recipe)
     for rows in _active_rows(head, recipe, sums.weight, budget):
@@ -104,9 +105,10 @@ def forward(head: Head, recipe: Recipe, budget: int) -> tuple[Results, Gradients
         for which in _split(head, torch.arange(len(head.x), device=head.x.device), budget):
             variables = _variables(head, head.x[which].float(), sums.weight)
             results.logits[which] = in_torch(shown, variables, sums.weight)[0].to(results.logits.dtype)
-    return results, None if objective is None else sums.finish(early_dtype(head.x.dtype))
+    return results, sums.finish(early_dtype(head.x.dtype))
 
 
+@torch.autocast("cpu", enabled=False)
 def backward(head: Head, recipe: Recipe, known: tuple[Tensor, Tensor], needed: list[bool], budget: int) -> Gradients:
     sums = _Sums(head, recipe, needed)
     for rows in _active_rows(head, recipe, sums.weight, budget):

@@ -65,7 +65,7 @@ def gather_rows(
     vectors: tl.tuple,
     index: "tl.tensor | None",
     known: "tl.tuple | None",
-    rows: int,
+    rows: tl.tensor,
     TRANSFORM: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -125,7 +125,7 @@ def merge_rows(
     scalars: "tl.tensor | None",
     terms: "tl.tensor | None",
     outputs: tl.tuple,
-    rows: int,
+    rows: tl.tensor,
     tiles: int,
     TRANSFORM: tl.constexpr,
     OBJECTIVE: tl.constexpr,
@@ -159,7 +159,7 @@ def merge_rows(
             weighted += tl.sum(tl.load(slot + PLANE[2] * plane, real, other=0.0), 0)
         if PLANE[3]:  # the sum of `exp(z - top) * (z - top)`
             moments = tl.load(slot + PLANE[3] * plane, real, other=0.0) * new
-            moments += tl.where(real, (tops - shift[None, :]) * (totals * new), 0.0)
+            moments += tl.where(tops > -INF, (tops - shift[None, :]) * (totals * new), 0.0)
             moment = moment * old + (finite_or_zero(top) - shift) * (total * old) + tl.sum(moments, 0)
         if PLANE[4]:
             columns = tile * WIDTH + tl.load(slot + PLANE[4] * plane, real, other=0.0).to(tl.int32)
@@ -190,7 +190,7 @@ def merge_rows(
         tl.store(argmax + source, tl.where(total == total, best, first_nan), inside)
     if OBJECTIVE is not None:
         for i in tl.static_range(TERMS):
-            values += (tl.load(terms + i * rows.to(tl.int64) + source, inside),)
+            values += (tl.load(terms + i * rows.to(tl.int64) + source, inside),)  # type: ignore[assignment]
         slopes = in_triton(OBJECTIVE, values, False)
         for i in tl.static_range(GRAD):
             tl.store(of + (GRAD + i) * pitch, slopes[i])

@@ -10,6 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
+from . import tape
+
 # Triton decides this when a kernel is defined, so a later change of TRITON_INTERPRET has no effect.
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -59,7 +61,9 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: object, **op
             kernel[(programs,)](*args, **options)
     else:
         with torch.cuda.device(device):
-            kernel[(programs,)](*args, **options)
+            compiled = kernel[(programs,)](*args, **options)
+            if (recorder := tape.recording.get()) is not None:
+                recorder.launched(compiled[programs, 1, 1], [*args, *map(options.get, kernel.arg_names[len(args) :])])
 
 
 # Triton's own versions are JIT-aware wrappers that cost microseconds a call on the host.

@@ -31,14 +31,18 @@ def _hopper_forward(wide: Plan, depth: int, recipe: Recipe, simple: bool) -> Pla
     return wide._replace(stages=3, store_bytes=512, strip=256)
 
 
+def precision(operand: torch.Tensor) -> str:
+    # This attribute reflects `torch.set_float32_matmul_precision` as well, and unlike its getter never raises.
+    tf32 = operand.dtype == torch.float32 and operand.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if tf32 else "ieee"
+
+
 def plans(head: Head, recipe: Recipe) -> Plans:
     """The other operands are the workspace's, whose layout always suits."""
     weight, device = head.weight, runtime.hardware(head.weight.device)
     pointwise = Plan((16, 512, 1), 8, 1, 16 * device.processors, tma=False, strip=512)
     if weight.dtype == torch.float32:
-        # This attribute reflects `torch.set_float32_matmul_precision` as well, and unlike its getter never raises.
-        tf32 = weight.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        plan = Plan((64, 64, 32), 4, 3, 4 * device.processors, False, "tf32" if tf32 else "ieee", strip=64)
+        plan = Plan((64, 64, 32), 4, 3, 4 * device.processors, False, precision(weight), strip=64)
     elif device.hopper and (tma_can_read(weight) or tma_can_read(weight.T)):
         wide = Plan((128, 256, 64), 8, 4, device.processors, tma=True, store_bytes=256)
         bare = wide._replace(stages=3, store_bytes=512)

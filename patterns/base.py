@@ -67,6 +67,8 @@ class NearMiss:
 class Builder(Protocol):
     """Gives a replacement its ingredients, as FX proxies."""
 
+    def __hash__(self) -> int: ...
+
     def tensor(self, node: fx.Node) -> Tensor:
         """The value of a held node."""
 

@@ -18,7 +18,7 @@ from .nodes import same
 class Step:
     kind: Literal["slice", "permute", "sum"]
     sizes: Sequence[Any]  # before the step
-    how: Sequence[Any]  # (dim, start, stop, step); the order of the dims; or the summed dims
+    how: tuple[Any, ...]  # (dim, start, stop, step); the order of the dims; or the summed dims
 
     def _index(self, graph: Builder) -> tuple[slice, ...]:
         return *[slice(None)] * self.how[0], slice(*(None if n is None else graph.number(n) for n in self.how[1:]))

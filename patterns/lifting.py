@@ -38,7 +38,8 @@ class Lifting(Context):
 
     def __init__(self, product: fx.Node, axis: int, bias: fx.Node | None) -> None:
         super().__init__(product, Region())
-        self.values: dict[fx.Node, Any] = {product: Logits(PRODUCT, Layout(), axis, Columns(bias))}
+        first = Logits(PRODUCT, Layout(), axis, Columns(bias), live=call_of(product).modes.grad)
+        self.values: dict[fx.Node, Any] = {product: first}
         self.refusals: dict[fx.Node, str] = {}
         queue, seen = sorted(product.users), set(product.users)
         while queue:

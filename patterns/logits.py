@@ -72,11 +72,12 @@ class Group:
     columns: Columns
     transform: Expr
     width: Any  # how many columns
-    shared: dict[str, Expr | None] = field(default_factory=dict)  # the op's one "index" and "class_weight"
+    shared: dict[str, Expr | None] = field(default_factory=dict)  # the op's one "pick" and "class_weight"
 
     def share(self, name: str, term: Expr | None) -> None:
         if self.shared.setdefault(name, term) != term:
-            raise Unsupported(f"another use of the same logits has another {name.replace('_', ' ')}")
+            what = "targets" if name == "pick" else "class weights"
+            raise Unsupported(f"two uses of the same logits differ in their {what}")
 
 
 @dataclass(frozen=True, eq=False)

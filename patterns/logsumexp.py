@@ -18,13 +18,12 @@ from ..kernels.expressions import Expr
 from ..kernels.head import DIFFERENTIABLE, PRODUCT, Head, Recipe, numbered
 from ..ops._returned import Projection
 from ..ops._statistics import Outputs, linear_statistics
-from . import pointwise
+from . import loss_cost, pointwise
 from .base import Builder, Match, NearMiss, Region, Replacement, Returned
-from .calls import FINAL, call_of
+from .calls import FINAL
 from .lifting import Lifting
 from .linear import PRODUCTS, Linear, match_linear
 from .logits import ARGMAX, ENTROPY, LOG_P, PICKED, STATISTICS, WEIGHTED, Group, Logits, Rows
-from .loss_cost import Work, crowds_memory, slower_than_stock
 from .nodes import aten, is_cast, keeps_order, same, summary, value
 from .uses import Objective, Uses, ancestors, normalised
 
@@ -35,7 +34,7 @@ _EXTRAS = WEIGHTED, ENTROPY, ARGMAX
 
 def _paths_to_products(anchor: fx.Node, limit: int = 64) -> Iterator[list[fx.Node]]:
     """Chains of views and pointwise ops from a product to `anchor`, nearest first."""
-    paths, seen = [[anchor.all_input_nodes[0], anchor]], set()
+    paths, seen = [[anchor.all_input_nodes[0], anchor]], {anchor}
     while paths and len(seen) < limit:
         node = (path := paths.pop(0))[0]
         simple = is_cast(node) or keeps_order(node) or getattr(node.target, "is_view", False) or pointwise.rule_of(node)
@@ -165,12 +164,8 @@ class LinearLogsumexp(Match):
         return [
             name
             for name, nodes in zip(DIFFERENTIABLE, tensors, strict=True)
-            if self.needs_grad and any(value(node).requires_grad and not self._is_cut_off(node) for node in nodes)
+            if self.needs_grad and any(value(node).requires_grad for node in nodes)
         ]
-
-    def _is_cut_off(self, node: fx.Node) -> bool:
-        operand = node in (self.linear.x, self.linear.weight, self.linear.bias)
-        return operand and not call_of(self.lifting.product).modes.grad
 
     def _uses(self, *symbols: Expr) -> bool:
         return any(self.lifting.values[node].formula.has(*symbols) for node in self.exits)
@@ -182,36 +177,27 @@ class LinearLogsumexp(Match):
 
     def unprofitable(self) -> str | None:
         x, weight, trained = value(self.linear.x), value(self.linear.weight), self._trained
-        dense = not isinstance(self.objective, str) and self.objective.formula.has(WEIGHTED, ENTROPY)
-        work = Work(
+        work = loss_cost.Work(
             weight=x if self._flipped else weight,
             dtype=self.linear.dtype,
             sizes=(self._rows, self.group.width, x.shape[-1]),
-            gradients=len({"x", "weight"}.intersection(trained)) if trained else None,
+            trained=trained,
             recomputes=self.objective if trained and isinstance(self.objective, str) else None,
-            second_pass=dense or "scalars" in trained or self.linear.dtype == torch.float16,
-            curved=self.group.transform.diff(PRODUCT).has(PRODUCT),
+            dense=not isinstance(self.objective, str) and any(self.objective.formula.diff(s) != 0 for s in _EXTRAS),
             writes_logits=self.returned is not None and not self.settings.drop_logits,
-            returned=self.returned is not None,
+            budget=self.settings.workspace,
         )
-        if not self.stays and crowds_memory(work, self.settings.workspace, self.region):
-            return None
-        if self.sharing:
-            return f"{self.sharing}, so their GEMM would run twice"
-        return slower_than_stock(work, self.region)
-
-    def _operand(self, graph: Builder, node: fx.Node) -> Tensor:
-        return graph.tensor(node).detach() if self._is_cut_off(node) else graph.tensor(node)
+        return loss_cost.objection(work, self.region, self.sharing, frees_memory=not self.stays)
 
     def _head(self, graph: Builder) -> Head:
         terms, columns = self.lifting.terms, self.group.columns
-        x, weight = self.linear.operands(*(self._operand(graph, node) for node in (self.linear.x, self.linear.weight)))
+        x, weight = self.linear.operands(*(graph.tensor(node) for node in (self.linear.x, self.linear.weight)))
         if self._flipped:
             x, weight = (
                 weight,
                 x.reshape(graph.numbers([value(self.lifting.product).shape[0], value(self.linear.x).shape[-1]])),
             )
-        bias = None if columns.bias is None else self._operand(graph, columns.bias)
+        bias = None if columns.bias is None else graph.tensor(columns.bias)
         if bias is not None and columns.bias is not None and value(columns.bias).ndim != 1:
             bias = bias.reshape(-1)
         for span in columns.spans:
@@ -220,7 +206,7 @@ class LinearLogsumexp(Match):
         scalars = torch.stack([terms[term].make(graph) for term in self._scalars]) if self._scalars else None
         needs = {need for node in self.exits for need in self.lifting.values[node].needs}
         masks = [] if 1 in needs else [terms[need].make(graph).bool() for need in terms.used_in(*needs)]
-        wanted = {"index": self._uses(PICKED, LOG_P), "class_weight": self._uses(WEIGHTED)}
+        wanted = {"pick": self._uses(PICKED, LOG_P), "class_weight": self._uses(WEIGHTED)}
         shared = {name: terms[term].make(graph) for name, term in self.group.shared.items() if term and wanted[name]}
         return Head(x, weight, bias, scalars, functools.reduce(operator.or_, masks) if masks else None, **shared)
 
@@ -255,7 +241,9 @@ class LinearLogsumexp(Match):
             projection = Projection(shown, self.linear.dtype, self.linear.transposed)
             operands = self.linear.x, self.linear.weight, self.group.columns.bias
             linked = bool(recipe.logits) and value(self.returned).requires_grad
-            inputs = [*(node and self._operand(graph, node) for node in operands), head.scalars] if linked else []
+            inputs = (
+                [*(None if node is None else graph.tensor(node) for node in operands), head.scalars] if linked else []
+            )
             returned = Returned(self.returned, outputs.logits if recipe.logits else None, projection, inputs)
         values = {node: self._value(graph, self.lifting.values[node], outputs) for node in self.exits}
         return Replacement(values, {objective.node: outputs.anchor} if objective else {}, returned)

@@ -108,6 +108,6 @@ def keeps_order(node: fx.Node) -> bool:
     if node.target in TRANSPOSES:
         order = long_axes_order(node)
         return order == sorted(order)
-    if node.target in (aten.expand.default, aten.slice.Tensor):
+    if node.target in (aten.expand.default, aten.slice.Tensor, aten.select.int):
         return same(value(node).numel(), value(source_of(node)).numel())
     return node.target in _RESHAPES

@@ -101,7 +101,7 @@ RULES: dict[Any, Callable[..., Expr | None]] = {
     aten.eq: e.equal,
     aten.ne: lambda a, b: 1 - e.equal(a, b),
 }
-_FILLED = {aten.zeros_like.default: 0, aten.ones_like.default: 1}
+_FILLED: dict[Any, Any] = {aten.zeros_like.default: 0, aten.ones_like.default: 1}
 LARGEST = 300  # operations in an expression, counting shared ones again
 
 

@@ -201,7 +201,7 @@ def _pick(context: Context, node: fx.Node, logits: Logits, dim: Any, index: Any,
         flat = graph.tensor(held).reshape(-1).long()
         return layout.to_rows(graph, torch.where(flat < 0, flat + graph.number(group.width), flat) if wraps else flat)
 
-    group.share("index", context.terms.symbol((_viewed(index), repr(layout), "pick", wraps), make, held))
+    group.share("pick", context.terms.symbol((_viewed(index), repr(layout), "pick", wraps), make, held))
     return context.rows(logits, _at_index(logits))
 
 
@@ -225,25 +225,29 @@ def _index(context: Context, node: fx.Node, logits: Logits) -> Rows:
 
 def _loss(context: Context, node: fx.Node, logits: Logits, reduction: str, ignore: Any, smoothing: Any) -> Rows:
     logits, group = context.along(node, logits, min(value(source_of(node)).ndim - 1, 1))
-    target, weight = node.args[1:3]
-    if value(target).is_floating_point():  # type: ignore[arg-type]
+    arguments: Any = node.args
+    target, weight = arguments[1:3]
+    if value(target).is_floating_point():
         raise Unsupported("the targets are probabilities, which take as much memory as the logits")
     ignore, smoothing = context.region.number(ignore), context.region.number(smoothing)
     if ignore is None or smoothing is None:
         raise Unsupported("ignore_index or label_smoothing depends on data")
     labels, weights = context.independent(target), weight and context.independent(weight)
     layout, terms, sources = logits.layout, context.terms, (labels, *([weights] if weights else []))
-    class_weight = weights and terms.symbol((weights, "classes"), lambda graph: graph.tensor(weights).float(), weights)
+    class_weight = None
+    if weights is not None:
+        class_weight = terms.symbol((weights, "classes"), lambda graph: graph.tensor(weights).float(), weights)
 
     @functools.cache
     def factors(graph: Builder) -> CrossEntropy:
-        arguments = graph.number(group.width), class_weight and terms[class_weight].make(graph), int(ignore), smoothing
-        return cross_entropy_factors(graph.tensor(labels), *arguments, reduction == "mean")
+        vector = None if class_weight is None else terms[class_weight].make(graph)
+        arguments = graph.number(group.width), vector, int(ignore), smoothing, reduction == "mean"
+        return cross_entropy_factors(graph.tensor(labels), *arguments)
 
     def term(name: str, key: Hashable = node) -> Expr:
         return terms.symbol((key, name), lambda graph: layout.to_rows(graph, getattr(factors(graph), name)), *sources)
 
-    group.share("index", term("index", (_viewed(target), repr(layout), ignore)))
+    group.share("pick", term("pick", (_viewed(target), repr(layout), ignore)))
     formula, counted = term("log_p") * _at_index(logits), term("counted")
     if smoothing:
         group.share("class_weight", class_weight)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import getitem
+from typing import Any
 
 from torch import fx
 
@@ -41,8 +42,8 @@ def _exits(lifting: Lifting) -> dict[Group, list[fx.Node]]:
     return {group: nodes for group, nodes in exits.items() if normalised(lifting, nodes)}
 
 
-def _group_of(lifted: object) -> Group | None:
-    group: Group | None = (lifted[0] if isinstance(lifted, tuple) else lifted).group  # type: ignore[attr-defined]
+def _group_of(lifted: Any) -> Group | None:
+    group: Group | None = (lifted[0] if isinstance(lifted, tuple) else lifted).group
     return group
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
@@ -22,6 +23,10 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # An error passes if it is within twice eager's own, or below this.
 FLOOR = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 FORCED = inductor_ext.Backend(force=True)
+
+
+def each(cases):
+    return pytest.mark.parametrize("fn", cases.values(), ids=cases.keys())
 
 
 def normal(*shape, std=1.0, dtype=torch.float32, device=DEVICE, grad=True):
@@ -113,9 +118,9 @@ class Probe:
         return [str(node.target) for graph in self.graphs for node in graph.nodes if node.op == "call_function"]
 
 
-def probe(fn, *inputs, dynamic=False, precision=None, fullgraph=True):
+def probe(fn, *inputs, dynamic=False, precision=None, fullgraph=True, **settings):
     """Compile `fn` with every legal rewrite, check it against eager, and return what was done."""
-    backend = Probe()
+    backend = Probe(**settings)
     compiled = torch.compile(fn, backend=backend, dynamic=dynamic, fullgraph=fullgraph)
     assert_agrees(compiled, fn, *inputs, precision=precision, strides=True)
     assert not [d for d in backend.declined if "analysis failed" in d.reason]

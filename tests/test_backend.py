@@ -37,8 +37,8 @@ def fused_ops(fn, *args):
     return {event.name.split("::")[1] for event in profile.events() if event.name.startswith("inductor_ext::")}
 
 
-FORWARD = {"sinkhorn", "linear_logsumexp"}
-TRAINING = FORWARD | {"sinkhorn_backward", "linear_logsumexp_backward"}
+FORWARD = {"sinkhorn", "linear_statistics"}
+TRAINING = FORWARD | {"sinkhorn_backward"}
 
 
 @pytest.mark.parametrize(
@@ -120,6 +120,24 @@ def test_direct_ops_compile_without_a_graph_break():
     torch.testing.assert_close((loss, partition), (model(*arguments), fn(*arguments)[1]))
 
 
+def test_every_option_of_the_direct_loss_compiles():
+    def fn(x, w, y):
+        options = {"softcap": 5.0, "label_smoothing": 0.1, "z_loss": 0.01, "return_mean_logits": True}
+        return ops.linear_cross_entropy(x, w, y, class_weight=w.detach()[:, 0].abs(), rows=y > 9, **options)
+
+    arguments = inputs()
+    runs = torch.compile(fn, backend="aot_eager", fullgraph=True, dynamic=True)(*arguments), fn(*arguments)
+    torch.testing.assert_close(*([loss, means, *torch.autograd.grad(loss, arguments[:2])] for loss, means in runs))
+
+
+def test_two_backwards_through_a_scaled_loss():
+    x, w, y = inputs()
+    loss = torch.compile(lambda x, w, y: F.cross_entropy(x @ w.T, y), backend=FORCED)(x, w, y) * 3
+    first = torch.autograd.grad(loss, (x, w), retain_graph=True)
+    want = torch.autograd.grad(F.cross_entropy(x @ w.T, y) * 3, (x, w))
+    torch.testing.assert_close((first, torch.autograd.grad(loss, (x, w))), (want, want))
+
+
 def test_an_unknown_option_is_named():
     with pytest.raises(RuntimeError, match="no_such_option"):
         torch.compile(model, backend=FORCED, options={"no_such_option": 1})(*inputs())
@@ -172,15 +190,30 @@ def test_the_environment_variable_forces(monkeypatch):
         inductor_ext.explain(model, *inputs())
 
 
-@pytest.mark.parametrize(("arguments", "message"), [({"force": "no"}, "force must be"), ({"dump": 1}, "dump must be")])
+@pytest.mark.parametrize(
+    ("text", "message"), [("1GB", "INDUCTOR_EXT_WORKSPACE must be a whole number"), ("1000", "at least 134217728")]
+)
+def test_a_bad_workspace_variable(text, message, monkeypatch):
+    monkeypatch.setenv("INDUCTOR_EXT_WORKSPACE", text)
+    with pytest.raises(ValueError, match=message):
+        inductor_ext.explain(model, *inputs())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        *(({"force": "no"}, "force must be"), ({"dump": 1}, "dump must be")),
+        *(({"drop_logits": 1}, "drop_logits must be"), ({"workspace": "1 GiB"}, "workspace must be")),
+    ],
+)
 def test_bad_settings(arguments, message):
     with pytest.raises(TypeError, match=message):
         inductor_ext.Backend(**arguments)
 
 
 def test_a_failure_in_analysis_warns_and_compiles_the_untouched_graph(monkeypatch, tmp_path):
-    def broken(self, *inputs):
-        inputs[0].sin()
+    def broken(self, graph):
+        graph.tensor(self.inputs[0]).sin()
         raise KeyError("oops")
 
     monkeypatch.setattr(patterns.Gate, "replace", broken)  # The last family: the other two are already spliced in.

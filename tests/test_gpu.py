@@ -1,13 +1,16 @@
 """What only a GPU can show: 64-bit offsets, TF32, device assertions, memory, and the default choices."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FORCED, assert_agrees, error, labels, normal, python, up
+from support import FORCED, assert_agrees, error, labels, normal, python, results, up
+from torch._dynamo.utils import counters
 
 import inductor_ext
 from inductor_ext import ops
-from inductor_ext.kernels import runtime
+from inductor_ext.kernels import runtime, tape
 
 pytestmark = pytest.mark.gpu
 
@@ -67,9 +70,74 @@ def plain_loss(x, w, y):
     return F.cross_entropy(up(x @ w.T), y)
 
 
-def test_the_weights_gradient_at_128k_tokens():
-    x, w = normal(131072, 64, dtype=BF16), normal(2049, 64, std=0.3, dtype=BF16)
-    assert_agrees(ops.linear_cross_entropy, plain_loss, x, w, labels(131072, classes=2049))
+@pytest.mark.usefixtures("large_card")
+def test_returned_logits_of_over_2_31_elements():
+    def fn(x, w, y):
+        return F.cross_entropy(z := x @ w.T, y), z
+
+    x, w, y = large(50000, 64), large(50000, 64, std=0.3), labels(50000, classes=50000)
+    y[:-3] = -100
+    loss, z = torch.compile(fn, backend=FORCED)(x, w, y)
+    want, tail = fn(x[-3:].float(), w.float(), y[-3:])
+    assert error(z[-3:].detach(), tail.detach()) < 4e-3
+    assert error(z[-4].detach(), (w.float() @ x[-4].float()).detach()) < 4e-3
+    for got, exact in zip(*(torch.autograd.grad(total, (x, w)) for total in (loss, want)), strict=True):
+        assert error(got, exact) < 5e-3
+
+
+@pytest.mark.parametrize("workspace", [None, 128 << 20])
+def test_the_weights_gradient_at_128k_tokens(workspace):
+    inputs = normal(131072, 64, dtype=BF16), normal(2049, 64, std=0.3, dtype=BF16), labels(131072, classes=2049)
+    fused = partial(ops.linear_cross_entropy, workspace=workspace)
+    got, eager, exact = results(fused, inputs), results(plain_loss, inputs), results(plain_loss, inputs, widen=True)
+    for name in ("gradient 0", "gradient 1"):
+        assert error(got[name], exact[name]) <= 2 * error(eager[name], exact[name])
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_repeated_launches_follow_their_tensors(reduction):
+    """From the third call on, launches come from a tape. Keeping each call's tensors makes the next lie elsewhere."""
+    kept = []
+    for ignored in (0.1, 0.3, 0.9, 1.0, 0.0):
+        x, w = normal(3000, 72, dtype=BF16), normal(30001, 72, std=0.3, dtype=BF16)
+        kept.append(inputs := (x, w, labels(3000, classes=30001, ignored=ignored)))
+        fused = partial(ops.linear_cross_entropy, reduction=reduction, workspace=128 << 20)
+        assert_agrees(fused, lambda x, w, y: F.cross_entropy(up(x @ w.T), y, reduction=reduction), *inputs)
+    assert [recorded.faithful for recorded in list(tape._tapes.values())[-1:]] == [True]
+
+
+def test_cuda_graphs_follow_the_labels():
+    def fn(x, w, y):
+        return F.cross_entropy(up(z := x @ w.T), y), z
+
+    counters["inductor"].clear()
+    compiled = torch.compile(fn, backend=FORCED, mode="reduce-overhead")
+    x, w = normal(700, 64, dtype=BF16), normal(3000, 64, std=0.3, dtype=BF16)
+    for ignored in (0.5, 0.0, 0.9, 0.2, 0.7):
+        y = labels(700, classes=3000, ignored=ignored)
+        torch.compiler.cudagraph_mark_step_begin()
+        runs = compiled(x, w, y), fn(x.float(), w.float(), y)
+        got, want = ([loss.detach(), z.detach(), *torch.autograd.grad(loss, (x, w))] for loss, z in runs)
+        assert all(error(a, b) < 5e-3 for a, b in zip(got, want, strict=True))
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+def test_training_memory_is_flat():
+    w, peaks = large(65536, 256, std=0.1), []
+    compiled = torch.compile(plain_loss, backend=inductor_ext.Backend(force=True, workspace=256 << 20), dynamic=True)
+    for rows in (8192, 8192, 81920):
+        x, y = large(rows, 256), labels(rows, classes=65536)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        torch.autograd.grad(compiled(x, w, y), (x, w))
+        peaks.append(torch.cuda.max_memory_allocated() - before - x.nbytes - w.nbytes)
+    assert peaks[1] <= 256 << 20 and peaks[2] <= (256 << 20) + 2 * w.nbytes  # the weight's gradient in fp32
+
+
+def test_the_hardware_tanh_is_far_inside_16_bit_rounding():
+    x, w = torch.linspace(-8, 8, 4096, device="cuda").half()[:, None], torch.ones(1, 1, device="cuda").half()
+    got = ops.linear_logsumexp(x, w, softcap=1.0)
+    assert (got / x[:, 0].double().tanh() - 1).abs().max() < 2**-15
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, BF16, torch.float16])
@@ -116,7 +184,9 @@ def test_no_op_waits_for_the_gpu():
     torch.cuda.set_sync_debug_mode("error")
     try:
         h = ops.sinkhorn(ops.gate(x, x).view(64, 4, 4), 5, log=True).view(64, 16)
-        ops.linear_cross_entropy(h, w, y).backward()
+        options = {"label_smoothing": 0.1, "return_mean_logits": True, "reduction": "none"}
+        (ops.linear_cross_entropy(h, w, y) + ops.linear_cross_entropy(h, w, y, **options)[0].sum()).backward()
+        ops.linear_cross_entropy(x.half(), w.half(), y).backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert x.grad.isfinite().all()
@@ -150,7 +220,7 @@ def test_the_default_backend_rewrites_what_pays():
             z = z.log_softmax(-1).log_softmax(-2)
         return (z.exp().view_as(x).to(x.dtype) @ w.T).float().logsumexp(-1)
 
-    x, w = large(8192, 256).detach(), large(65536, 256, std=0.1).detach()
+    x, w = large(16384, 256).detach(), large(65536, 256, std=0.1).detach()
     families = {"gate", "sinkhorn"} | ({"logsumexp"} if runtime.hardware(x.device).hopper else set())
     assert {rewrite.family for rewrite in inductor_ext.explain(fn, x, w).rewrites} == families
     assert error(torch.compile(fn, backend=inductor_ext.backend)(x, w), fn(x, w)) < 1e-3

@@ -72,13 +72,19 @@ def test_logsumexp():
         graphs(partition, normal(2, 3, 4), normal(9, 4), normal(9)),
         """\
 forward
-t0 = inductor_ext.linear_logsumexp(in[2,3,4], in[9,4], in[9], None, 3.0)
-t1 = add.Tensor(t0[0], t0[1])
-t2 = view(t1, [2, 3])
+t0 = inductor_ext.linear_statistics(in[2,3,4], in[9,4], in[9], None, None, None, None, None, 'transform=3*tanh(u/3)', 1073741824)
+t1 = select.int(t0[0], 0, 0)
+t2 = select.int(t0[0], 0, 1)
+t3 = add.Tensor(t2, t1)
+t4 = clone(t3)
+t5 = view(t4, [2, 3])
 backward
 t0 = view(grad[2,3], [6])
-t1 = zeros([6])
-t2 = inductor_ext.linear_logsumexp_backward(in[2,3,4], in[9,4], in[9], None, 3.0, [in[6], in[6], t0, t1], [True, True, True])""",
+t1 = select_backward(t0, [6, 6], 0, 1)
+t2 = slice.Tensor(t1, 0, 1, 9223372036854775807)
+t3 = ne.Scalar(t2, 0)
+t4 = any.dim(t3, 0)
+t5 = inductor_ext.linear_statistics_backward(in[2,3,4], in[9,4], in[9], None, t4, None, None, in[6,6], t1, 'transform=3*tanh(u/3)', [True, True, True, False], 1073741824)""",
     )
 
 
@@ -94,18 +100,35 @@ t0 = view(in[3], [-1])
 t1 = ne.Scalar(t0, -100)
 t2 = scalar_tensor(0)
 t3 = where.self(t1, t0, t2)
-t4 = inductor_ext.linear_logsumexp(in[3,4], in[9,4], None, t3, None)
-t5 = sub.Tensor(t4[0], t4[2])
-t6 = add.Tensor(t4[1], t5)
-t7 = scalar_tensor(0.0)
-t8 = where.self(t1, t6, t7)
-t9 = sum(t8)
+t4 = _to_copy(t1)
+t5 = new_ones(t4, [])
+t6 = reciprocal(t5)
+t7 = mul.Tensor(t6, 1)
+t8 = scalar_tensor(0.0)
+t9 = where.self(t1, t7, t8)
+t10 = eq.Scalar(t5, 0)
+t11 = new_zeros(t5, [])
+t12 = scalar_tensor(nan)
+t13 = where.self(t10, t12, t11)
+t14 = mul.Tensor(t4, t9)
+t15 = mul.Tensor(t14, -1.0)
+t16 = expand(t15, [3])
+t17 = _to_copy(t1)
+t18 = expand(t17, [3])
+t19 = stack([t16, t18])
+t20 = inductor_ext.linear_statistics(in[3,4], in[9,4], None, None, t1, t3, None, t19, 'transform=u; objective=where(t1, log_p*t0, 0); gradients=x', 1073741824)
+t21 = select.int(t20[0], 0, 0)
+t22 = select.int(t20[0], 0, 3)
+t23 = mul.Tensor(t22, t15)
+t24 = new_full(t21, [], 0.0)
+t25 = ne.Scalar(t1, 0)
+t26 = where.self(t25, t23, t24)
+t27 = sum(t26)
+t28 = add.Tensor(t27, t13)
+t29 = add.Tensor(t28, t20[4])
 backward
-t0 = expand(grad[], [3])
-t1 = scalar_tensor(0)
-t2 = where.self(in[3], t0, t1)
-t3 = neg(t2)
-t4 = inductor_ext.linear_logsumexp_backward(in[3,4], in[9,4], None, in[3], None, [in[3], in[3], t2, t3], [True, False, False])""",
+t0 = view(grad[], [1])
+t1 = mul.Tensor(in[3,4], t0)""",
     )
 
 

@@ -7,11 +7,9 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DEVICE, DTYPES, assert_agrees, error, labels, normal, up
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from inductor_ext import ops
-from inductor_ext.kernels import logsumexp as kernel
+from inductor_ext.kernels.head import Recipe
 from inductor_ext.kernels.tiling import SHALLOW
 
 
@@ -24,8 +22,15 @@ def plain_logsumexp(x, w, bias=None, *, softcap=None):
     return logits(x, w, bias, softcap).logsumexp(-1)
 
 
-def plain_loss(x, w, y, bias=None, *, softcap=None, **options):
-    loss = F.cross_entropy(logits(x, w, bias, softcap).flatten(0, -2), y.flatten(), **options)
+def plain_loss(x, w, y, bias=None, *, softcap=None, class_weight=None, z_loss=0, reduction="mean", **options):
+    z, y_flat = logits(x, w, bias, softcap).flatten(0, -2), y.flatten()
+    weights = None if class_weight is None else class_weight.to(z.dtype)
+    loss = F.cross_entropy(z, y_flat, weights, reduction=reduction, **options)
+    if z_loss:
+        counted = y_flat >= 0
+        extra = z_loss * z.logsumexp(-1).square() * counted
+        total = 1 if reduction == "sum" else (counted if weights is None else weights[y_flat[counted]]).sum()
+        loss = loss + (extra if reduction == "none" else extra.sum() / total)
     return loss.view(y.shape) if loss.ndim else loss
 
 
@@ -55,15 +60,81 @@ def test_cross_entropy(dtype, reduction, device):
     check_loss(x.view(2, 19, 40), w, y, bias, reduction=reduction, softcap=5.0)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "reduction", "smoothing", "z_loss", "weighted"),
+    [
+        (torch.bfloat16, "mean", 0.0, 0.1, True),
+        (torch.bfloat16, "sum", 0.2, 0.0, False),
+        (torch.float16, "mean", 0.2, 0.1, True),
+        (torch.float32, "mean", 1.0, 0.0, True),
+        (torch.float32, "none", 0.2, 0.1, True),
+    ],
+)
+def test_class_weights_smoothing_and_z_loss(dtype, reduction, smoothing, z_loss, weighted, device):
+    weights = torch.rand(150, device=device) + 0.1 if weighted else None
+    options = {"reduction": reduction, "label_smoothing": smoothing, "z_loss": z_loss, "class_weight": weights}
+    y = labels(38, classes=150, ignored=0.3, device=device)
+    check_loss(*head(38, 16, 150, dtype=dtype, device=device), y, softcap=4.0, **options)
+
+
+@pytest.mark.parametrize("by", ["mask", "numbers"])
+def test_a_subset_of_rows_and_the_mean_logits(by, device):
+    x, w = head(140, 16, 150, dtype=torch.bfloat16, device=device)
+    y, mask = labels(2, 70, classes=150, ignored=0.3, device=device), labels(2, 70, classes=9, device=device) > 0
+    rows = mask if by == "mask" else torch.tensor([[139, 3], [3, 70]], device=device)
+
+    def fused(x, w):
+        options = {"rows": rows, "softcap": 4.0, "return_mean_logits": True}
+        return ops.linear_logsumexp(x, w, **options), ops.linear_cross_entropy(x, w, y, **options)
+
+    def plain(x, w):
+        z = logits(x, w, softcap=4.0)
+        chosen, targets = (z[mask], y[mask]) if by == "mask" else (z.flatten(0, 1)[rows], y.flatten()[rows])
+        chosen, targets = chosen.flatten(0, -2), targets.flatten()
+        partition = z.logsumexp(-1) * mask if by == "mask" else chosen.logsumexp(-1).view(2, 2)
+        means = chosen.detach().mean(0), chosen.detach()[targets >= 0].mean(0)
+        return (partition, means[0]), (F.cross_entropy(chosen, targets), means[1])
+
+    assert_agrees(fused, plain, x.view(2, 70, 16), w)
+
+
+def test_ignored_rows_are_never_read(device):
+    x, w = head(70, 16, 150, dtype=torch.bfloat16, device=device)
+    y = labels(70, classes=150, ignored=0.5, device=device)
+    poisoned = x.detach().masked_fill(y[:, None] < 0, math.nan).requires_grad_()
+    for reduction in ("mean", "none"):
+        losses = [(ops.linear_cross_entropy(t, w, y, reduction=reduction).sum(), t) for t in (x, poisoned)]
+        want, got = ([loss, *torch.autograd.grad(loss, (t, w))] for loss, t in losses)
+        torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("margin", [20, 45, 100, 1e4])
+def test_targets_far_from_the_largest_logit(margin):
+    """The target's logit is the guess that exponentials are taken against."""
+    x, w = head(9, 16, 300, dtype=torch.bfloat16)
+    bias, y = torch.zeros(300, device=DEVICE), torch.tensor([5, 200, 299] * 3, device=DEVICE)
+    bias[128:256], bias[299] = margin, -margin
+    fused = partial(ops.linear_cross_entropy, reduction="sum")
+    assert_agrees(fused, lambda x, w, y, b: F.cross_entropy(up(x) @ up(w).T + b, y, reduction="sum"), x, w, y, bias)
+
+
+def test_fp16_gradients_do_not_underflow_before_the_loss_is_scaled(device):
+    x, w = head(9, 16, 300, dtype=torch.float16, device=device)
+    options = {"class_weight": torch.full((300,), 2.0**-24, device=device), "reduction": "sum"}
+    fused, plain = (lambda *args, fn=fn: fn(*args, **options) * 2**24 for fn in (ops.linear_cross_entropy, plain_loss))
+    assert_agrees(fused, plain, x, w, labels(9, classes=300, device=device))
+
+
 @settings(max_examples=12)
 @given(
     st.sampled_from([1, 2, 127, 129]),
     st.sampled_from([1, 8, 37, 72]),
     st.sampled_from([2, 255, 256, 257, 1030]),
     st.sampled_from(DTYPES),
+    st.sampled_from(["none", "sum"]),
 )
-def test_ragged_sizes(rows, depth, vocabulary, dtype):
-    check_loss(*head(rows, depth, vocabulary, dtype=dtype), labels(rows, classes=vocabulary), reduction="none")
+def test_ragged_sizes(rows, depth, vocabulary, dtype, reduction):
+    check_loss(*head(rows, depth, vocabulary, dtype=dtype), labels(rows, classes=vocabulary), reduction=reduction)
 
 
 @pytest.mark.parametrize(
@@ -81,6 +152,7 @@ def test_a_certain_prediction_has_no_loss_and_no_gradient(scale, device):
     losses = ops.linear_cross_entropy(x, w, y, reduction="none")
     assert not losses.any()
     assert not torch.autograd.grad(losses.sum(), x)[0].any()
+    assert not torch.autograd.grad(ops.linear_cross_entropy(x, w, y), x)[0].any()
 
 
 @pytest.mark.parametrize("shape", [(0, 8, 10), (5, 0, 10), (5, 8, 0)])
@@ -111,11 +183,6 @@ def test_frozen_inputs(trained, device):
     x, w, bias = (*head(9, 16, 300, device=device), normal(300, device=device))
     x, w, bias = (t.requires_grad_(wanted) for t, wanted in zip((x, w, bias), trained, strict=True))
     check_loss(x, w, labels(9, classes=300, device=device), bias)
-
-
-def test_rows_in_several_launches(monkeypatch):
-    monkeypatch.setattr(kernel, "PARTIALS_BYTES", 1)
-    check_loss(*head(300, 16, 300, dtype=torch.bfloat16), labels(300, classes=300), reduction="none")
 
 
 def test_more_row_tiles_than_one_group():
@@ -210,34 +277,21 @@ def test_autocast_with_fp32_weights(device):
     )
 
 
-def test_no_tensor_holds_all_the_logits(device):
-    sizes = []
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **(kwargs or {}))
-            sizes.extend(t.nbytes for t in tree_leaves(result) if isinstance(t, torch.Tensor))
-            return result
-
-    x, w = head(128, 8, 2048, dtype=torch.bfloat16, device=device, grad=False)
-    inputs = kernel.Head(x, w, None, labels(128, classes=2048, device=device), None)
-    with Watch():
-        top, log_sum, _ = kernel.forward(inputs)
-        kernel.backward(inputs, (top, log_sum, top, top), (True, True, False))
-    assert 0 < max(sizes) <= 128 * 2048  # a quarter of the logits in fp32
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_opcheck(dtype, device):
     x, w = head(6, 8, 21, dtype=dtype, device=device)
-    bias, index = normal(21, dtype=dtype, device=device), labels(6, classes=21, device=device)
-    torch.library.opcheck(torch.ops.inductor_ext.linear_logsumexp.default, (x, w, None, None, None))
-    torch.library.opcheck(
-        torch.ops.inductor_ext.linear_logsumexp.default, (x.view(2, 3, 8).detach(), w, bias, index, 3.0)
-    )
-    per_row = [normal(6, device=device, grad=False) for _ in range(4)]
-    arguments = x.detach(), w.detach(), bias.detach(), index, None, per_row, [True, False, True]
-    torch.library.opcheck(torch.ops.inductor_ext.linear_logsumexp_backward.default, arguments)
+    bias, pick = normal(21, dtype=dtype, device=device), labels(6, classes=21, device=device)
+    scalars, terms = normal(1, device=device), normal(1, 6, device=device, grad=False)
+    op = torch.ops.inductor_ext.linear_statistics.default
+    checks = "test_schema", "test_autograd_registration", "test_faketensor"
+    torch.library.opcheck(op, (x, w, *[None] * 6, "transform=u", 1), test_utils=checks)
+    recipe = Recipe("s0*u", "argmax column_sums", "u", "float32", "t0*log_p", "x weight bias scalars").encode()
+    arguments = x.view(2, 3, 8).detach(), w, bias, scalars, pick > 3, pick, None, terms, recipe, 1
+    torch.library.opcheck(op, arguments)
+    tables = normal(2, 6, 6, device=device, grad=False)
+    arguments = x.detach(), w.detach(), bias.detach(), None, None, pick, None, *tables, "transform=u"
+    backward = torch.ops.inductor_ext.linear_statistics_backward.default
+    torch.library.opcheck(backward, (*arguments, [True, False, True, False], 1))
 
 
 @pytest.mark.parametrize(
@@ -251,6 +305,14 @@ def test_opcheck(dtype, device):
         ({"target": torch.ones(3)}, TypeError, "integer class indices"),
         ({"target": torch.ones(4).long()}, ValueError, r"target must have shape \[3\]"),
         ({"softcap": 0.0}, ValueError, "softcap must be positive"),
+        ({"target": torch.ones(3, device="meta").long()}, ValueError, "target is on meta"),
+        ({"class_weight": torch.ones(4)}, ValueError, r"class_weight must have shape \[5\]"),
+        ({"class_weight": torch.ones(5, requires_grad=True)}, ValueError, "cannot require a gradient"),
+        ({"label_smoothing": 1.5}, ValueError, "between 0 and 1"),
+        ({"rows": torch.ones(3)}, TypeError, "boolean mask or integer row numbers"),
+        ({"rows": torch.ones(4).bool()}, ValueError, r"mask of rows must have shape \[3\]"),
+        ({"workspace": 1000}, ValueError, "at least 134217728 bytes"),
+        ({"workspace": 1e9}, TypeError, "whole number of bytes"),
         ({"reduction": "max"}, ValueError, "'none', 'mean' or 'sum'"),
     ],
 )

@@ -79,6 +79,14 @@ def test_rewritten_and_right(name):
     assert done.families == MODELS[name][1]
 
 
+def test_dropped_logits():
+    model, batch = build("gemma2")
+    out = torch.compile(model, backend=Probe(drop_logits=True))(**batch)
+    torch.testing.assert_close(out.loss, model(**batch).loss)
+    with pytest.raises(RuntimeError, match="drop_logits"):
+        out.logits.argmax(-1)
+
+
 def test_dynamic_shapes():
     model, batch = build("llama")
     done = Probe()

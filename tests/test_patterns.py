@@ -6,15 +6,9 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, DTYPES, Probe, assert_agrees, labels, normal, probe, up
+from support import DEVICE, Probe, assert_agrees, each, normal, probe, up
+from test_loss_patterns import head, loss
 from torch.utils.checkpoint import checkpoint
-
-V = 277
-
-
-def each(cases):
-    return pytest.mark.parametrize("fn", cases.values(), ids=cases.keys())
-
 
 GATES = {
     "geglu": lambda a, b: F.gelu(a) * b,
@@ -49,74 +43,6 @@ def test_a_gate_that_feeds_a_gate():
     done = probe(lambda a, b: F.silu(F.gelu(a) * b) * b, normal(5, 7), normal(5, 7))
     assert done.ops.count("inductor_ext.gate.default") == 2
     assert not any("gelu" in op or "silu" in op for op in done.ops)
-
-
-def shifted(y):
-    return F.pad(y, (0, 1), value=-100)[..., 1:].reshape(-1)
-
-
-def loss(z, y, **options):
-    return F.cross_entropy(z.reshape(-1, V), y.reshape(-1), **options)
-
-
-HEADS = {
-    "logsumexp": lambda x, w, b, y: torch.logsumexp(x @ w.T, dim=-1),
-    "bias and keepdim": lambda x, w, b, y: F.linear(x, w, b).logsumexp(2, keepdim=True),
-    "bias added": lambda x, w, b, y: (b[None] + x @ w.t()).logsumexp(-1),
-    "mm": lambda x, w, b, y: torch.mm(x[0], w.T.contiguous()).logsumexp(1),
-    "einsum": lambda x, w, b, y: torch.einsum("btd,vd->btv", x, w).logsumexp(-1),
-    "one vector": lambda x, w, b, y: F.linear(x[0, 0], w).logsumexp(0),
-    "sliced rows, frozen head": lambda x, w, b, y: (x[:, 1:] @ w.detach().T).logsumexp(-1),
-    "rows regrouped": lambda x, w, b, y: (x @ w.T).view(x.shape[1], x.shape[0], V).logsumexp(-1),
-    "cross-entropy": lambda x, w, b, y: loss(x @ w.T, y),
-    "causal": lambda x, w, b, y: F.cross_entropy(up(F.linear(x, w)).view(-1, V), shifted(y)),
-    "sizes read from the logits": lambda x, w, b, y: F.cross_entropy((z := x @ w.T).view(-1, z.size(-1)), y.view(-1)),
-    "softcap, summed": lambda x, w, b, y: loss(up(torch.tanh(F.linear(x, w, b) / 3.0) * 3.0), y, reduction="sum"),
-    "softcap by products": lambda x, w, b, y: loss(4 * (up(x @ w.T) * 0.25).tanh(), y),
-    "per token": lambda x, w, b, y: loss(x @ w.T, y, reduction="none") * x[..., 0].flatten(),
-    "class weights": lambda x, w, b, y: loss(x @ w.T, y, weight=b.detach().abs()),
-    "another ignore_index": lambda x, w, b, y: loss(x @ w.T, y.clamp(min=0), ignore_index=0),
-    "nll of log_softmax": lambda x, w, b, y: F.nll_loss(F.linear(x, w).log_softmax(-1).flatten(0, 1), y.flatten()),
-    "every label ignored": lambda x, w, b, y: loss(x @ w.T, torch.full_like(y, -100)),
-    "tied embedding": lambda x, w, b, y: loss(F.embedding(y.abs().roll(1), w) @ w.T, y),
-    "result edited in place": lambda x, w, b, y: loss(x @ w.T, y).add_(b.sum()),
-}
-
-
-def head(dtype=torch.float32):
-    floats = normal(2, 19, 40, dtype=dtype), normal(V, 40, std=0.5, dtype=dtype), normal(V, dtype=dtype)
-    return *floats, labels(2, 19, classes=V, ignored=0.3)
-
-
-@each(HEADS)
-@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, True), (torch.bfloat16, False)])
-def test_heads(fn, dtype, dynamic):
-    done = probe(fn, *head(dtype), dynamic=dynamic)
-    assert done.families == ["logsumexp"]
-    assert "inductor_ext.linear_logsumexp_backward.default" in done.ops
-    assert not any(op.endswith("mm.default") for op in done.ops), "the logits are still computed"
-
-
-def test_a_square_weight_is_not_transposed_by_mistake():
-    def fn(x, w):
-        return [z.logsumexp(-1) for z in (x @ w, x @ w.T, F.linear(x, w), torch.einsum("td,dv->tv", x, w))]
-
-    assert probe(fn, normal(9, 16), normal(16, 16)).families == ["logsumexp"] * 4
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_returned_logits_stay_differentiable(dtype):
-    def fn(x, w, b, y):
-        z = F.linear(x, w)
-        return F.cross_entropy(up(z).view(-1, V), shifted(y)), z
-
-    assert probe(fn, *head(dtype)).families == ["logsumexp"]
-
-
-def test_two_consumers_of_one_product():
-    done = probe(lambda x, w, b, y: loss(z := x @ w.T, y) + z.logsumexp(-1).square().mean(), *head())
-    assert done.families == ["logsumexp"] * 2
-    assert "aten.mm.default" not in done.ops
 
 
 def loop(step, x, count, dims=(-1, -2)):
@@ -197,17 +123,6 @@ def test_lookalikes_are_left_alone(fn):
 @pytest.mark.parametrize(
     ("fn", "reason"),
     [
-        (lambda x, w, b, y: (x @ w.T).logsumexp(1), "does not run over the columns"),
-        (lambda x, w, b, y: (x @ w.T).view(-1, 19).logsumexp(-1), "does not run over the columns"),
-        (lambda x, w, b, y: (x @ w.T).logsumexp((1, 2)), "does not run over the columns"),
-        (lambda x, w, b, y: (x @ x.mT).logsumexp(-1), "not a single matrix"),
-        (lambda x, w, b, y: torch.addmm(b, x[0], w.T, alpha=2).logsumexp(-1), "scaled"),
-        (lambda x, w, b, y: torch.addmm(x[0, :, :1], x[0], w.T).logsumexp(-1), "one value for each column"),
-        (lambda x, w, b, y: loss(x @ w.T + x[..., :4] @ w[:, :4].T, y), "pass through aten.add"),
-        (lambda x, w, b, y: loss(2 * torch.tanh(x @ w.T / 3), y), "pass through aten.mul"),
-        (lambda x, w, b, y: loss((x @ w.T).transpose(0, 1), y.T), "pass through aten.transpose"),
-        (lambda x, w, b, y: loss(x @ w.T, y, label_smoothing=0.1), "only a part of what `cross_entropy` computes"),
-        (lambda x, w, b, y: F.cross_entropy((x @ w.T).mT, y), "does not feed a plain nll_loss"),
         (lambda x, w, b, y: F.gelu(x) * x[..., :1], "broadcast"),
         (lambda x, w, b, y: F.relu(x) * (x > 1), "dtypes differ"),
         (lambda x, w, b, y: loop(F.log_softmax, w, 4), "277 x 40 matrices"),

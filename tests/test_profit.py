@@ -5,19 +5,22 @@ import torch
 import torch.nn.functional as F
 from support import Probe, labels, normal
 
-from inductor_ext.patterns import logsumexp, sinkhorn
+from inductor_ext.kernels import runtime, workspace
+from inductor_ext.patterns import loss_cost, sinkhorn
 from inductor_ext.patterns.base import Match
 
 
 @pytest.fixture(autouse=True)
 def small_gpu(monkeypatch):
     monkeypatch.setattr(Match, "on_gpu", True)
-    monkeypatch.setattr(logsumexp, "MIN_PROFITABLE_SIDE", 8)
-    monkeypatch.setattr(logsumexp, "TRAFFIC_DEPTH", 8)
-    monkeypatch.setattr(logsumexp, "MIN_PROFITABLE_WORK", 24000)
-    monkeypatch.setattr(logsumexp, "MIN_PROFITABLE_LOGITS", 1000)
-    monkeypatch.setattr(logsumexp, "MAX_PROFITABLE_DEPTH", 32)
-    monkeypatch.setattr(logsumexp, "MAX_PROFITABLE_SOFTCAP_DEPTH", 16)
+    limits = loss_cost.Limits(traffic=8, work=24000, logits=1000, side=8, rows=512, columns=1024)
+    monkeypatch.setattr(loss_cost, "FORWARD", limits)
+    monkeypatch.setattr(loss_cost, "TRAINING", limits._replace(rows=1024))
+    monkeypatch.setattr(loss_cost, "MAX_DEPTH", 32)
+    monkeypatch.setattr(loss_cost, "MAX_SECOND_PASS_DEPTH", 16)
+    monkeypatch.setattr(loss_cost, "UNREPEATED", 1)
+    monkeypatch.setattr(runtime, "INTERPRETED", False)
+    monkeypatch.setattr(runtime, "hardware", lambda device: runtime.Hardware(3, hopper=True, memory=400_000))
 
 
 def tensors(*shapes, dtype=torch.bfloat16, grad=False):
@@ -55,41 +58,76 @@ def partition(x, w):
     return (x @ w.T).logsumexp(-1)
 
 
-def capped(x, w):
-    return (3 * torch.tanh(x @ w.T / 3)).logsumexp(-1)
+def loss(x, w, **options):
+    return F.cross_entropy(F.linear(x, w), x[:, 0].long() % 9, **options)
+
+
+def smoothed(x, w):
+    return loss(x, w, label_smoothing=0.1)
+
+
+def with_logits(x, w):
+    return (z := x @ w.T).logsumexp(-1).sum(), z
+
+
+TRAIN = {"grad": True}
 
 
 @pytest.mark.parametrize(
     ("fn", "shapes", "options", "reason"),
     [
         (partition, [(2, 8, 16), (99, 16)], {}, None),
-        (lambda x, w: F.cross_entropy(F.linear(x, w), x[:, 0].long() % 9), [(16, 16), (99, 16)], {}, None),
-        (partition, [(16, 16), (99, 16)], {"grad": True}, "four GEMMs"),
-        (lambda x, w: ((z := x @ w.T).logsumexp(-1), z), [(16, 16), (99, 16)], {}, "run twice"),
+        (loss, [(16, 16), (99, 16)], {}, None),
+        (loss, [(16, 16), (99, 16)], TRAIN, None),
+        (with_logits, [(16, 16), (99, 16)], TRAIN, None),
+        (with_logits, [(16, 16), (99, 16)], {}, "nothing to save"),
+        (partition, [(16, 16), (99, 16)], TRAIN, "one GEMM more than stock's: the statistics"),
+        (lambda x, w: ((z := x @ w.T).logsumexp(-1), z.std()), [(16, 16), (99, 16)], {}, "run twice"),
         (partition, [(16, 16), (99, 16)], {"dtype": torch.float32}, "16-bit"),
         (partition, [(16, 12), (99, 12)], {}, "aligned"),
-        (lambda x, w: partition(x[:, 1:17], w), [(16, 24), (99, 16)], {}, "aligned"),
-        (lambda x, w: (x @ w).logsumexp(-1), [(16, 16), (16, 96)], {}, "contiguous"),
+        (lambda x, w: partition(x, w[:, 1:17]), [(16, 16), (99, 24)], {}, "aligned"),
+        (lambda x, w: partition(x[:, 1:17], w), [(16, 24), (99, 16)], {}, None),
+        (lambda x, w: (x @ w).logsumexp(-1), [(16, 16), (16, 96)], {}, None),
+        (lambda x, w: (x @ w).logsumexp(-1), [(16, 16), (16, 99)], {}, "aligned"),
         (partition, [(16, 32), (50, 32)], {}, "16 x 50 logits may be too few"),
         (partition, [(16, 8), (80, 8)], {}, "16 x 80 logits may be too few"),
         (partition, [(4, 8), (999, 8)], {}, "4 x 999 logits are so narrow"),
         (partition, [(999, 8), (7, 8)], {}, "999 x 7 logits are so narrow"),
         (partition, [(15, 32), (99, 32)], {}, "15 x 99 logits are so narrow"),
         (partition, [(99, 32), (31, 32)], {}, "99 x 31 logits are so narrow"),
+        (loss, [(16, 32), (99, 32)], TRAIN, "16 x 99 logits are so narrow"),
         (partition, [(16, 64), (99, 64)], {}, "depth of 64"),
         (partition, [(16, 32), (99, 32)], {}, None),
-        (capped, [(16, 32), (99, 32)], {}, "depth of 32"),
-        (capped, [(16, 16), (99, 16)], {}, None),
+        (smoothed, [(32, 32), (99, 32)], TRAIN, "depth of 32"),
+        (smoothed, [(16, 16), (99, 16)], TRAIN, None),
+        (partition, [(26, 12), (999, 12)], {"dtype": torch.float32, "grad": True}, None),  # crowds the card
+        (partition, [(25, 12), (999, 12)], {"dtype": torch.float32, "grad": True}, "one GEMM more"),
     ],
 )
 def test_logsumexp(fn, shapes, options, reason):
     assert_verdict(fn, tensors(*shapes, **options), reason)
 
 
-def test_dynamic_rows_leave_the_rewrite_when_it_stops_paying():
+def test_logits_beyond_a_budget_that_the_user_set_are_rewritten(monkeypatch):
+    monkeypatch.setattr(workspace, "SMALLEST", 1)
+    for budget, rewrites in ((3000, 1), (4000, 0)):
+        done = Probe(force=False, workspace=budget)
+        torch.compile(partition, backend=done)(*tensors((16, 16), (99, 16), grad=True))
+        assert len(done.rewrites) == rewrites
+
+
+def test_an_fp32_sum_of_small_chunks_does_not_pay(monkeypatch):
+    monkeypatch.setattr(workspace, "DEFAULT", 99 * 2 * 20)
+    monkeypatch.setattr(workspace, "FEWEST_KEPT_ROWS", 1)
+    assert_verdict(loss, tensors((99, 32), (99, 32), grad=True), "so many chunks")
+    assert_verdict(loss, tensors((80, 32), (99, 32), grad=True), None)
+
+
+@pytest.mark.parametrize("sizes", [(20, 50, 30, 3, 5), (3, 5, 9, 20, 50, 4)])
+def test_dynamic_rows_recompile_only_when_the_verdict_changes(sizes):
     done = Probe(force=False)
     compiled = torch.compile(lambda x, w, y: F.cross_entropy(x @ w.T, y), backend=done, dynamic=True)
-    for rows in (20, 50, 30, 3, 5):
+    for rows in sizes:
         compiled(*tensors((rows, 16), (99, 16)), labels(rows, classes=99, device="cpu"))
     assert (len(done.rewrites), len(done.declined)) == (1, 1)
 

@@ -16,7 +16,7 @@ class CrossEntropy(NamedTuple):
     """A row's share of the loss is linear in its statistics, with these factors. An ignored row's are zero."""
 
     counted: Tensor
-    index: Tensor
+    pick: Tensor
     log_p: Tensor
     logsumexp: Tensor  # This and the next are zero without label smoothing.
     weighted: Tensor
@@ -150,14 +150,16 @@ def linear_cross_entropy(
     factors = cross_entropy_factors(
         target, vocabulary, class_weight, ignore_index, label_smoothing, reduction == "mean"
     )
-    head = head._replace(active=factors.counted, index=factors.index, class_weight=class_weight)
-    extras = ["weighted"] * bool(label_smoothing) + ["column_sums"] * return_mean_logits
+    head = head._replace(active=factors.counted, pick=factors.pick, class_weight=class_weight)
+    objective, extras = "t0*log_p", ["column_sums"] if return_mean_logits else []
+    if label_smoothing:
+        objective, extras = objective + " + t1*(top + log_sum) + t2*weighted", [*extras, "weighted"]
+    if z_loss:
+        objective += " + t3*(top + log_sum)**2"
     recipe = recipe._replace(extras=" ".join(extras))
     trained = [name for name, t in zip(DIFFERENTIABLE, head[:4], strict=True) if t is not None and t.requires_grad]
     keeps = budgets.rows_can_be_kept(vocabulary, head.x.element_size(), budget)
     if reduction != "none" and trained and torch.is_grad_enabled() and keeps:
-        objective = "t0*log_p + t1*(top + log_sum)" + " + t2*weighted" * bool(label_smoothing)
-        objective += " + t3*(top + log_sum)**2" * bool(z_loss)
         recipe = recipe._replace(objective=objective, gradients=" ".join(trained))
         terms = factors.log_p, factors.logsumexp, factors.weighted, factors.share * z_loss
         head = head._replace(terms=torch.stack(terms))

@@ -73,7 +73,7 @@ class DroppedLogits(Tensor):
     def __new__(cls, like: Tensor) -> "DroppedLogits":
         return torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)  # type: ignore
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"DroppedLogits(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     @classmethod
@@ -84,7 +84,7 @@ class DroppedLogits(Tensor):
         return super().__torch_function__(func, types, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore
         raise RuntimeError(
             f"{getattr(func, '__name__', func)} used logits that inductor_ext dropped. To keep them, turn off "
             "drop_logits: Backend(drop_logits=False), or unset INDUCTOR_EXT_DROP_LOGITS"

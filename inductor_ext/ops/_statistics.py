@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import logsumexp, plain, runtime
-from ..kernels.head import STATISTICS, Head, Recipe, decode, early_dtype, new_results
+from ..kernels.head import STATISTICS, Head, Recipe, decode, early_dtype, new_gradients, new_results
 from ._checks import check_device, check_floating, check_same_dtype, check_shape
 
 _NAME = "linear_statistics"
@@ -38,7 +38,7 @@ def _checked(head: Head) -> Head:
     for name, dtype, leading, trailing in (
         ("scalars", torch.float32, 1, ()),
         ("active", torch.bool, 0, (rows,)),
-        ("index", torch.int64, 0, (rows,)),
+        ("pick", torch.int64, 0, (rows,)),
         ("class_weight", torch.float32, 0, head.weight.shape[:1]),
         ("terms", torch.float32, 1, (rows,)),
     ):
@@ -52,8 +52,8 @@ def _checked(head: Head) -> Head:
 
 def _check_index_on_host(head: Head) -> None:
     """On a GPU the kernel asserts, which needs no host sync."""
-    if head.index is not None and not head.index.is_cuda:
-        index, vocabulary = head.index if head.active is None else head.index[head.active], len(head.weight)
+    if head.pick is not None and not head.pick.is_cuda:
+        index, vocabulary = head.pick if head.active is None else head.pick[head.active], len(head.weight)
         if len(outside := index[(index < 0) | (index >= vocabulary)]):
             raise IndexError(f"target {int(outside[0])} is out of bounds for a vocabulary of {vocabulary}")
 
@@ -71,14 +71,6 @@ def _shaped(grads: Any, x: Tensor) -> Any:
     return _filled([None if grads[0] is None else grads[0].view(x.shape), *grads[1:]], x)
 
 
-def _fake_gradients(head: Head, needed: list[bool], dtype: torch.dtype) -> list[Tensor | None]:
-    dtypes = dtype, dtype, torch.float32, torch.float32
-    return [
-        tensor.new_empty(tensor.shape, dtype=dtype) if wanted and tensor is not None else None
-        for tensor, wanted, dtype in zip(head, needed, dtypes, strict=False)
-    ]
-
-
 @torch.library.custom_op("inductor_ext::linear_statistics", mutates_args=())
 def _forward(
     x: Tensor,
@@ -86,26 +78,25 @@ def _forward(
     bias: Tensor | None,
     scalars: Tensor | None,
     active: Tensor | None,
-    index: Tensor | None,
+    pick: Tensor | None,
     class_weight: Tensor | None,
     terms: Tensor | None,
     recipe: str,
     workspace: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The four `Results`, the anchor, and the four `Gradients` of the objective. What is not wanted is empty."""
-    head = _checked(Head(x, weight, bias, scalars, active, index, class_weight, terms))
+    head = _checked(Head(x, weight, bias, scalars, active, pick, class_weight, terms))
     _check_index_on_host(head)
-    with torch.autocast(x.device.type, enabled=False):
-        results, grads = _implementation(head).forward(head, decode(recipe), workspace)
-    anchor = None if grads is None else x.new_zeros((), dtype=torch.float32)
-    return *_filled([*results, anchor], x), *_shaped(grads or [None] * 4, x)  # type: ignore[no-any-return]
+    results, grads = _implementation(head).forward(head, decode(recipe), workspace)
+    anchor = x.new_zeros((), dtype=torch.float32) if decode(recipe).objective else None
+    return *_filled([*results, anchor], x), *_shaped(grads, x)  # type: ignore[return-value]
 
 
 @_forward.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
     x, head, recipe = arguments[0], _checked(Head(*arguments[:8])), decode(arguments[8])
     anchor = x.new_empty((), dtype=torch.float32) if recipe.objective else None
-    grads = _fake_gradients(head, recipe.needed, early_dtype(x.dtype))
+    grads = new_gradients(head, recipe.needed, early_dtype(x.dtype), early_dtype(x.dtype))
     return *_filled([*new_results(head, recipe), anchor], x), *_shaped(grads, x)
 
 
@@ -116,7 +107,7 @@ def _backward(
     bias: Tensor | None,
     scalars: Tensor | None,
     active: Tensor | None,
-    index: Tensor | None,
+    pick: Tensor | None,
     class_weight: Tensor | None,
     statistics: Tensor,
     grad: Tensor,
@@ -124,18 +115,17 @@ def _backward(
     needed: list[bool],
     workspace: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    head = _checked(Head(x, weight, bias, scalars, active, index, class_weight))
+    head = _checked(Head(x, weight, bias, scalars, active, pick, class_weight))
     for table in (statistics, grad):
         check_shape(_NAME, "a table of statistics", table, (len(STATISTICS), len(head.x)))
     known = statistics.contiguous(), grad.contiguous()
-    with torch.autocast(x.device.type, enabled=False):
-        return _shaped(_implementation(head).backward(head, decode(recipe), known, needed, workspace), x)  # type: ignore[no-any-return]
+    return _shaped(_implementation(head).backward(head, decode(recipe), known, needed, workspace), x)  # type: ignore[no-any-return]
 
 
 @_backward.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
     x = arguments[0]
-    return tuple(_shaped(_fake_gradients(_checked(Head(*arguments[:7])), arguments[10], x.dtype), x))
+    return tuple(_shaped(new_gradients(_checked(Head(*arguments[:7])), arguments[10], x.dtype, x.dtype), x))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -1,0 +1,122 @@
+"""Repeat a launcher's allocations and launches without running its Python.
+
+A loss is dozens of launches. Planning them, and Triton's look at every argument, can take the host longer than the GPU
+needs to run them. Yet all that changes between calls with the same sizes is where the tensors lie.
+"""
+
+import copy
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+REMEMBERED = 64  # signatures
+
+Tensors = Sequence[Tensor | None]
+
+
+class _Address:
+    """Stands for a tensor in a launch: Triton's launcher asks only for `data_ptr`."""
+
+    def __init__(self, bases: list[int], buffer: int, offset: int, dtype: torch.dtype) -> None:
+        self._bases, self._buffer, self._offset, self.dtype = bases, buffer, offset, dtype
+
+    def data_ptr(self) -> int:
+        return self._bases[self._buffer] + self._offset
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+class _Tape:
+    """Its buffers are the inputs and then the allocations."""
+
+    def __init__(self, inputs: Tensors) -> None:
+        self._held = [tensor for tensor in inputs if tensor is not None]  # only while recording
+        self._bases = [tensor.data_ptr() for tensor in self._held]
+        self._allocations: list[tuple[Callable[..., Tensor], Sequence[int], torch.dtype]] = []
+        self._launches: list[tuple[Callable[..., None], list[Any]]] = []
+        self._results: list[int | None] = []
+        self._lock = threading.Lock()
+        self.faithful = True
+
+    def _buffer_of(self, tensor: Tensor) -> int:
+        found = [at for at, buffer in enumerate(self._held) if _storage(buffer) == _storage(tensor)]
+        self.faithful &= len(found) == 1  # Inputs that share memory now may not the next time.
+        return found[0] if found else 0
+
+    def _relative(self, argument: Any) -> Any:
+        if isinstance(argument, Tensor):
+            buffer = self._buffer_of(argument)
+            return _Address(self._bases, buffer, argument.data_ptr() - self._bases[buffer], argument.dtype)
+        if isinstance(argument, TensorDescriptor):
+            argument = copy.copy(argument)
+            argument.base = self._relative(argument.base)
+        return tuple(map(self._relative, argument)) if isinstance(argument, tuple) else argument
+
+    def allocated(self, make: Callable[..., Tensor], tensor: Tensor) -> None:
+        self._allocations.append((make, tensor.shape, tensor.dtype))
+        self._held.append(tensor)
+        self._bases.append(tensor.data_ptr())
+
+    def launched(self, runner: Callable[..., None], arguments: Sequence[Any]) -> None:
+        self._launches.append((runner, list(map(self._relative, arguments))))
+
+    def finish(self, results: Tensors) -> None:
+        self._results = [None if tensor is None else self._buffer_of(tensor) for tensor in results]
+        self._held.clear()
+
+    def replay(self, inputs: Tensors, device: torch.device) -> Tensors:
+        buffers = [tensor for tensor in inputs if tensor is not None]
+        buffers += [make(shape, dtype=dtype, device=device) for make, shape, dtype in self._allocations]
+        with self._lock, torch.cuda.device(device):
+            self._bases[:] = map(Tensor.data_ptr, buffers)
+            stream = triton.runtime.driver.active.get_current_stream(device.index)
+            for runner, arguments in self._launches:
+                runner(*arguments, stream=stream)
+        return [None if at is None else buffers[at] for at in self._results]
+
+
+recording: ContextVar[_Tape | None] = ContextVar("recording", default=None)
+_tapes: OrderedDict[Hashable, _Tape | None] = OrderedDict()
+
+
+def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False) -> Tensor:
+    make = torch.zeros if zeroed else torch.empty
+    tensor = make(shape, dtype=dtype, device=like.device)
+    if (tape := recording.get()) is not None:
+        tape.allocated(make, tensor)
+    return tensor
+
+
+def spoil() -> None:
+    """Say that the running launcher does something besides `allocate`, `runtime.launch` and taking views."""
+    if (tape := recording.get()) is not None:
+        tape.faithful = False
+
+
+def run(launcher: Callable[[], Tensors], constants: Hashable, inputs: Tensors, device: torch.device) -> Tensors:
+    """`launcher` must depend on `constants` and the inputs' layouts alone, and return tensors that it allocates."""
+    layouts = (None if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() % 16) for t in inputs)
+    key = constants, device, *layouts
+    seen = key in _tapes
+    tape = _tapes[key] = _tapes.pop(key, None)
+    if len(_tapes) > REMEMBERED:
+        _tapes.popitem(last=False)
+    if tape is not None or not seen:  # Recording waits for a second call, as sizes may never recur.
+        return tape.replay(inputs, device) if tape is not None and tape.faithful else launcher()
+    token = recording.set(tape := _Tape(inputs))
+    try:
+        results = launcher()
+    finally:
+        recording.reset(token)
+    tape.finish(results)
+    _tapes[key] = tape
+    return results

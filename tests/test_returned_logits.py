@@ -1,0 +1,106 @@
+"""Logits that a graph returns beside its loss: written by the op and linked to autograd outside, or dropped."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DTYPES, Probe, assert_agrees, each, probe, up
+from test_loss_patterns import BACKWARD, V, head, loss, shifted
+
+import inductor_ext
+
+
+def causal(x, w, b, y):
+    z = F.linear(x, w)
+    return F.cross_entropy(up(z).view(-1, V), shifted(y)), z
+
+
+def scaled_in_place(x, w, b, y):
+    z = x @ w.T
+    z /= 2
+    return z, loss(z, y)
+
+
+FORMS = {
+    "softcapped, with a bias": lambda x, w, b, y: (loss(z := 3 * (F.linear(x, w, b) / 3).tanh(), y), z),
+    "upcast, twice over": lambda x, w, b, y: (loss(z := up(x @ w.T), y), z, z),
+    "before a temperature": lambda x, w, b, y: (loss((z := (x * 2) @ w.T) / 0.7, y), z),
+    "a learned scale": lambda x, w, b, y: (loss(z := x @ w.T.contiguous() * b[0].exp(), y), z),
+    "detached": lambda x, w, b, y: (loss((z := x @ w.T)[:, :-1], y[:, 1:]), z.detach()),
+    "a frozen head": lambda x, w, b, y: (loss(z := x @ w.detach().T, y), z),
+    "scaled in place": scaled_in_place,
+}
+
+
+def assert_written_once(done):
+    assert done.families == ["logsumexp"] and "logits written" in done.rewrites[0].detail
+    assert not any(op.endswith("mm.default") or op == BACKWARD for op in done.ops)
+    tangents = [node for graph in done.graphs for node in graph.nodes if node.name.startswith("tangents")]
+    assert all(node.meta["val"].shape[-1:] != (V,) or node.meta["val"].ndim < 3 for node in tangents)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_returned_logits_stay_differentiable(dtype):
+    assert_written_once(probe(causal, *head(dtype), dynamic=dtype == torch.float32))
+
+
+@each(FORMS)
+def test_forms(fn):
+    assert_written_once(probe(fn, *head(torch.bfloat16)))
+
+
+def test_with_gradients_for_each_row():
+    done = probe(lambda x, w, b, y: (loss(z := x @ w.T, y, reduction="none"), z), *head(torch.bfloat16))
+    assert BACKWARD in done.ops and "aten.mm.default" not in done.ops
+
+
+@pytest.mark.parametrize("use", [lambda loss, z: loss, lambda loss, z: z.mul_(2).square().mean()])
+def test_one_output_alone_or_edited(use):
+    compiled = torch.compile(causal, backend=(done := Probe()))
+    assert_agrees(lambda *args: use(*compiled(*args)), lambda *args: use(*causal(*args)), *head(torch.bfloat16))
+    assert_written_once(done)
+
+
+def test_a_weight_that_changes_before_the_backward_is_an_error():
+    x, w, b, y = head(torch.bfloat16)
+    _, z = torch.compile(causal, backend=Probe())(x, w, b, y)
+    before = z.detach().clone()
+    with torch.no_grad():
+        w.zero_()
+    assert torch.equal(z, before)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        z.sum().backward()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        *(lambda z: z + 1, lambda z: z[0], lambda z: z.float(), lambda z: z.detach(), lambda z: z.cpu()),
+        *(lambda z: z.tolist(), lambda z: z.numpy(), lambda z: z.data_ptr(), lambda z: z.mT, lambda z: torch.cat([z])),
+    ],
+)
+def test_any_use_of_dropped_logits_names_the_setting(use, dropped):
+    with pytest.raises(RuntimeError, match=r"drop_logits=False.*INDUCTOR_EXT_DROP_LOGITS"):
+        use(dropped)
+
+
+@pytest.fixture(scope="module")
+def dropped():
+    return torch.compile(causal, backend=Probe(drop_logits=True))(*head(torch.bfloat16))[1]
+
+
+def test_dropped_logits_keep_their_shape(dropped):
+    assert (dropped.shape, dropped.size(-1), dropped.dtype) == ((2, 19, V), V, torch.bfloat16)
+    assert repr(dropped).startswith(f"DroppedLogits(shape=[2, 19, {V}]")
+
+
+def test_the_variable_drops_them_through_inductor(monkeypatch):
+    monkeypatch.setenv("INDUCTOR_EXT_DROP_LOGITS", "1")
+    compiled = torch.compile(causal, backend=inductor_ext.Backend(force=True), dynamic=True)
+    assert_agrees(lambda *args: compiled(*args)[0], lambda *args: causal(*args)[0], *head(torch.bfloat16))
+    with pytest.raises(RuntimeError, match="drop_logits"):
+        compiled(*head(torch.bfloat16))[1].sum()
+
+
+def test_logits_that_the_graph_reads_are_never_dropped():
+    done = probe(lambda x, w, b, y: (loss(z := x @ w.T, y), z, z.square().sum()), *head(), drop_logits=True)
+    assert done.families == ["logsumexp"]
