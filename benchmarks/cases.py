@@ -44,18 +44,16 @@ NAMED = {
     "model/gemma3-270m": "model:gemma3-270m",
     "model/llama3.2-1b": "model:llama3.2-1b",
 }
-# Tokens, hidden, vocabulary and the form of the loss: a grid from far below the sizes at which the rewrite pays, and
-# the corners of the range in which it does. These run only if they are named.
+# The arguments of `loss`: a grid from far below the sizes at which the rewrite pays, and the corners of the range in
+# which it does. These run only if they are named.
 SWEEP = [
-    *[(t, 1024, v, "mean") for t in (1, 1024, 4096, 16384) for v in (10, 8192, 32000, 262144)],
-    *[(131072, 1024, v, "mean") for v in (10, 1000, 4096, 16384)],
-    *[(2560, 1024, 262144, "mean"), (40960, 1024, 16384, "mean"), (65536, 1024, 8192, "mean")],
-    *[(1024, 2048, 262144, "mean"), (4096, 2048, 131072, "mean"), (16384, 2048, 32768, "mean")],
-    *[(2048, 4096, 131072, "mean"), (8192, 4096, 32768, "mean"), (8192, 4096, 65536, "mean")],
-    *[(131072, 256, 8192, "mean"), (131072, 256, 16384, "mean"), (8193, 3072, 100277, "mean")],
-    *[(16384, 2048, 256000, "mean"), (32768, 4096, 128256, "mean"), (4096, 8192, 128256, "mean")],
-    *[(8192, 1024, 128256, "smoothed"), (16384, 1024, 128256, "fp16")],
-    *[(8192, 4096, 128256, form) for form in ("logits", "frozen")],
+    *[f"{tokens},1024,{vocabulary}" for tokens in (1, 1024, 4096, 16384) for vocabulary in (10, 8192, 32000, 262144)],
+    *[f"131072,1024,{vocabulary}" for vocabulary in (10, 1000, 4096, 16384)],
+    *("2560,1024,262144", "40960,1024,16384", "65536,1024,8192", "131072,256,8192", "131072,256,16384"),
+    *("1024,2048,262144", "4096,2048,131072", "16384,2048,32768", "32768,2048,128256", "8193,3072,100277"),
+    *("2048,4096,131072", "8192,4096,32768", "8192,4096,65536", "16384,4096,128256", "4096,8192,128256"),
+    *[f"8192,4096,128256,0,0,{form}" for form in ("logits", "frozen", "smoothed")],
+    "8192,1024,128256,30.0,0,smoothed",
 ]
 SLOW_TO_COMPILE = {"sinkhorn/match-1025"}  # Stock Inductor needs more than six minutes.
 
@@ -79,7 +77,7 @@ def _literal(text: str) -> object:
 def select(wanted: list[str], modes: list[str]) -> list[Case]:
     """Each of `wanted` is a named case, the group before its slash, or `kind:arguments`."""
     specs = {} if wanted else dict(NAMED)
-    sweep = {f"sweep/{t}x{h}x{v}-{form}": f"loss:{t},{h},{v},0,0,{form}" for t, h, v, form in SWEEP}
+    sweep = {f"sweep/{arguments}": f"loss:{arguments}" for arguments in SWEEP}
     for text in wanted:
         found = {name: spec for name, spec in (NAMED | sweep).items() if text in (name, name.partition("/")[0])}
         if not found and (":" not in text or text.partition(":")[0] not in KINDS):

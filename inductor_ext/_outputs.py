@@ -10,7 +10,7 @@ class Output(NamedTuple):
     places: list[int]  # among the graph's outputs
     dropped: bool
     projection: Projection
-    inputs: int  # how many outputs were appended for the link to autograd
+    inputs: list[bool]  # which of the link's inputs exist. Those were appended to the outputs.
 
 
 def finishing(compiled: Callable[..., Any], outputs: Sequence[Output]) -> Callable[..., Any]:
@@ -21,8 +21,8 @@ def finishing(compiled: Callable[..., Any], outputs: Sequence[Output]) -> Callab
             if output.dropped:
                 logits = DroppedLogits(logits)
             elif output.inputs:
-                logits = linked(logits, output.projection, *results[-output.inputs :])
-                del results[-output.inputs :]
+                inputs = [results.pop() if present else None for present in reversed(output.inputs)]
+                logits = linked(logits, output.projection, *reversed(inputs))
             for place in output.places:
                 results[place] = logits
         return tuple(results)

@@ -48,7 +48,8 @@ def _settle(match: Match, shadow: Shadow, force: bool) -> Splice | str:
         try:
             outcome = f"does not pay: {unpaid}" if unpaid else Splice(match, shadow)
             for symbol in match.region.assumptions:
-                guard_scalar(symbol)
+                if not unpaid or isinstance(symbol, torch.SymBool):  # A declined match took no number as a constant.
+                    guard_scalar(symbol)
             return outcome
         except SpliceError as error:
             reason = str(error)

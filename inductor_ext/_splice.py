@@ -167,9 +167,11 @@ class Splice:
         output = self._shadow.module.graph.output_node()
         results: Any = output.args[0]
         places = [at for at, node in enumerate(results) if self._shadow.returned.get(node) is returned.node]
-        inputs = [None if tensor is None else _node(tensor) for tensor in returned.inputs]
+        inputs = [_node(tensor) for tensor in returned.inputs if tensor is not None]
         output.args = ((*(new if at in places else node for at, node in enumerate(results)), *inputs),)
-        return Output(places, returned.logits is None, returned.projection, len(inputs))
+        return Output(
+            places, returned.logits is None, returned.projection, [tensor is not None for tensor in returned.inputs]
+        )
 
     @staticmethod
     def commit(splices: Sequence["Splice"]) -> list[Output]:

@@ -68,6 +68,6 @@ def recomputed_block(rows: int, columns: int, element_size: int, costs: Costs, b
     return height, _evenly(columns, room // (height * element_size), COLUMNS)
 
 
-def rows_can_be_kept(vocabulary: int, element_size: int, budget: int) -> bool:
+def rows_can_be_kept(vocabulary: int, element_size: int, budget: int | None) -> bool:
     """Whether the budget allows three GEMMs. It may be asked of a symbolic size."""
-    return vocabulary * element_size * FEWEST_KEPT_ROWS <= budget
+    return vocabulary * element_size * FEWEST_KEPT_ROWS <= checked(budget)

@@ -48,7 +48,8 @@ class Region:
         """Whether a condition on sizes holds for the call being compiled. Calls that differ will recompile."""
         if isinstance(condition, bool):
             return condition
-        self.assumptions.append(condition)
+        if condition.node.hint is not None:
+            self.assumptions.append(condition)
         return bool(condition.node.hint)
 
     def merge(self, other: "Region") -> None:

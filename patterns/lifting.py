@@ -135,7 +135,7 @@ class Lifting(Context):
             return self.number(_plain(argument)) if isinstance(argument, int | float | Symbol) else argument
 
         formula = rule(*map(convert, node.args), **{name: convert(given) for name, given in node.kwargs.items()})
-        if formula is None or not pointwise.is_usable(formula):
+        if formula is None or not pointwise.is_usable(formula) or not pointwise.is_real_arithmetic(node):
             raise Unsupported(f"the logits pass through a form of {node.target} that the kernel does not cover")
         return formula
 

@@ -11,7 +11,7 @@ import torch
 from .. import _private
 from ..kernels import expressions as e
 from ..kernels.expressions import Expr, less, less_equal, where
-from .nodes import aten
+from .nodes import aten, value
 
 
 def _clamp(a: Expr, low: Expr = None, high: Expr = None) -> Expr:
@@ -53,6 +53,14 @@ def _asinh(a: Expr) -> Expr:
     return where(less(a, 0), -of_positive(-a), of_positive(a))
 
 
+_COMPARISONS: dict[Any, Callable[..., Expr]] = {
+    aten.lt: less,
+    aten.le: less_equal,
+    aten.gt: lambda a, b: less(b, a),
+    aten.ge: lambda a, b: less_equal(b, a),
+    aten.eq: e.equal,
+    aten.ne: lambda a, b: 1 - e.equal(a, b),
+}
 # By op, whatever the overload. A rule gets the op's arguments, and returns None for those that it does not cover.
 RULES: dict[Any, Callable[..., Expr | None]] = {
     aten.add: lambda a, b, alpha=1: a + alpha * b,
@@ -94,12 +102,7 @@ RULES: dict[Any, Callable[..., Expr | None]] = {
     aten.minimum: lambda a, b: _larger(a, b, a, b),
     aten.where: where,
     aten.masked_fill: lambda a, mask, fill: where(mask, fill, a),
-    aten.lt: less,
-    aten.le: less_equal,
-    aten.gt: lambda a, b: less(b, a),
-    aten.ge: lambda a, b: less_equal(b, a),
-    aten.eq: e.equal,
-    aten.ne: lambda a, b: 1 - e.equal(a, b),
+    **_COMPARISONS,
 }
 _FILLED: dict[Any, Any] = {aten.zeros_like.default: 0, aten.ones_like.default: 1}
 LARGEST = 300  # operations in an expression, counting shared ones again
@@ -119,6 +122,11 @@ def constant(node: torch.fx.Node) -> Expr | None:
 
 def rule_of(node: torch.fx.Node) -> Callable[..., Expr | None] | None:
     return RULES.get(node.target.overloadpacket) if isinstance(node.target, _private.OpOverload) else None
+
+
+def is_real_arithmetic(node: torch.fx.Node) -> bool:
+    """Among booleans, for one, 1 + 1 is 1."""
+    return value(node).is_floating_point() or getattr(node.target, "overloadpacket", None) in _COMPARISONS
 
 
 def is_usable(expression: Expr) -> bool:

@@ -93,7 +93,7 @@ class Uses:
                 passes = user in self._kept and user not in self._exits and lifting.values[user].live
             else:
                 result = value(user)
-                passes = result is None or user.target is opaque or result.is_floating_point()
+                passes = result is None or user.target is opaque or result.is_floating_point() or result.is_complex()
                 passes &= user.op == "output" or user.target is opaque or call_of(user).modes.grad
             if passes and user.target is not aten.detach.default:
                 found.add(user)

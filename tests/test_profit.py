@@ -66,6 +66,10 @@ def smoothed(x, w):
     return loss(x, w, label_smoothing=0.1)
 
 
+def smoothed_and_capped(x, w):
+    return F.cross_entropy(F.linear(x, w).tanh(), x[:, 0].long() % 9, label_smoothing=0.1)
+
+
 def with_logits(x, w):
     return (z := x @ w.T).logsumexp(-1).sum(), z
 
@@ -98,8 +102,10 @@ TRAIN = {"grad": True}
         (loss, [(16, 32), (99, 32)], TRAIN, "16 x 99 logits are so narrow"),
         (partition, [(16, 64), (99, 64)], {}, "depth of 64"),
         (partition, [(16, 32), (99, 32)], {}, None),
-        (smoothed, [(32, 32), (99, 32)], TRAIN, "depth of 32"),
-        (smoothed, [(16, 16), (99, 16)], TRAIN, None),
+        (smoothed, [(32, 32), (99, 32)], TRAIN, None),
+        (smoothed_and_capped, [(32, 32), (99, 32)], TRAIN, "depth of 32"),
+        (smoothed_and_capped, [(16, 16), (99, 16)], TRAIN, None),
+        (loss, [(16, 16), (99, 16)], {"dtype": torch.float16, "grad": True}, "in fp16"),
         (partition, [(26, 12), (999, 12)], {"dtype": torch.float32, "grad": True}, None),  # crowds the card
         (partition, [(25, 12), (999, 12)], {"dtype": torch.float32, "grad": True}, "one GEMM more"),
     ],

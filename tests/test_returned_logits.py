@@ -1,12 +1,15 @@
 """Logits that a graph returns beside its loss: written by the op and linked to autograd outside, or dropped."""
 
+import copy
+
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from support import DTYPES, Probe, assert_agrees, each, probe, up
+from support import DTYPES, FORCED, Probe, assert_agrees, each, probe, up
 from test_loss_patterns import BACKWARD, V, head, loss, shifted
 
-import inductor_ext
+from inductor_ext.kernels import runtime
 
 
 def causal(x, w, b, y):
@@ -95,7 +98,7 @@ def test_dropped_logits_keep_their_shape(dropped):
 
 def test_the_variable_drops_them_through_inductor(monkeypatch):
     monkeypatch.setenv("INDUCTOR_EXT_DROP_LOGITS", "1")
-    compiled = torch.compile(causal, backend=inductor_ext.Backend(force=True), dynamic=True)
+    compiled = torch.compile(causal, backend=FORCED, dynamic=True)
     assert_agrees(lambda *args: compiled(*args)[0], lambda *args: causal(*args)[0], *head(torch.bfloat16))
     with pytest.raises(RuntimeError, match="drop_logits"):
         compiled(*head(torch.bfloat16))[1].sum()
@@ -104,3 +107,24 @@ def test_the_variable_drops_them_through_inductor(monkeypatch):
 def test_logits_that_the_graph_reads_are_never_dropped():
     done = probe(lambda x, w, b, y: (loss(z := x @ w.T, y), z, z.square().sum()), *head(), drop_logits=True)
     assert done.families == ["logsumexp"]
+
+
+def test_a_graph_that_ddp_splits(tmp_path, monkeypatch):
+    monkeypatch.setattr(runtime, "INTERPRETED", False)
+
+    class Model(torch.nn.Sequential):
+        def forward(self, x, y):
+            return F.cross_entropy(z := super().forward(x), y), z
+
+    model = Model(torch.nn.Linear(8, 600), torch.nn.Linear(600, 600), torch.nn.Linear(600, 500, bias=False))
+    twin, batch = copy.deepcopy(model), (torch.randn(5, 8), torch.arange(5))
+    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    try:
+        parallel = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+        for run in (torch.compile(parallel, backend=FORCED), twin):
+            total, z = run(*batch)
+            (total + z.square().mean()).backward()
+            assert ("Link" in z.grad_fn.name()) == (run is not twin)
+    finally:
+        dist.destroy_process_group()
+    torch.testing.assert_close(*([parameter.grad for parameter in net.parameters()] for net in (model, twin)))
