@@ -6,10 +6,11 @@ import torch
 
 from . import runtime
 from .gemm import Plan, tma_can_read
-from .head import Head, Recipe
+from .head import Head, Recipe, programs
 
 SHALLOW = 1536  # the depth up to which an epilogue takes a noticeable share of a tile's time
-SHORT = 40  # characters of a transform, such as a softcap, that leaves the registers for a whole tile at once
+# Steps in a transform's program, derivative included, up to which the registers hold a whole tile's epilogue.
+LINEAR, SOFTCAP = 3, 12
 
 
 class Plans(NamedTuple):
@@ -20,15 +21,15 @@ class Plans(NamedTuple):
     pointwise: Plan  # the pass over stored products
 
 
-def _hopper_forward(wide: Plan, depth: int, recipe: Recipe, simple: bool) -> Plan:
+def _hopper_forward(wide: Plan, head: Head, recipe: Recipe) -> Plan:
+    shallow, plain = head.weight.shape[1] <= SHALLOW, head.bias is None and head.scalars is None
+    steps = programs(head, recipe).transform.count(";")
     if recipe.logits or recipe.extras:  # They pass through shared memory too.
         return wide._replace(stages=3)
-    if depth <= SHALLOW and not recipe.objective:
+    if shallow and (not recipe.objective or (plain and steps <= LINEAR)):
         # Two programs share a processor, so one's epilogue runs under the other's product.
-        return Plan((128, 128, 64), 4, 3, 2 * wide.programs, tma=True)
-    if depth <= SHALLOW or not simple:
-        return wide
-    return wide._replace(stages=3, store_bytes=512, strip=256)
+        return Plan((128, 128, 64), 4, 3, 2 * wide.programs, tma=True, store_bytes=128)
+    return wide._replace(stages=3, store_bytes=512, strip=256) if not shallow and plain and steps <= SOFTCAP else wide
 
 
 def precision(operand: torch.Tensor) -> str:
@@ -46,8 +47,7 @@ def plans(head: Head, recipe: Recipe) -> Plans:
     elif device.hopper and (tma_can_read(weight) or tma_can_read(weight.T)):
         wide = Plan((128, 256, 64), 8, 4, device.processors, tma=True, store_bytes=256)
         bare = wide._replace(stages=3, store_bytes=512)
-        simple = head.bias is None and head.scalars is None and len(recipe.transform) <= SHORT
-        return Plans(_hopper_forward(wide, weight.shape[1], recipe, simple), wide, bare, bare, pointwise)
+        return Plans(_hopper_forward(wide, head, recipe), wide, bare, bare, pointwise)
     else:
         plan = Plan((128, 128, 32), 8, 3, 2 * device.processors, tma=False)
     return Plans(plan, plan, plan, plan, pointwise)
