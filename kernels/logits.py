@@ -11,8 +11,9 @@ from .numerics import INF, LOG2_E, narrow
 # The rows of a chunk's table: the statistics, their gradients, and what one kernel leaves for the next.
 TOP, LOG_SUM, PICKED, LOG_P, WEIGHTED, ENTROPY, GRAD = map(tl.constexpr, range(len(STATISTICS) + 1))
 INDEX, GUESS, SLOPE, ASTRAY, STEEPEST, SCALE, TABLE_ROWS = map(tl.constexpr, range(2 * GRAD.value, 2 * GRAD.value + 7))
-# The planes of the partial statistics, [planes, column tiles, rows]. Only those in use take room: see `planes_of`.
+# The planes of the partial statistics, [planes, strips, rows]. Only those in use take room: see `planes_of`.
 PLANES = ("top", "total", "weighted", "entropy", "argmax", "steepest")
+WEIGHTED_AT, ENTROPY_AT, ARGMAX_AT, STEEPEST_AT = map(tl.constexpr, range(2, len(PLANES)))
 ROW_PADDING = tl.constexpr(64)  # The weight's GEMM reads whole blocks of rows, so those past the count hold zeros.
 
 
@@ -114,11 +115,11 @@ def _reduce_strip(
     if column_sums is not None:
         sums, which = tl.sum(tl.where(row[:, None] < active, z, 0.0), 0), first_column + tl.arange(0, u.shape[1])
         tl.store(column_sums + (first_row // u.shape[0]).to(tl.int64) * columns + which, sums, which < columns)
-    if PLANE[2]:
+    if PLANE[WEIGHTED_AT]:
         weights = _per_column(class_weight, first_column, columns, u.shape[1])
-        tl.store(slot + PLANE[2] * plane, tl.sum(tl.where(real, z * weights, 0.0), 1))
-    if PLANE[5]:
-        tl.store(slot + PLANE[5] * plane, tl.max(tl.where(real, tl.abs(slope), tl.zeros_like(z)), 1))
+        tl.store(slot + PLANE[WEIGHTED_AT] * plane, tl.sum(tl.where(real, z * weights, 0.0), 1))
+    if PLANE[STEEPEST_AT]:
+        tl.store(slot + PLANE[STEEPEST_AT] * plane, tl.max(tl.where(real, tl.abs(slope), tl.zeros_like(z)), 1))
 
     z = tl.where(real, z, -INF)
     top = tl.max(z, 1)
@@ -135,11 +136,11 @@ def _reduce_strip(
     total = tl.div_rn(tl.sum(e, 1), unit)
     tl.store(slot, top)
     tl.store(slot + plane, total)
-    if PLANE[3]:
-        tl.store(slot + PLANE[3] * plane, tl.sum(tl.where(real, e * (z - own[:, None]), 0.0), 1) / unit)
-    if PLANE[4]:  # As in eager, a NaN counts as the largest value, and the first of equals wins.
+    if PLANE[ENTROPY_AT]:
+        tl.store(slot + PLANE[ENTROPY_AT] * plane, tl.sum(tl.where(real, e * (z - own[:, None]), 0.0), 1) / unit)
+    if PLANE[ARGMAX_AT]:  # As in eager, a NaN counts as the largest value, and the first of equals wins.
         best = tl.where((total == total)[:, None], z == top[:, None], z != z)
-        tl.store(slot + PLANE[4] * plane, tl.min(tl.where(best, lane, u.shape[1] - 1), 1).to(tl.float32))
+        tl.store(slot + PLANE[ARGMAX_AT] * plane, tl.min(tl.where(best, lane, u.shape[1] - 1), 1).to(tl.float32))
 
 
 @triton.jit(do_not_specialize=["all_rows"])
@@ -233,14 +234,14 @@ def gradient_tiles(
                 u += _per_column(bias, offset + first, offset + columns, STRIP)
             values = transform(TRANSFORM, u, scalars, SCALARS, tl.float32 != DTYPE)
             shifted, factor = values[0] - top, soft
-            if PLANE[3]:  # An entropy that is only logged may be NaN, which must not reach the gradient.
+            if PLANE[ENTROPY_AT]:  # An entropy that is only logged may be NaN, which must not reach the gradient.
                 by_entropy, entropy = (
                     tl.load(of + (GRAD + ENTROPY) * pitch)[:, None],
                     tl.load(of + ENTROPY * pitch)[:, None],
                 )
                 factor -= tl.where(by_entropy == 0, 0.0, by_entropy * (shifted - log_sum + entropy))
             grad = tl.exp2(shifted * LOG2_E - log_sum * LOG2_E) * factor + tl.where(lane == (index - first), hard, 0.0)
-            if PLANE[2]:
+            if PLANE[WEIGHTED_AT]:
                 weights = _per_column(class_weight, offset + first, offset + columns, STRIP)
                 grad += tl.load(of + (GRAD + WEIGHTED) * pitch)[:, None] * weights
             if scalar_sums is not None:

@@ -10,7 +10,9 @@ import triton.language as tl
 from .evaluation import in_triton
 from .gemm import widen
 from .logits import (
+    ARGMAX_AT,
     ASTRAY,
+    ENTROPY_AT,
     GRAD,
     GUESS,
     INDEX,
@@ -20,7 +22,9 @@ from .logits import (
     SCALE,
     SLOPE,
     STEEPEST,
+    STEEPEST_AT,
     TOP,
+    WEIGHTED_AT,
     exponential,
     finite_or_zero,
     is_near,
@@ -155,18 +159,18 @@ def merge_rows(
         new_top = tl.maximum(top, tl.max(tops, 0))
         shift = finite_or_zero(new_top)
         old, new = tl.exp(top - shift), tl.exp(tops - shift[None, :])
-        if PLANE[2]:
-            weighted += tl.sum(tl.load(slot + PLANE[2] * plane, real, other=0.0), 0)
-        if PLANE[3]:  # the sum of `exp(z - top) * (z - top)`
-            moments = tl.load(slot + PLANE[3] * plane, real, other=0.0) * new
+        if PLANE[WEIGHTED_AT]:
+            weighted += tl.sum(tl.load(slot + PLANE[WEIGHTED_AT] * plane, real, other=0.0), 0)
+        if PLANE[ENTROPY_AT]:  # the sum of `exp(z - top) * (z - top)`
+            moments = tl.load(slot + PLANE[ENTROPY_AT] * plane, real, other=0.0) * new
             moments += tl.where(tops > -INF, (tops - shift[None, :]) * (totals * new), 0.0)
             moment = moment * old + (finite_or_zero(top) - shift) * (total * old) + tl.sum(moments, 0)
-        if PLANE[4]:
-            columns = tile * WIDTH + tl.load(slot + PLANE[4] * plane, real, other=0.0).to(tl.int32)
+        if PLANE[ARGMAX_AT]:
+            columns = tile * WIDTH + tl.load(slot + PLANE[ARGMAX_AT] * plane, real, other=0.0).to(tl.int32)
             best = tl.where(new_top > top, tl.min(tl.where(tops == new_top[None, :], columns, 2**31 - 1), 0), best)
             first_nan = tl.minimum(first_nan, tl.min(tl.where(totals != totals, columns, 2**31 - 1), 0))
-        if PLANE[5]:
-            steepest = tl.maximum(steepest, tl.max(tl.load(slot + PLANE[5] * plane, real, other=0.0), 0))
+        if PLANE[STEEPEST_AT]:
+            steepest = tl.maximum(steepest, tl.max(tl.load(slot + PLANE[STEEPEST_AT] * plane, real, other=0.0), 0))
         if OBJECTIVE is not None:
             astray += tl.sum(tl.where(is_near(tops, guess[None, :]), 0.0, 1.0), 0)
         total = total * old + tl.sum(totals * new, 0)
@@ -181,12 +185,19 @@ def merge_rows(
         picked = transform(TRANSFORM, u, scalars, scalar_count(TRANSFORM), HALF)[0]
     tl.debug_barrier()  # Several warps hold each row, and all must have read the table before one writes it.
     top, log_sum = tl.where(total == total, top, total), tl.log(total)
-    values = (top, log_sum, picked, picked - top - log_sum, weighted, log_sum - moment / total if PLANE[3] else zeros)
+    values = (
+        top,
+        log_sum,
+        picked,
+        picked - top - log_sum,
+        weighted,
+        log_sum - moment / total if PLANE[ENTROPY_AT] else zeros,
+    )
     source = tl.load(order + row, inside)
     for i in tl.static_range(GRAD):
         tl.store(statistics + i * rows.to(tl.int64) + source, values[i], inside)
         tl.store(of + i * pitch, values[i])
-    if PLANE[4]:
+    if PLANE[ARGMAX_AT]:
         tl.store(argmax + source, tl.where(total == total, best, first_nan), inside)
     if OBJECTIVE is not None:
         for i in tl.static_range(TERMS):
