@@ -80,8 +80,6 @@ def objection(match: Match, shadow: Shadow) -> str | None:
     for node in (*match.outputs, *match.inputs):
         if HOLDER not in node.meta:
             return f"the pattern is only a part of what `{name_of(call_of(node).node)}` computes"
-    if any(node.meta[HOLDER] is not call_of(node).node for node in match.outputs) and not match.follows_grad_mode:
-        return "the result is one of several from a single call"
     calls = sorted({call_of(node) for node in match.region.nodes}, key=lambda call: call.position)
     if not match.follows_grad_mode and len({call.modes.grad for call in calls}) > 1:
         return "the grad mode changes within the pattern"

@@ -20,10 +20,11 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import convert_frame, eval_frame, pgo
 from torch._inductor.ir import Pointwise
 from torch._inductor.lowering import register_lowering
-from torch._inductor.pattern_matcher import MULTIPLE, CallFunction, Ignored, KeywordArg, PatternExpr, is_match
+from torch._inductor.pattern_matcher import MULTIPLE, CallFunction, KeywordArg, PatternExpr, is_match
 from torch._inductor.virtualized import ops as inductor_ops
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, maybe_get_fake_mode
+from torch._subclasses.fake_tensor import unset_fake_temporarily as really
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy.functions import FloorDiv
 
@@ -31,7 +32,6 @@ __all__ = [
     "MULTIPLE",
     "CallFunction",
     "FloorDiv",
-    "Ignored",
     "KeywordArg",
     "OpOverload",
     "OpOverloadPacket",
@@ -40,6 +40,7 @@ __all__ = [
     "TorchDispatchMode",
     "inductor_ops",
     "is_match",
+    "really",
     "register_lowering",
 ]
 

@@ -13,11 +13,12 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from . import _legality, _private
 from ._dump import Dump
+from ._emitter import SpliceError
 from ._outputs import Output
 from ._report import Declined, Report, Rewrite
 from ._settings import Settings
 from ._shadow import Shadow, trace
-from ._splice import Splice, SpliceError
+from ._splice import Splice
 from .patterns import FAMILIES
 from .patterns.base import Match, NearMiss
 from .patterns.calls import call_of

@@ -142,6 +142,11 @@ class LinearLogsumexp(Match):
     def outputs(self) -> Sequence[fx.Node]:
         return self.demand.exits
 
+    @property
+    def needs_grad(self) -> bool:
+        returned = self.demand.returned
+        return super().needs_grad or (returned is not None and value(returned).requires_grad)
+
     def unsupported(self) -> str | None:
         dtype = self.demand.linear.dtype
         return self.lossy_cast(dtype) if dtype in runtime.DTYPES else f"{dtype} is left to stock Inductor"

@@ -1,5 +1,6 @@
 """Pointwise ATen ops as scalar expressions. At a kink, each has PyTorch's derivative."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -14,9 +15,22 @@ from ..kernels.expressions import Expr, less, less_equal, where
 from .nodes import aten, value
 
 
-def _clamp(a: Expr, low: Expr = None, high: Expr = None) -> Expr:
-    a = a if low is None else where(less(a, low), low, a)
-    return a if high is None else where(less(high, a), high, a)
+@functools.cache
+def _slope_at_a_bound(tensor: bool) -> Expr:
+    """A clamp's. PyTorch 2.11 has 1; 2.14 has 0 at a number and 1/2 at a tensor."""
+    with _private.really(), torch.inference_mode(False), torch.enable_grad():
+        a = torch.zeros((), device="cpu", requires_grad=True)
+        clamped = a.clamp_min(a.detach()) if tensor else a.clamp_min(0)
+        return e.number(float(torch.autograd.grad(clamped, a)[0]))
+
+
+def _clamp(a: Expr, low: Expr = None, high: Expr = None, *, tensor: bool = False) -> Expr:
+    slope = _slope_at_a_bound(tensor)
+    if low is not None:
+        a = where(less(a, low), low, where(e.equal(a, low), slope * a + (1 - slope) * low, a))
+    if high is not None:
+        a = where(less(high, a), high, where(e.equal(a, high), slope * a + (1 - slope) * high, a))
+    return a
 
 
 def _hardtanh(a: Expr, low: Expr, high: Expr) -> Expr:
@@ -61,7 +75,7 @@ _COMPARISONS: dict[Any, Callable[..., Expr]] = {
     aten.eq: e.equal,
     aten.ne: lambda a, b: 1 - e.equal(a, b),
 }
-# By op, whatever the overload. A rule gets the op's arguments, and returns None for those that it does not cover.
+# By op or overload. A rule gets the op's arguments, and returns None for those that it does not cover.
 RULES: dict[Any, Callable[..., Expr | None]] = {
     aten.add: lambda a, b, alpha=1: a + alpha * b,
     aten.sub: lambda a, b, alpha=1: a - alpha * b,
@@ -97,6 +111,9 @@ RULES: dict[Any, Callable[..., Expr | None]] = {
     aten.clamp: _clamp,
     aten.clamp_min: _clamp,
     aten.clamp_max: lambda a, high: _clamp(a, None, high),
+    aten.clamp.Tensor: functools.partial(_clamp, tensor=True),
+    aten.clamp_min.Tensor: functools.partial(_clamp, tensor=True),
+    aten.clamp_max.Tensor: lambda a, high: _clamp(a, None, high, tensor=True),
     aten.hardtanh: _hardtanh,
     aten.maximum: lambda a, b: _larger(a, b, b, a),
     aten.minimum: lambda a, b: _larger(a, b, a, b),
@@ -121,7 +138,8 @@ def constant(node: torch.fx.Node) -> Expr | None:
 
 
 def rule_of(node: torch.fx.Node) -> Callable[..., Expr | None] | None:
-    return RULES.get(node.target.overloadpacket) if isinstance(node.target, _private.OpOverload) else None
+    op = node.target
+    return RULES.get(op) or RULES.get(op.overloadpacket) if isinstance(op, _private.OpOverload) else None
 
 
 def is_real_arithmetic(node: torch.fx.Node) -> bool:

@@ -24,6 +24,7 @@ FUNCTIONS = [
     lambda u: torch.add(u, u * u, alpha=3) - torch.sub(1, u, alpha=2) / (2 - u),
     lambda u: u**3 + u**-2 + 2**u + u.abs() ** 1.5,
     lambda u: u.clamp(-1, 1) + u.clamp_min(0) + 2 * u.clamp_max(0),
+    lambda u: u.clamp(u * u, u * 0.5 + 1) + u.clamp_min(-u) + 2 * u.clamp_max(u * u),
     lambda u: torch.maximum(u, u * u) + 3 * torch.minimum(u, -u),
     lambda u: torch.where(u >= 1, u, 2 * u) + u.masked_fill(u == 0, 4) + u * (u != 1) * (u <= 1) * (u > -1) * (u < 9),
 ]

@@ -222,9 +222,10 @@ def test_still_rewritten(fn):
     assert len(probe(fn, normal(6, 6, std=2), normal(6, 6)).rewrites) == 1
 
 
-def test_a_tensor_subclass_is_declined():
+@pytest.mark.parametrize("fn", [lambda a, b: F.gelu(a) * b, lambda a, b: (a @ b.T).logsumexp(-1)])
+def test_a_tensor_subclass_is_declined(fn):
     a, b = (TwoTensor(normal(4, 4, grad=False), normal(4, 4, grad=False)) for _ in range(2))
-    report = FORCED.explain(lambda a, b: F.gelu(a) * b, a, b)
+    report = FORCED.explain(fn, a, b)
     assert not report.rewrites
     assert "not TwoTensor" in report.declined[0].reason
 

@@ -23,6 +23,12 @@ def scaled_in_place(x, w, b, y):
     return z, loss(z, y)
 
 
+def loss_without_grad(x, w, b, y):
+    z = x @ w.T * b[0]
+    with torch.no_grad():
+        return loss(z, y), z
+
+
 FORMS = {
     "softcapped, with a bias": lambda x, w, b, y: (loss(z := 3 * (F.linear(x, w, b) / 3).tanh(), y), z),
     "upcast, twice over": lambda x, w, b, y: (loss(z := up(x @ w.T), y), z, z),
@@ -31,6 +37,7 @@ FORMS = {
     "detached": lambda x, w, b, y: (loss((z := x @ w.T)[:, :-1], y[:, 1:]), z.detach()),
     "a frozen head": lambda x, w, b, y: (loss(z := x @ w.detach().T, y), z),
     "scaled in place": scaled_in_place,
+    "the loss has no gradient": loss_without_grad,
 }
 
 

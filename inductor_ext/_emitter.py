@@ -1,0 +1,127 @@
+"""Write a replacement's nodes into the Dynamo graph, at one place."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch.fx.node import map_arg
+from torch.fx.proxy import GraphAppendingTracer
+
+from . import _private
+from ._record import stand_in, storage_of, tensors_in
+from ._shadow import Shadow, example_of, name_of, run
+from .patterns.calls import Call
+from .patterns.linear import PRODUCTS
+from .patterns.nodes import HOLDER, estimate, same
+
+_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+_FACTORIES = (torch.arange, torch.zeros, torch.ones, torch.full)
+_MOST_COPIES = 64
+_ARITHMETIC = {sympy.Add: operator.add, sympy.Mul: operator.mul, _private.FloorDiv: operator.floordiv}
+
+
+class SpliceError(Exception):
+    """The replacement cannot be expressed at this place in the graph."""
+
+
+class Emitter(GraphAppendingTracer):
+    """Adds nodes that carry example values, as Dynamo's own do. A `Builder`."""
+
+    def __init__(self, shadow: Shadow, place: Call, main: fx.Node) -> None:
+        super().__init__(place.node.graph)
+        self._shadow, self._place, self._main = shadow, place, main
+        self._later = {call.node: call for call in shadow.calls[place.position :]}
+        self._copies: dict[fx.Node, fx.Node] = {}
+        self.added: list[fx.Node] = []
+
+    def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
+        node = self.graph.create_node(*args, **kwargs)
+        self.added.append(node)
+        node.meta.update({key: self._main.meta[key] for key in _INHERITED if key in self._main.meta})
+        with _private.faking(example_of(self._main)):
+            arguments = map_arg((node.args, node.kwargs), lambda argument: stand_in(example_of(argument)))
+            node.meta["example_value"] = run(node, *arguments)
+        return node
+
+    def _can_run_earlier(self, call: Call) -> bool:
+        example = example_of(call.node)
+        numeric = isinstance(example, int | float | torch.SymInt | torch.SymFloat | torch.Size)
+        if not (call.pure or numeric or call.node.target in _FACTORIES) or "unbacked_bindings" in call.node.meta:
+            return False
+        for target in (node.target for node in call.aten):
+            if target in PRODUCTS or torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
+                return False
+        if call.modes.autocast != self._place.modes.autocast:
+            return False
+        if call.modes.grad != self._place.modes.grad and any(t.requires_grad for t in tensors_in(example)):
+            return False
+        read = {storage_of(t) for t in tensors_in([example_of(node) for node in call.node.all_input_nodes])}
+        skipped = self._shadow.calls[self._place.position : call.position]
+        return not any(other.barrier or (other.writes | other.may_write) & (read | {None}) for other in skipped)
+
+    def _here(self, node: fx.Node) -> fx.Node:
+        """`node`, or a copy if the program computes it later, as it may a mask."""
+        if node in self._later and node not in self._copies:
+            self._copies[node] = node  # counted before its inputs are
+            if len(self._copies) > _MOST_COPIES or not self._can_run_earlier(self._later[node]):
+                raise SpliceError(f"the op needs the result of `{name_of(node)}`, which cannot be computed before it")
+            self._copies[node] = self.create_node(node.op, node.target, *map_arg((node.args, node.kwargs), self._here))
+        return self._copies.get(node, node)
+
+    def tensor(self, node: fx.Node) -> Any:
+        return self.proxy(self._here(node.meta[HOLDER]))
+
+    def _spell(self, wanted: sympy.Expr) -> Any:
+        if wanted.is_Integer:
+            return int(wanted)
+        calls = self._shadow.calls
+        numbers = [call.node for call in calls if _private.expression_of(example_of(call.node)) == wanted]
+        if numbers and numbers[0] not in self._later:
+            return self.proxy(numbers[0])
+        if type(wanted) in _ARITHMETIC and wanted.is_integer:
+            return functools.reduce(_ARITHMETIC[type(wanted)], map(self._spell, wanted.args))
+        for call in calls[: self._place.position]:
+            for dim, size in enumerate(getattr(example_of(call.node), "shape", ())):
+                if _private.expression_of(size) == wanted:
+                    return self.proxy(call.node).size(dim)
+        if not numbers:
+            raise SpliceError(f"the size {wanted} cannot be expressed in the graph's sizes")
+        return self.proxy(self._here(numbers[0]))
+
+    def number(self, number: Any) -> Any:
+        return number if isinstance(number, int | float) else self._spell(_private.expression_of(number))
+
+    def numbers(self, sizes: Sequence[Any]) -> list[Any]:
+        return [self.number(size) for size in sizes]
+
+    def full(self, shape: Sequence[Any], fill: float) -> Any:
+        options = {"dtype": torch.float32, "device": example_of(self._main).device}
+        return self.create_proxy("call_function", torch.full, (list(shape), fill), options)
+
+    def conform(self, result: Any, like: Tensor) -> fx.Node:
+        """Give `result` the dtype, shape and strides of the value that it replaces. Later views depend on them."""
+        if example_of(result.node).dtype != like.dtype:
+            result = result.to(like.dtype)
+        if not same(example_of(result.node).shape, like.shape):
+            result = result.reshape(self.numbers(like.shape))
+        if not _same_layout(example_of(result.node), like):
+            order = sorted(range(like.ndim), key=lambda dim: -(estimate(like.stride()[dim]) or 0))
+            result = result.permute(order).contiguous().permute([order.index(dim) for dim in range(like.ndim)])
+        if not _same_layout(example_of(result.node), like):
+            raise SpliceError("the result's strides cannot be reproduced")
+        return node_of(result)
+
+
+def _same_layout(a: Tensor, b: Tensor) -> bool:
+    if _private.known_contiguous(a) and _private.known_contiguous(b):
+        return True
+    return all(same(size, 1) or same(i, j) for size, i, j in zip(a.shape, a.stride(), b.stride(), strict=True))
+
+
+def node_of(proxy: Any) -> fx.Node:
+    node: fx.Node = proxy.node
+    return node
