@@ -47,8 +47,9 @@ def _mutation_objection(match: Match, shadow: Shadow, calls: list[Call]) -> str 
     for call in calls:
         for tensor in tensors_in([example_of(node) for node in (call.node, *call.node.all_input_nodes)]):
             first_use.setdefault(storage_of(tensor), call.position)
+    place = place_of(match, shadow).position
     for storage in read:
-        first_use[storage] = min(first_use.get(storage, last), place_of(match, shadow).position)
+        first_use[storage] = min(first_use.get(storage, last), place)
     results = {call_of(node) for node in match.outputs}
     for storage, first in first_use.items():
         writers = shadow.writers.get(storage, [])

@@ -99,6 +99,10 @@ def _signature(value: Any) -> Any:
     return type(value), value
 
 
+def _wrapped(argument: Any) -> Any:
+    return Symbol(argument) if isinstance(argument, _SYMBOLIC) else argument
+
+
 def _cells_in(value: Any) -> list[_Cell]:
     found: dict[_Cell, None] = {}
     map_aggregate(value, lambda leaf: found.setdefault(leaf) if isinstance(leaf, _Cell) else None)
@@ -146,8 +150,10 @@ class Shadow:
         args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
         cells = _cells_in((args, kwargs))
         for cell in cells:
-            for writer in self.writers.get(storage_of(cell.example), []):
-                writer.unseen |= writer.position > call_of(cell.aten).position
+            for writer in reversed(self.writers.get(storage_of(cell.example), [])):
+                if writer.position <= call_of(cell.aten).position:
+                    break
+                writer.unseen = True
         if node.op == "output":
             self._add(call, "output", ([cell.aten for cell in cells],)).meta[FINAL] = self._final
             values = {given: self._values[given] for given in node.all_input_nodes}
@@ -218,10 +224,7 @@ class Shadow:
         if given["size_average"] is not None or given["reduce"] is not None or self._is_unreliable(call, cells):
             return None
         names = "input", "target", "weight", "reduction", "ignore_index", "label_smoothing"
-        arguments = [
-            leaf.aten if isinstance(leaf, _Cell) else Symbol(leaf) if isinstance(leaf, _SYMBOLIC) else leaf
-            for leaf in map(given.get, names)
-        ]
+        arguments = [leaf.aten if isinstance(leaf, _Cell) else _wrapped(leaf) for leaf in map(given.get, names)]
         call.pure = True
         return _hold(self._add(call, F.cross_entropy, arguments), example)
 
@@ -264,9 +267,7 @@ class Shadow:
         nodes = [cell.aten for cell in cells]
 
         def resolve(leaf: Any) -> Any:
-            if isinstance(leaf, Slot):
-                return nodes[leaf.number]
-            return Symbol(leaf) if isinstance(leaf, _SYMBOLIC) else leaf
+            return nodes[leaf.number] if isinstance(leaf, Slot) else _wrapped(leaf)
 
         for op in recording.ops:
             aten = self._add(call, op.target, map_aggregate(op.args, resolve), map_aggregate(op.kwargs, resolve))

@@ -78,8 +78,7 @@ def gather(head: Head, chunk: Chunk, plan: Plan, every_row: bool, known: object,
 def part_costs(plan: Plan, depth: int) -> Costs:
     """Of the parts of the input's gradient."""
     height, width = plan.tile[:2]
-    per_row = 4 * round_up(depth, width)
-    return Costs(4 * plan.programs * height * width + per_row * max(height - workspace.ROWS, 0), per_row)
+    return Costs(4 * plan.programs * height * width, 4 * round_up(depth, width))
 
 
 class GradientSums:
