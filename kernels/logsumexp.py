@@ -166,7 +166,7 @@ class _Forward(_Pass):
 
 
 def _run(launcher: Callable[[], tape.Tensors], constants: Hashable, inputs: tape.Tensors, x: Tensor) -> tape.Tensors:
-    return launcher() if runtime.INTERPRETED else tape.run(launcher, (constants, tiling.precision(x)), inputs, x.device)
+    return tape.run(launcher, (constants, tiling.precision(x)), inputs, x.device)
 
 
 def _narrowed(sums: tape.Tensors, dtype: torch.dtype) -> Gradients:

@@ -9,7 +9,7 @@ import triton.language as tl
 from . import runtime
 
 INTERPRETED = tl.constexpr(runtime.INTERPRETED)
-HARDWARE_TANH = tl.constexpr(not runtime.INTERPRETED and torch.version.hip is None)
+INLINE_PTX = tl.constexpr(not runtime.INTERPRETED and torch.version.hip is None)
 HALF_PI = tl.constexpr(math.pi / 2)
 INF = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -34,12 +34,22 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def tanh(x: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     """Good to a few fp32 ulps, or with `HALF` to far less than the rounding of a 16-bit argument."""
-    if HALF and HARDWARE_TANH:
+    if HALF and INLINE_PTX:
         result = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
     else:  # The closed form cancels near zero, where the series takes over.
         s = x * x
         series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
         result = tl.where(s < 0.0625, series, 1 - 2 / (tl.exp2(x * 2.8853900817779268) + 1))
+    return result
+
+
+@triton.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    """Good to an ulp, if neither `x` nor the result is denormal."""
+    if INLINE_PTX:
+        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        result = 1 / x
     return result
 
 

@@ -27,6 +27,7 @@ class Hardware:
     processors: int
     hopper: bool
     memory: int = 80 << 30  # bytes
+    cooperative: bool = False  # whether a launch can make its programs resident together, so that they may meet
 
 
 @functools.cache
@@ -36,7 +37,7 @@ def hardware(device: torch.device) -> Hardware:
         return Hardware(processors=3, hopper=True)
     properties = torch.cuda.get_device_properties(device)
     hopper = torch.version.hip is None and properties.major == 9
-    return Hardware(properties.multi_processor_count, hopper, properties.total_memory)
+    return Hardware(properties.multi_processor_count, hopper, properties.total_memory, torch.version.hip is None)
 
 
 @functools.cache

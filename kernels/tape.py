@@ -104,6 +104,8 @@ def spoil() -> None:
 
 def run(launcher: Callable[[], Tensors], constants: Hashable, inputs: Tensors, device: torch.device) -> Tensors:
     """`launcher` must depend on `constants` and the inputs' layouts alone, and return tensors that it allocates."""
+    if device.type != "cuda" or triton.knobs.runtime.interpret:
+        return launcher()
     layouts = (None if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() % 16) for t in inputs)
     key = constants, device, *layouts
     seen = key in _tapes

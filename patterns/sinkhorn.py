@@ -8,7 +8,7 @@ from torch import fx
 from .. import _private, ops
 from .._settings import Settings
 from ..kernels.runtime import next_power_of_2
-from ..kernels.sinkhorn import MAX_ENTRIES, fits_on_chip
+from ..kernels.sinkhorn_problem import ON_CHIP as MAX_ENTRIES, fits_on_chip
 from .base import Builder, Match, Region, Replacement
 from .nodes import aten, call, estimate, is_hidden_cast, named, summary, value
 

@@ -83,7 +83,8 @@ def assert_agrees(ours, reference, *inputs, precision=None, strides=False):
             ], name
         assert any(torch.equal(result.isfinite(), t[name].isfinite()) for t in (eager, exact)), name
         allowed = max(floor, 2 * error(eager[name].nan_to_num(), exact[name]))
-        assert error(result.nan_to_num(), exact[name]) <= allowed, name
+        found = error(result.nan_to_num(), exact[name])
+        assert found <= allowed, f"{name}: {found:.1e} > {allowed:.1e}"
 
 
 class Probe:

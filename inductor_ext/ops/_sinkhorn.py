@@ -1,4 +1,4 @@
-"""`inductor_ext::sinkhorn` and its backward."""
+"""`inductor_ext::sinkhorn`, its backward, and the functions over them."""
 
 from typing import Any
 
@@ -6,77 +6,183 @@ import torch
 from torch import Tensor
 
 from ..kernels import sinkhorn as kernel
+from ..kernels import sinkhorn_plain
+from ..kernels.sinkhorn_problem import Operands, Recipe, Side, fits_on_chip, parse
 from ._checks import check_device, check_floating, check_shape
 
 
-def _check(x: Tensor, steps: kernel.Steps) -> None:
-    check_floating("sinkhorn", x=x)
-    check_device("sinkhorn", x=x)
+def _check_broadcast(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:
+    if tensor is None:
+        return
+    pairs = zip(tensor.shape[::-1], shape[::-1], strict=False)
+    if tensor.ndim > len(shape) or any(given != 1 and given != wanted for given, wanted in pairs):
+        raise ValueError(f"sinkhorn: {name} must broadcast to shape {list(shape)}, but has shape {list(tensor.shape)}")
+
+
+def _check(operands: Operands, recipe: Recipe) -> None:
+    x = operands.x
     if x.ndim < 2:
         raise ValueError(f"sinkhorn: x must have at least two dimensions, not shape {list(x.shape)}")
-    if steps.total < 0:
-        raise ValueError(f"sinkhorn: half_steps must not be negative, but is {steps.total}")
-    if steps.first_dim not in (-1, -2):
-        raise ValueError(f"sinkhorn: first_dim must be -1 or -2, not {steps.first_dim}")
-    if steps.log and steps.eps != 0:
-        raise ValueError("sinkhorn: eps guards a division, and the log domain has none")
+    first, second = ("row_sums", "column_sums")[:: 1 if recipe.first_dim == -1 else -1]
+    names = "x", first, second, "start", "scale", "bias"
+    given = {name: tensor for name, tensor in zip(names, operands, strict=True) if tensor is not None}
+    check_floating("sinkhorn", **given)
+    check_device("sinkhorn", **given)
+    for name, side in zip(names[1:4], (0, 1, 1), strict=True):
+        _check_broadcast(name, given.get(name), kernel.vector_shape(x, recipe, side))
+    _check_broadcast("scale", operands.scale, ())
+    _check_broadcast("bias", operands.bias, x.shape)
 
 
-def _as_batch(x: Tensor) -> Tensor:
-    return x.reshape(-1, *x.shape[-2:])
+def _check_op(operands: Operands, recipe: Recipe) -> None:
+    _check(operands, recipe)
+    if recipe.half_steps < 2:
+        raise ValueError(f"sinkhorn: the operator takes at least two half-steps, not {recipe.half_steps}")
+    if not recipe.factored and not fits_on_chip(*operands.x.shape[-2:]):
+        raise ValueError(f"sinkhorn: the result for shape {list(operands.x.shape)} has to be factored")
 
 
 @torch.library.custom_op("inductor_ext::sinkhorn", mutates_args=())
-def _forward(x: Tensor, half_steps: int, first_dim: int, log: bool, eps: float) -> Tensor:
-    steps = kernel.Steps(half_steps, first_dim, log, eps)
-    _check(x, steps)
-    out = x.new_empty(x.shape)
-    if x.numel():
-        kernel.forward(_as_batch(x), steps, _as_batch(out))
-    return out
+def _forward(
+    x: Tensor,
+    first: Tensor | None,
+    second: Tensor | None,
+    start: Tensor | None,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    recipe: str,
+    keep: bool,
+) -> list[Tensor]:
+    operands = Operands(x, first, second, start, scale, bias)
+    _check_op(operands, parse(recipe))
+    return kernel.forward(operands, parse(recipe), keep)
 
 
 @_forward.register_fake
-def _(x: Tensor, half_steps: int, first_dim: int, log: bool, eps: float) -> Tensor:
-    _check(x, kernel.Steps(half_steps, first_dim, log, eps))
-    return x.new_empty(x.shape)
+def _(*arguments: Any) -> list[Tensor]:
+    operands, recipe, keep = Operands(*arguments[:6]), parse(arguments[6]), arguments[7]
+    _check_op(operands, recipe)
+    return [operands.x.new_empty(shape, dtype=dtype) for shape, dtype in kernel.result_layouts(operands.x, recipe, keep)]
 
 
 @torch.library.custom_op("inductor_ext::sinkhorn_backward", mutates_args=())
-def _backward(grad: Tensor, x: Tensor, half_steps: int, first_dim: int, log: bool, eps: float) -> Tensor:
-    steps = kernel.Steps(half_steps, first_dim, log, eps)
-    _check(x, steps)
-    check_shape("sinkhorn", "grad", grad, x.shape)
-    out = x.new_empty(x.shape)
-    if x.numel():
-        kernel.backward(_as_batch(grad), _as_batch(x), steps, _as_batch(out))
-    return out
+def _backward(
+    x: Tensor,
+    first: Tensor | None,
+    second: Tensor | None,
+    start: Tensor | None,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    recipe: str,
+    vectors: bool,
+    grads: list[Tensor],
+    history: Tensor | None,
+) -> list[Tensor]:
+    operands, steps = Operands(x, first, second, start, scale, bias), parse(recipe)
+    _check_op(operands, steps)
+    layouts = kernel.result_layouts(x, steps, True)
+    for grad, (shape, _) in zip(grads, layouts[: 1 + steps.factored], strict=True):
+        check_shape("sinkhorn", "grad", grad, tuple(shape))
+    if history is not None:
+        check_shape("sinkhorn", "history", history, tuple(layouts[-1][0]))
+    return kernel.backward(grads, operands, steps, history, vectors)
 
 
 @_backward.register_fake
-def _(grad: Tensor, x: Tensor, half_steps: int, first_dim: int, log: bool, eps: float) -> Tensor:
-    return x.new_empty(x.shape)
+def _(*arguments: Any) -> list[Tensor]:
+    layouts = kernel.gradient_layouts(Operands(*arguments[:6]), parse(arguments[6]), arguments[7])
+    return [arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in layouts]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[0])
-    ctx.options = inputs[1:]
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.recipe = inputs[6]
+    ctx.mark_non_differentiable(*output[2:])
+    ctx.save_for_backward(*inputs[:6], output[-1] if len(output) in (3, 5) else None)
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return _backward(grad, *ctx.saved_tensors, *ctx.options), None, None, None, None
+def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+    *given, history = ctx.saved_tensors
+    operands, needed = Operands(*given), ctx.needs_input_grad
+    vectors = any(needed[1:4])
+    dx, *others = _backward(*operands, ctx.recipe, vectors, grads[:2], history)
+    results = [
+        dx if operands.scale is None else dx * operands.scale,
+        *(others.pop(0) if vectors and vector is not None else None for vector in operands[1:4]),
+        dx * operands.x if needed[4] else None,
+        dx,
+    ]
+    wanted = zip(results, operands, needed, strict=False)
+    return *(grad.sum_to_size(like.shape).to(like.dtype) if need else None for grad, like, need in wanted), None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
 
 
-def sinkhorn(x: Tensor, half_steps: int, *, first_dim: int = -1, log: bool = False, eps: float = 0.0) -> Tensor:
+def run(operands: Operands, recipe: Recipe, keep: bool) -> Any:
+    """The operator's results. `keep` spares a large matrix's backward from running the forward again."""
+    return torch.ops.inductor_ext.sinkhorn.default(*operands, recipe.text(), keep)
+
+
+def _peak(x: Tensor, dim: int) -> Tensor:
+    return x.detach().amax(dim, keepdim=True).nan_to_num(0.0, 0.0, 0.0)
+
+
+def normalised(operands: Operands, recipe: Recipe, keep: bool, learnt_marginals: bool = False) -> Tensor:
+    """The resulting matrix, factored or not. Takes FX proxies too, and Inductor fuses the ends with their neighbours."""
+    if recipe.factored and learnt_marginals and recipe.half_steps > 2:
+        # The last half-step cancels much of the gradient. A marginal's is more exact if that precedes the long sums.
+        last = recipe.half_steps - 1
+        result = normalised(operands, recipe._replace(half_steps=last, dtype="float32"), keep)
+        return sinkhorn_plain.half_step(result, operands, recipe, last).to(recipe.torch_dtype)
+    if not recipe.factored:
+        result = run(operands, recipe, keep)[0]
+        return result
+    x, start, (a, b) = operands.x, None, map(recipe.dim, (0, 1))
+    if recipe.log:  # As `log_softmax` does, so that potentials are not lost beside a mask of -1e9.
+        x = x.float() - _peak(x, a)
+        peak = _peak(x, b)
+        x, start = x - peak, peak.squeeze(b)
+    found = run(operands._replace(x=x, start=start), recipe, keep)
+    if recipe.log:
+        result = x + found[0].unsqueeze(a) + found[1].unsqueeze(b)
+    else:
+        result = sinkhorn_plain.rescale(x, found[2].unsqueeze(a) + found[3].unsqueeze(b))
+        result = result * found[0].unsqueeze(a) * found[1].unsqueeze(b)
+    return result.to(recipe.torch_dtype)
+
+
+def sinkhorn(
+    x: Tensor,
+    half_steps: int,
+    *,
+    first_dim: int = -1,
+    log: bool = False,
+    eps: float = 0.0,
+    row_sums: Tensor | float | None = None,
+    column_sums: Tensor | float | None = None,
+) -> Tensor:
     """Normalise `x` along its last two axes in turn. The gradient is that of the steps taken.
 
     Args:
         half_steps: the number of normalisations; an iteration is two.
         first_dim: the axis that the first one sums over, -1 or -2.
-        log: each step is `x.log_softmax(dim)`. Otherwise it is `x / (x.sum(dim, keepdim=True) + eps)`.
+        log: each step is `x.log_softmax(dim) + sums`. Otherwise it is `x / (x.sum(dim, keepdim=True) + eps) * sums`.
+        row_sums: `sums` for dim -1: a number, or a tensor that broadcasts to `x.sum(-1)`. With `log`, a logarithm.
+        column_sums: the same for dim -2.
     """
-    result: Tensor = torch.ops.inductor_ext.sinkhorn.default(x, half_steps, first_dim, log, eps)
-    return result
+    if half_steps < 0:
+        raise ValueError(f"sinkhorn: half_steps must not be negative, but is {half_steps}")
+    if first_dim not in (-1, -2):
+        raise ValueError(f"sinkhorn: first_dim must be -1 or -2, not {first_dim}")
+    if log and eps != 0:
+        raise ValueError("sinkhorn: eps guards a division, and the log domain has none")
+    sums = (row_sums, column_sums) if first_dim == -1 else (column_sums, row_sums)
+    constants = [float(not log) if given is None or isinstance(given, Tensor) else given for given in sums]
+    first, second = (Side(constant, "add" if eps else "", eps) for constant in constants)
+    recipe = Recipe(half_steps, first_dim, log, first, second, dtype=str(x.dtype).removeprefix("torch."))
+    operands = Operands(x, *(given if isinstance(given, Tensor) else None for given in sums))
+    _check(operands, recipe)
+    if half_steps < 2 or x.numel() == 0:
+        return sinkhorn_plain.matrix(operands, recipe).clone(memory_format=torch.contiguous_format)
+    learnt = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in operands]
+    return normalised(operands, recipe._replace(factored=not fits_on_chip(*x.shape[-2:])), any(learnt), any(learnt[1:]))

@@ -1,0 +1,123 @@
+"""What the Sinkhorn ops compute, and the tensors that they compute it from."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+ON_CHIP = 1 << 14  # entries of a matrix, with both sides rounded up to powers of two
+LONGEST_ON_CHIP = 1 << 9  # A thin matrix's vectors take as many registers as its entries.
+_FLAGS = "log", "matrix", "factored", "absolute", "exp"
+
+
+class Side(NamedTuple):
+    """Every other half-step."""
+
+    constant: float  # multiplies the marginal, or in the log domain is added to it
+    guard: str = ""  # "add" or "clamp"
+    eps: float = 0.0
+
+
+class Recipe(NamedTuple):
+    half_steps: int
+    first_dim: int  # the axis that the first half-step sums over, -1 or -2
+    log: bool
+    first: Side
+    second: Side
+    matrix: bool = True  # The half-steps normalise the matrix. Otherwise they renew potentials or scaling vectors.
+    factored: bool = False  # The results are the vectors, and not the matrix. They have to be without `matrix`.
+    absolute: bool = False  # The sums are of magnitudes.
+    exp: bool = False  # The result is exponentiated. This and the rest apply only if it is not `factored`.
+    softmax: int = 0  # if not 0, the axis of a softmax that comes first
+    offset: float = 0.0  # added to that softmax
+    dtype: str = "float32"  # of a resulting matrix
+
+    @property
+    def sides(self) -> tuple[Side, Side]:
+        return self.first, self.second
+
+    @property
+    def carried(self) -> bool:
+        return self.matrix and not self.log
+
+    @property
+    def neutral(self) -> float:
+        return 0.0 if self.log else 1.0
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.dtype)
+        return dtype
+
+    def dim(self, step: int) -> int:
+        return self.first_dim if step % 2 == 0 else -3 - self.first_dim
+
+    def text(self) -> str:
+        """As an op's argument. Written without `json`, which Dynamo cannot trace."""
+        sides = [f"{float(side.constant)}:{side.guard}:{float(side.eps)}" for side in self.sides]
+        flags = [name for name in _FLAGS if getattr(self, name)]
+        words = [self.half_steps, self.first_dim, *sides, self.softmax, float(self.offset), self.dtype, *flags]
+        return " ".join([str(word) for word in words])
+
+
+@functools.lru_cache(maxsize=256)
+def parse(text: str) -> Recipe:
+    half_steps, first_dim, *sides, softmax, offset, dtype = text.split()[:7]
+    first, second = (Side(float(c), guard, float(eps)) for c, guard, eps in (side.split(":") for side in sides))
+    log, *flags = (name in text.split()[7:] for name in _FLAGS)
+    return Recipe(int(half_steps), int(first_dim), log, first, second, *flags, int(softmax), float(offset), dtype)
+
+
+class Operands(NamedTuple):
+    """All but `scale` have the same leading axes. The gradients come in this form too."""
+
+    x: Tensor
+    first: Tensor | None = None  # the marginal of the first half-step
+    second: Tensor | None = None
+    start: Tensor | None = None  # the second side's vector, which the first half-step reads
+    scale: Tensor | None = None  # one number. The matrix is `x * scale + bias`.
+    bias: Tensor | None = None
+
+
+def fits_on_chip(rows: int, columns: int) -> bool:
+    """Only compares, so that symbolic sizes stay symbolic."""
+    heights = [1 << power for power in range(LONGEST_ON_CHIP.bit_length())]
+    return any(rows <= height and columns <= min(ON_CHIP // height, LONGEST_ON_CHIP) for height in heights[::-1])
+
+
+def balanced(recipe: Recipe, operands: Operands) -> Recipe:
+    """Unless both sides ask for the same total, one vector grows with every iteration, and the other shrinks.
+
+    A normalised matrix does not depend on the constant of the side that goes last but one, so that is made to fit.
+    """
+    free = recipe.matrix and recipe.half_steps > 1 and not any(side.guard for side in recipe.sides)
+    if not free or operands.first is not None or operands.second is not None:
+        return recipe
+    last = (recipe.half_steps - 1) % 2
+    kept, changed = recipe.sides[last].constant, recipe.sides[1 - last].constant
+    if not (math.isfinite(changed) and (recipe.log or changed > 0 < kept)):
+        return recipe
+    share = operands.x.shape[recipe.dim(1 - last)] / operands.x.shape[recipe.dim(last)]
+    side = Side(kept + math.log(share) if recipe.log else kept * share)
+    return recipe._replace(first=side) if last else recipe._replace(second=side)
+
+
+def form(recipe: Recipe, operands: Operands, **more: bool) -> str:
+    """The FORM of `sinkhorn_steps` that is right for any input."""
+    constant = all(side.constant == recipe.neutral for side in recipe.sides)
+    words = {
+        "log": recipe.log,
+        "carried": recipe.carried,
+        "ranged": recipe.carried,
+        "absolute": recipe.absolute,
+        "marginal": not constant or operands.first is not None or operands.second is not None,
+        **{side.guard: True for side in recipe.sides if side.guard},
+    }
+    return " ".join(word for word, holds in (words | more).items() if holds)
+
+
+def numbers(side: Side) -> tuple[float, float, float]:
+    """(constant, addend, floor)"""
+    return float(side.constant), side.eps if side.guard == "add" else 0.0, side.eps if side.guard == "clamp" else -math.inf

@@ -1,0 +1,103 @@
+"""Tiles of shape [matrices, rows, columns], dealt to threads as the launcher chooses.
+
+Triton deals a load out to threads along its contiguous axis, and then along the others in order. With three axes that
+leaves each line in many threads, and a sum costs more in shuffles than in arithmetic. So a tile is loaded with six, those
+that are meant for threads first, and reshaped, which moves no data. Only speed depends on this.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .numerics import narrow
+
+
+class Tile(NamedTuple):
+    matrices: int  # These three are spread over threads,
+    thread_rows: int
+    thread_columns: int
+    rows: int  # and these three lie within a thread.
+    runs: int
+    run: int  # adjacent columns, read at once
+
+    @property
+    def warps(self) -> int:
+        return self.matrices * self.thread_rows * self.thread_columns // 32
+
+    @property
+    def height(self) -> int:
+        return self.thread_rows * self.rows
+
+    @property
+    def width(self) -> int:
+        return self.thread_columns * self.runs * self.run
+
+
+def longest_run(x: Tensor) -> int:
+    """How many adjacent columns one aligned load can read."""
+    if x.stride(-1) != 1 or x.data_ptr() % 16:
+        return 1
+    steps = [x.shape[-1], *(stride for size, stride in zip(x.shape, x.stride()[:-1], strict=False) if size > 1)]
+    return next(run for run in (4, 2, 1) if all(step % run == 0 for step in steps))
+
+
+def matrix_operand(x: Tensor | None, tile: Tile, across: bool = False) -> tuple[object, ...] | None:
+    """For [outer, inner, rows, columns].
+
+    Triton only knows of multiples of 16, so the strides come divided by the run. Where whole runs cannot be read, they
+    come negated: Triton would deal out the tile along a stride of 1. With `across` it may, to read adjacent rows at once.
+    """
+    if x is None:
+        return None
+    *strides, along = x.stride()
+    if longest_run(x) >= tile.run > 1:
+        return x, *(stride // tile.run for stride in strides), along, tl.constexpr(tile.run), tl.constexpr(1)
+    sign = 1 if across else -1
+    return x, *(sign * stride for stride in x.stride()), tl.constexpr(sign), tl.constexpr(sign)
+
+
+def vector_operand(x: Tensor | None) -> tuple[object, ...] | None:
+    """For [outer, inner, lines]."""
+    return None if x is None else (x, *x.stride())
+
+
+@triton.jit
+def batch_offset(operand: tl.tuple, matrix: tl.tensor, inner: int) -> tl.tensor:
+    return (matrix // inner).to(tl.int64) * operand[1] + (matrix % inner).to(tl.int64) * operand[2]
+
+
+@triton.jit
+def places(TILE: tl.constexpr) -> tl.tuple:
+    """(matrix, row, column) of each entry, with six axes."""
+    matrix = tl.arange(0, TILE[0])[None, None, :, None, None, None]
+    row = tl.arange(0, TILE[3])[None, None, None, :, None, None] * TILE[1]
+    row += tl.arange(0, TILE[1])[None, :, None, None, None, None]
+    run = tl.arange(0, TILE[4])[None, None, None, None, :, None] * TILE[2]
+    run += tl.arange(0, TILE[2])[:, None, None, None, None, None]
+    return matrix, row, run * TILE[5] + tl.arange(0, TILE[5])[None, None, None, None, None, :]
+
+
+@triton.jit
+def addresses(operand: tl.tuple, at: tl.tuple, inner: int) -> tl.tensor:
+    line = (batch_offset(operand, at[0], inner) + at[1].to(tl.int64) * operand[3]) * operand[5]
+    return operand[0] + line + at[2].to(tl.int64) * operand[4] * operand[6]
+
+
+@triton.jit
+def folded(values: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """From six axes to three."""
+    return values.permute(2, 3, 1, 4, 0, 5).reshape(TILE[0], TILE[3] * TILE[1], TILE[4] * TILE[2] * TILE[5])
+
+
+@triton.jit
+def store_tile(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, TILE: tl.constexpr) -> None:
+    values = values.reshape(TILE[0], TILE[3], TILE[1], TILE[4], TILE[2], TILE[5]).permute(4, 2, 0, 1, 3, 5)
+    tl.store(pointers, narrow(values, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def load_vector(operand: tl.tuple, matrix: tl.tensor, inner: int, line: tl.tensor, real: tl.tensor) -> tl.tensor:
+    pointers = operand[0] + batch_offset(operand, matrix, inner) + line.to(tl.int64) * operand[3]
+    return tl.load(pointers, real, 0.0).to(tl.float32)
