@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
 from . import _private
+from ._in_place import Writes
 from ._record import stand_in, storage_of, tensors_in
 from ._shadow import Shadow, example_of, name_of, run
 from .patterns.calls import Call
@@ -31,9 +32,9 @@ class SpliceError(Exception):
 class Emitter(GraphAppendingTracer):
     """Adds nodes that carry example values, as Dynamo's own do. A `Builder`."""
 
-    def __init__(self, shadow: Shadow, place: Call, main: fx.Node) -> None:
+    def __init__(self, shadow: Shadow, place: Call, main: fx.Node, writes: Writes) -> None:
         super().__init__(place.node.graph)
-        self._shadow, self._place, self._main = shadow, place, main
+        self._shadow, self._place, self._main, self._writes = shadow, place, main, writes
         self._later = {call.node: call for call in shadow.calls[place.position :]}
         self._copies: dict[fx.Node, fx.Node] = {}
         self.added: list[fx.Node] = []
@@ -73,7 +74,8 @@ class Emitter(GraphAppendingTracer):
         return self._copies.get(node, node)
 
     def tensor(self, node: fx.Node) -> Any:
-        return self.proxy(self._here(node.meta[HOLDER]))
+        tensor = self.proxy(self._here(node.meta[HOLDER]))
+        return tensor.clone() if self._writes.overwrites(node) else tensor
 
     def _spell(self, wanted: sympy.Expr) -> Any:
         if wanted.is_Integer:

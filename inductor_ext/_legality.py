@@ -5,6 +5,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from . import _private
+from ._in_place import Writes
 from ._record import storage_of, tensors_in
 from ._shadow import Shadow, example_of, name_of
 from .kernels import runtime
@@ -41,7 +42,9 @@ def place_of(match: Match, shadow: Shadow) -> Call:
 
 def _mutation_objection(match: Match, shadow: Shadow, calls: list[Call]) -> str | None:
     """The fused op reads its inputs at its own place, and again in the backward."""
-    last = calls[-1].position
+    last, absorbed = calls[-1].position, Writes(match, shadow)
+    if reason := absorbed.objection():
+        return reason
     read = {storage_of(value(node)): value(node) for node in match.inputs}
     first_use: dict[int | None, int] = {None: calls[0].position}
     for call in calls:
@@ -50,9 +53,9 @@ def _mutation_objection(match: Match, shadow: Shadow, calls: list[Call]) -> str 
     place = place_of(match, shadow).position
     for storage in read:
         first_use[storage] = min(first_use.get(storage, last), place)
-    results = {call_of(node) for node in match.outputs}
+    results, dropped = {call_of(node) for node in match.outputs}, set(absorbed.calls)
     for storage, first in first_use.items():
-        writers = shadow.writers.get(storage, [])
+        writers = [writer for writer in shadow.writers.get(storage, []) if writer not in dropped]
         exposed = any(writer.node.target is _private.GET_DATA for writer in writers)
         for writer in writers:
             certain = storage in writer.writes
@@ -61,7 +64,7 @@ def _mutation_objection(match: Match, shadow: Shadow, calls: list[Call]) -> str 
                 return f"`{name_of(writer.node)}` {'writes' if certain else 'may write'} in place within the pattern"
             if writer.position > last and match.needs_grad and certain and exposed:
                 return f"`{name_of(writer.node)}` may change, through `.data`, a value that eager's backward reads"
-            saved = match.needs_grad and storage in read
+            saved = match.needs_grad and storage in read and storage not in absorbed.storages  # It gets a copy.
             if writer.position > last and saved and (certain or _private.was_ever_written(read[storage])):
                 return f"`{name_of(writer.node)}` later overwrites an input that the fused backward would need"
     return None

@@ -153,7 +153,7 @@ class Shadow:
             for writer in reversed(self.writers.get(storage_of(cell.example), [])):
                 if writer.position <= call_of(cell.aten).position:
                     break
-                writer.unseen = True
+                writer.unseen = call.stale = True
         if node.op == "output":
             self._add(call, "output", ([cell.aten for cell in cells],)).meta[FINAL] = self._final
             values = {given: self._values[given] for given in node.all_input_nodes}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from ._emitter import Emitter, node_of
+from ._in_place import Writes, target_of
 from ._legality import place_of
 from ._outputs import Output
 from ._shadow import Shadow, example_of
@@ -20,20 +21,26 @@ class Splice:
 
     def __init__(self, match: Match, shadow: Shadow) -> None:
         self.match, self._shadow = match, shadow
-        place = place_of(match, shadow)
-        self._emitter = emitter = Emitter(shadow, place, match.output.meta[HOLDER])
+        place, self._writes = place_of(match, shadow), Writes(match, shadow)
+        self._emitter = emitter = Emitter(shadow, place, match.output.meta[HOLDER], self._writes)
         self._returned: tuple[Returned, fx.Node] | None = None
         try:
             # The replacement must run under the modes of its place.
             with place.node.graph.inserting_before(place.node), torch.set_grad_enabled(place.modes.grad):
                 replacement = match.replace(emitter)
-                self._new = {old: emitter.conform(new, value(old)) for old, new in replacement.values.items()}
+                self._new = {old: self._fitted(new, old) for old, new in replacement.values.items()}
                 self._addends = {old: node_of(new.to(value(old).dtype)) for old, new in replacement.addends.items()}
                 if returned := replacement.returned:
                     self._returned = returned, self._stand_in_for(returned)
         except BaseException:
             self.discard()
             raise
+
+    def _fitted(self, new: Any, old: fx.Node) -> fx.Node:
+        emitter = self._emitter
+        if self._writes.lands_in_input(old):
+            return node_of(emitter.proxy(target_of(call_of(old))).copy_(new.reshape(emitter.numbers(value(old).shape))))
+        return emitter.conform(new, value(old))
 
     def _stand_in_for(self, returned: Returned) -> fx.Node:
         like, emitter = value(returned.node), self._emitter
@@ -72,7 +79,9 @@ class Splice:
             for old, addend in splice._addends.items():
                 splice._add(old, addend)
             for old, new in splice._new.items():
+                splice._writes.rename(old, new)
                 old.meta[HOLDER].replace_all_uses_with(new)
+            splice._writes.drop()
             replaced.setdefault(splice._shadow, set()).update(splice.match.region.nodes)
         for shadow, nodes in replaced.items():
             _erase_unused(shadow, nodes)

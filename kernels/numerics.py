@@ -54,6 +54,17 @@ def reciprocal(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def log(x: tl.tensor) -> tl.tensor:
+    """Good to 2e-7, or to an ulp or two of a larger result, if `x` is not denormal."""
+    if INLINE_PTX:
+        result = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+        result *= 1 / LOG2_E
+    else:
+        result = tl.log(x)
+    return result
+
+
+@triton.jit
 def expm1(x: tl.tensor) -> tl.tensor:
     series = x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720 + x * (1 / 5040))))))
     return tl.where(tl.abs(x) < 0.35, series, tl.exp(x) - 1)

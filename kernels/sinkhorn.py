@@ -58,7 +58,9 @@ def _batched(operands: Operands, grads: Sequence[Tensor] = ()) -> tuple[Operands
     batch = operands.x.shape[:-2]
     tensors = [tensor for tensor in (*operands[:4], operands.bias, *grads) if tensor is not None]
     rank = len(batch)
-    splits = (at for at in range(rank, 0, -1) if all(_merges(t, range(at)) and _merges(t, range(at, rank)) for t in tensors))
+    splits = (
+        at for at in range(rank, 0, -1) if all(_merges(t, range(at)) and _merges(t, range(at, rank)) for t in tensors)
+    )
     at = next(splits, rank)
 
     def regroup(tensor: Tensor) -> Tensor:
@@ -96,7 +98,9 @@ def _shaped(results: Sequence[Tensor | None], layouts: list[Layout]) -> list[Ten
     return [tensor.view(shape) for tensor, (shape, _) in zip(given, layouts, strict=True)]
 
 
-def backward(grads: list[Tensor], operands: Operands, recipe: Recipe, history: Tensor | None, vectors: bool) -> list[Tensor]:
+def backward(
+    grads: list[Tensor], operands: Operands, recipe: Recipe, history: Tensor | None, vectors: bool
+) -> list[Tensor]:
     """As `gradient_layouts` says."""
     x, layouts = operands.x, gradient_layouts(operands, recipe, vectors)
     if x.numel() == 0:
@@ -112,5 +116,7 @@ def backward(grads: list[Tensor], operands: Operands, recipe: Recipe, history: T
         dx, others = sinkhorn_streamed.backward(grads, operands, recipe, history, vectors)
         return [dx.view(x.shape), *_fitted(others, layouts[1:])]
     key = "sinkhorn backward", recipe, vectors
-    launched = tape.run(lambda: sinkhorn_resident.backward(grads, operands, recipe, vectors), key, (*operands, *grads), x.device)
+    launched = tape.run(
+        lambda: sinkhorn_resident.backward(grads, operands, recipe, vectors), key, (*operands, *grads), x.device
+    )
     return _shaped(launched, layouts)

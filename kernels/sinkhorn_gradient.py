@@ -18,9 +18,7 @@ FAR = tl.constexpr(40.0)  # in powers of two; the reason is that of LOG_STRAIN
 
 
 @triton.jit
-def term(
-    both_books: tl.tuple, step: tl.tensor, lines: tl.tuple, SIDE: tl.constexpr, FORM: tl.constexpr
-) -> tl.tuple:
+def term(both_books: tl.tuple, step: tl.tensor, lines: tl.tuple, SIDE: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
     """A side's level and factor in half-steps, which count from the rows' turn 0: its pull, or the state that was read."""
     history, pulls = both_books
     planes: tl.constexpr = 2 if has(FORM, "log") else 4
@@ -29,11 +27,15 @@ def term(
     pointers = tl.where(own, pulled, books.entry(history, step // 2 + 1 - SIDE, 0, planes, lines))
     level = tl.load(pointers, lines[1], 0.0)
     factor = tl.load(pointers + history[2], lines[1], 0.0)
-    return level, tl.where(own, factor, tl.where(lines[1], 1.0, 0.0) if has(FORM, "log") else steps.magnitude(factor, FORM))
+    return level, tl.where(
+        own, factor, tl.where(lines[1], 1.0, 0.0) if has(FORM, "log") else steps.magnitude(factor, FORM)
+    )
 
 
 @triton.jit
-def slopes(x: tl.tensor, values: tl.tensor, row: tl.tensor, column: tl.tensor, rows_step: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+def slopes(
+    x: tl.tensor, values: tl.tensor, row: tl.tensor, column: tl.tensor, rows_step: tl.tensor, FORM: tl.constexpr
+) -> tl.tensor:
     """`values` times the slopes at these levels, added in the order in which the half-step added them."""
     if has(FORM, "log"):
         values *= steps.exp(x + tl.where(rows_step, column, row) + tl.where(rows_step, row, column))
@@ -52,7 +54,6 @@ def sinkhorn_gradient(
     begin: int,
     end: int,
     BLOCK: tl.constexpr,
-    PRECISION: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
     """BLOCK is (rows, columns, half-steps)."""
@@ -65,6 +66,8 @@ def sinkhorn_gradient(
     both_books = books.open_book(both_books[0], matrix), books.open_book(both_books[1], matrix)
     last_row = term(both_books, end - 1, rows, 0, FORM)[0]
     last_column = term(both_books, end - 1, columns, 1, FORM)[0]
+    anchor = books.lines_of(block % across * BLOCK[1] + tl.arange(0, 1), sizes, 1)
+    last_anchor = term(both_books, end - 1, anchor, 1, FORM)[0]
     unit: tl.constexpr = LOG2_E if has(FORM, "log") else 2.0
     product = tl.full((BLOCK[0], BLOCK[1]), 0, tl.float32)
     far_rows, far_columns = tl.full((BLOCK[0], BLOCK[2]), 0, tl.int1), tl.full((BLOCK[2], BLOCK[1]), 0, tl.int1)
@@ -73,12 +76,15 @@ def sinkhorn_gradient(
         row_level, left = term(both_books, step[None, :], (rows[0], rows[1] & (step < end)[None, :]), 0, FORM)
         column_level, right = term(both_books, step[:, None], (columns[0], columns[1] & (step < end)[:, None]), 1, FORM)
         if has(FORM, "log") or has(FORM, "ranged"):
-            row_level = tl.where((step < end)[None, :], (row_level - last_row) * unit, 0.0)
-            column_level = tl.where((step < end)[:, None], (column_level - last_column) * unit, 0.0)
+            # Levels that drift, up on one side and down on the other, are measured against one column's.
+            drift = term(both_books, tl.minimum(step, end - 1), anchor, 1, FORM)[0] - last_anchor
+            row_level = tl.where((step < end)[None, :], (row_level - last_row + drift[None, :]) * unit, 0.0)
+            column_level = tl.where((step < end)[:, None], (column_level - last_column - drift[:, None]) * unit, 0.0)
+            row_level, column_level = tl.where(rows[1], row_level, 0.0), tl.where(columns[1], column_level, 0.0)
             far_rows |= ~(row_level < FAR)
             far_columns |= ~(column_level < FAR)
             left, right = left * tl.exp2(row_level), right * tl.exp2(column_level)
-        product = tl.dot(left, right, product, input_precision=PRECISION)
+        product = tl.dot(left, right, product, input_precision="ieee")
     inside = rows[1] & columns[1]
     at = batch_offset(matrices, matrix, inner) + row.to(tl.int64) * matrices[3] + column.to(tl.int64) * matrices[4]
     x = tl.load(matrices[0] + at, inside, 0.0).to(tl.float32)

@@ -3,6 +3,8 @@
 A book is fp32 [matrices, slots, planes, rows + columns], each side padded to a multiple of 16. Turn k of the loop takes
 the rows from slot k to k + 1, and then the columns. If the columns go first, the rows skip turn 0 and start in slot 1.
 
+The first plane ends with one more number: the turn from which the history is calm, as `sinkhorn_sweeps` uses the word.
+
 The history's planes are a state's level, factor, ratio and total, as far as FORM has them. The book of pulls has what
 `retreat` gives for the half-step that led to a slot, and then the slot's adjoint.
 
@@ -33,7 +35,8 @@ def padded(lines: int) -> int:
 
 def history_shape(matrices: int, rows: int, columns: int, recipe: Recipe, keep: bool) -> tuple[int, ...]:
     """Without `keep`, two slots take turns."""
-    return matrices, recipe.half_steps // 2 + 2 if keep else 2, 2 if recipe.log else 4, padded(rows) + padded(columns)
+    length = padded(rows) + padded(columns) + padded(1)
+    return matrices, recipe.half_steps // 2 + 2 if keep else 2, 2 if recipe.log else 4, length
 
 
 class Turns(NamedTuple):
@@ -59,6 +62,11 @@ def book_operand(book: Tensor) -> tuple[object, ...]:
 @triton.jit
 def open_book(operand: tl.tuple, matrix: int) -> tl.tuple:
     return operand[0] + matrix.to(tl.int64) * operand[1] * operand[3] * operand[2], operand[1], operand[2]
+
+
+@triton.jit
+def calm_from(history: tl.tuple) -> tl.tensor:
+    return history[0] + history[2] - 1
 
 
 @triton.jit
@@ -151,6 +159,8 @@ def sinkhorn_begin(
     line = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     history = open_book(books[0], matrix)
     tl.store(arrivals + matrix, 0)
+    if not BACKWARD:
+        tl.store(calm_from(history), turns[0] + 1.0)
     for side in tl.static_range(2):
         lines = lines_of(line, sizes, side)
         values = tl.full((BLOCK,), 0.0 if has(FORM, "log") else 1.0, tl.float32)

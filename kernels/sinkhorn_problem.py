@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -81,10 +81,12 @@ class Operands(NamedTuple):
     bias: Tensor | None = None
 
 
-def fits_on_chip(rows: int, columns: int) -> bool:
-    """Only compares, so that symbolic sizes stay symbolic."""
-    heights = [1 << power for power in range(LONGEST_ON_CHIP.bit_length())]
-    return any(rows <= height and columns <= min(ON_CHIP // height, LONGEST_ON_CHIP) for height in heights[::-1])
+def fits_on_chip(rows: Any, columns: Any) -> Any:
+    """One inequality. For symbolic sizes, PyTorch takes exponential time to guard on a list of alternatives."""
+    excess, height = torch.sym_max(rows, columns), LONGEST_ON_CHIP
+    while ON_CHIP // height <= LONGEST_ON_CHIP:
+        excess, height = torch.sym_min(excess, torch.sym_max(rows - height, columns - ON_CHIP // height)), height // 2
+    return excess <= 0
 
 
 def balanced(recipe: Recipe, operands: Operands) -> Recipe:
@@ -120,4 +122,8 @@ def form(recipe: Recipe, operands: Operands, **more: bool) -> str:
 
 def numbers(side: Side) -> tuple[float, float, float]:
     """(constant, addend, floor)"""
-    return float(side.constant), side.eps if side.guard == "add" else 0.0, side.eps if side.guard == "clamp" else -math.inf
+    return (
+        float(side.constant),
+        side.eps if side.guard == "add" else 0.0,
+        side.eps if side.guard == "clamp" else -math.inf,
+    )

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from . import runtime, tape
 from . import sinkhorn_steps as steps
-from .numerics import INF
+from .numerics import INF, log
 from .sinkhorn_problem import Operands, Recipe, form, numbers
 from .sinkhorn_steps import has
 from .sinkhorn_tiles import (
@@ -82,7 +82,9 @@ def read_vector(
 
 
 @triton.jit
-def write_vector(out: "tl.tensor | None", values: tl.tensor, where: tl.tuple, AXIS: tl.constexpr, TILE: tl.constexpr) -> None:
+def write_vector(
+    out: "tl.tensor | None", values: tl.tensor, where: tl.tuple, AXIS: tl.constexpr, TILE: tl.constexpr
+) -> None:
     if out is not None:
         matrix, line, real = lines(where, AXIS, TILE)
         pointers = out + matrix.to(tl.int64) * where[3][2 - AXIS] + line
@@ -161,7 +163,7 @@ def strayed(states: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
 def in_form(state: tl.tuple, rule: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
     """A state of the quick form as one of FORM."""
     if has(FORM, "log"):
-        state = steps.initial(steps.unpadded(rule[0] - tl.log(state[3]), rule, FORM), FORM)
+        state = steps.initial(steps.unpadded(rule[0] - log(state[3]), rule, FORM), FORM)
     return state
 
 
@@ -173,7 +175,15 @@ def half_step(
 
 
 @triton.jit
-def advance(x: tl.tensor, states: tl.tuple, rules: tl.tuple, pairs: int, ODD: tl.constexpr, AXIS: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
+def advance(
+    x: tl.tensor,
+    states: tl.tuple,
+    rules: tl.tuple,
+    pairs: int,
+    ODD: tl.constexpr,
+    AXIS: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
     own, other = states
     for _pair in range(pairs):
         own = half_step(x, own, other, rules[0], AXIS, FORM)
@@ -214,6 +224,11 @@ def sinkhorn_forward(
     FORM: tl.constexpr,
     QUICK: tl.constexpr,
 ) -> None:
+    given, sides, out = (
+        given,
+        sides,
+        out,
+    )  # Else Triton 3.6 loses the constants in nested tuples when it passes them on.
     where = tl.program_id(0) * TILE[0], batch, inner, (sizes[0], sizes[1] * TILE[5])
     rules = rule_of(sides[0], where, AXIS, TILE, FORM), rule_of(sides[1], where, 3 - AXIS, TILE, FORM)
     begun = read_vector(start, 0.0 if has(FORM, "log") else 1.0, where, 3 - AXIS, TILE)
@@ -289,7 +304,9 @@ def parking(scratch: tl.tensor, segment: int, plane: tl.constexpr, AXIS: tl.cons
 
 
 @triton.jit
-def park(scratch: tl.tensor, segment: int, state: tl.tuple, AXIS: tl.constexpr, TILE: tl.constexpr, FORM: tl.constexpr) -> None:
+def park(
+    scratch: tl.tensor, segment: int, state: tl.tuple, AXIS: tl.constexpr, TILE: tl.constexpr, FORM: tl.constexpr
+) -> None:
     for plane in tl.static_range(PLANES):
         if is_parked(plane, FORM):
             tl.store(parking(scratch, segment, plane, AXIS, TILE), tl.sum(state[plane], AXIS))
@@ -383,7 +400,9 @@ def seeds_of(
 
 
 @triton.jit
-def direct_gradient(grad: tl.tuple, x: tl.tensor, last: tl.tuple, where: tl.tuple, TILE: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
+def direct_gradient(
+    grad: tl.tuple, x: tl.tensor, last: tl.tuple, where: tl.tuple, TILE: tl.constexpr, FORM: tl.constexpr
+) -> tl.tensor:
     """The gradient of the matrix if the last states are held still."""
     g = read(grad[0], where, TILE, FORM)
     if has(FORM, "exp"):
@@ -441,6 +460,7 @@ def sinkhorn_backward(
     QUICK: tl.constexpr,
 ) -> None:
     """Persistent, so that the scratch does not grow with the batch."""
+    given, sides, grad, out = given, sides, grad, out  # as in the forward
     parked: tl.constexpr = PLANES * TILE[0] * (TILE[1] * TILE[3] + TILE[2] * TILE[4] * TILE[5])
     scratch += tl.program_id(0).to(tl.int64) * pairs * parked
     for block in range(tl.program_id(0), tl.cdiv(batch, TILE[0]), tl.num_programs(0)):
@@ -473,15 +493,15 @@ class Plan(NamedTuple):
     segment: int  # even, so that every segment starts on the same side
 
 
-def plan(x: Tensor, backward: bool) -> Plan:
+def plan(x: Tensor) -> Plan:
     """A thread's share of a matrix is near square, which makes for the fewest shuffles and the shortest vectors."""
     height, width = map(runtime.next_power_of_2, x.shape[-2:])
-    share = min(height * width, max(32, height * width // 256))
+    share = min(height * width, 32 if height * width <= 1024 else 64)
     columns = min(width, max(share // height, 1 << (share.bit_length() // 2)))
     rows, run = share // columns, min(longest_run(x), columns)
     threads = height * width // share
     tile = Tile(max(32 // threads, 1), height // rows, width // columns, rows, columns // run, run)
-    return Plan(tile, 8 if share <= 16 else 2)
+    return Plan(tile, 4 if share <= 32 else 2)
 
 
 def _launch(
@@ -535,7 +555,7 @@ def _vector(x: Tensor, dim: int) -> Tensor:
 
 def forward(operands: Operands, recipe: Recipe) -> list[Tensor]:
     """The matrix, or the first and the second side's vectors."""
-    x, tile = operands.x, plan(operands.x, False).tile
+    x, tile = operands.x, plan(operands.x).tile
     if recipe.matrix:
         results = [tape.allocate(x, x.shape, recipe.torch_dtype)]
     else:
@@ -549,7 +569,7 @@ def forward(operands: Operands, recipe: Recipe) -> list[Tensor]:
 def backward(grads: list[Tensor], operands: Operands, recipe: Recipe, vectors: bool) -> list[Tensor | None]:
     """The gradients of `x * scale + bias` and, with `vectors`, of the marginals and the start."""
     x = operands.x
-    tile, segment = plan(x, True)
+    tile, segment = plan(x)
     affine = operands.scale is not None or operands.bias is not None
     dx = tape.allocate(x, x.shape, torch.float32 if affine else x.dtype)
     others = [

@@ -27,7 +27,7 @@ An adjoint is otherwise the gradient with respect to `f`, or to `log(u)`.
 import triton
 import triton.language as tl
 
-from .numerics import INF, LOG2_E, reciprocal
+from .numerics import INF, LOG2_E, log, reciprocal
 
 
 @triton.constexpr_function
@@ -89,6 +89,12 @@ def weights(x: tl.tensor, level: tl.tensor, other_level: tl.tensor, FORM: tl.con
 
 
 @triton.jit
+def raised(factor: tl.tensor, level: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """A factor that makes up for `weights` taken `level` too low."""
+    return factor * exp(level) if has(FORM, "log") else rescale(factor, level)
+
+
+@triton.jit
 def line_sums(x: tl.tensor, level: tl.tensor, other: tl.tuple, AXIS: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
     """(peak, sum). In the log domain the sum is in units of `exp(finite(peak))`."""
     if has(FORM, "log"):
@@ -143,7 +149,7 @@ def settle(sums: tl.tuple, before: tl.tuple, rule: tl.tuple, FORM: tl.constexpr)
     """A side's next state."""
     level, factor, ratio, _, strain = before
     if has(FORM, "log"):
-        total = unpadded(finite(sums[0]) + tl.log(sums[1]), rule, FORM)
+        total = unpadded(finite(sums[0]) + log(sums[1]), rule, FORM)
         level = rule[0] - total
     else:
         total = sums[1] * magnitude(factor, FORM) if has(FORM, "carried") else sums[1]

@@ -20,7 +20,9 @@ WIDEST_ACROSS = 512  # the same, if it is the rows that are adjacent in memory
 
 
 class Plan(NamedTuple):
+    shape: tuple[int, int, int, int]
     tile: Tile
+    across: bool
     team: int  # programs for each matrix
     tiles: int  # in each one's strip
 
@@ -33,17 +35,31 @@ def _is_better_transposed(x: Tensor) -> bool:
     return columns > WIDEST and rows <= WIDEST_ACROSS
 
 
-def plan(x: Tensor, backward: bool) -> Plan:
+def _shares(x: Tensor, width: int, programs: int) -> tuple[int, int, int]:
+    """Threads, and the columns and rows that each holds."""
+    threads = 256
+    columns = max(min(width, 16), width // threads)
+    rows = 2 if columns > 16 else 4
+    while rows > 1 and x.shape[-2] * width <= programs * threads * columns * rows // 2:
+        rows //= 2
+    return threads, columns, rows
+
+
+def plan(x: Tensor) -> Plan:
     outer, inner, rows, columns = x.shape
-    threads, width = 512, next_power_of_2(columns) if columns <= WIDEST else WIDEST // 2
-    held = max(min(width, 8), width // threads)  # columns in a thread
-    if x.stride(-2) < x.stride(-1):
-        held = max(held, width // (threads // 16))
-    run = min(longest_run(x), held)
-    tile = Tile(threads * held // width, 1, width // held, max(min(32 // held, 4), 1), held // run, run)
-    count = ceil_div(rows, tile.matrices * tile.rows)
-    tiles = ceil_div(count, max(runtime.hardware(x.device).processors // (outer * inner), 1))
-    return Plan(tile, ceil_div(count, tiles), tiles)
+    width = next_power_of_2(columns) if columns <= WIDEST else WIDEST // 2
+    programs = max(runtime.hardware(x.device).processors // (outer * inner), 1)
+    threads, held, height = _shares(x, width, programs)
+    groups, across = threads * held // width, x.stride(-2) < x.stride(-1)
+    if across:
+        run = min(longest_run(x.mT), height)
+        tile = Tile(1, width // held, groups, held, height // run, run)
+    else:
+        run = min(longest_run(x), held)
+        tile = Tile(groups, 1, width // held, height, held // run, run)
+    count = ceil_div(rows, groups * height)
+    tiles = ceil_div(count, programs)
+    return Plan((groups, height, width, run if across else 1), tile, across, ceil_div(count, tiles), tiles)
 
 
 def _by_axis(pair: tuple[T, T], recipe: Recipe) -> tuple[T, T]:
@@ -57,7 +73,7 @@ def _pass(
     """The forward from the sides' starts, or with two books the backward from their gradients."""
     x, turns, backward = operands.x, Turns.of(recipe), books[0] is not books[1]
     outer, inner, rows, columns = x.shape
-    batch, (tile, team, tiles) = outer * inner, plan(x, backward)
+    batch, (shape, tile, across, team, tiles) = outer * inner, plan(x)
     arrivals = tape.allocate(x, (batch,), torch.int32)
     both, blocks = tuple(map(book_operand, books)), ceil_div(max(rows, columns), 256)
     given = _by_axis((vector_operand(vectors[0]), vector_operand(vectors[1])), recipe)
@@ -66,16 +82,17 @@ def _pass(
 
     parts = tape.allocate(x, (batch, team, 2, padded(columns)), torch.float32)
     first, second = ((vector_operand(m), *numbers(side)) for m, side in zip(operands[1:3], recipe.sides, strict=True))
-    matrices = matrix_operand(x, tile, across=x.stride(-2) == 1)
-    sizes = rows, columns // tile.run
+    matrices = matrix_operand(x.mT if across else x, tile)
+    sizes = (rows // tile.run, columns) if across else (rows, columns // tile.run)
     fixed = matrices, _by_axis((first, second), recipe), both, parts, arrivals, inner, sizes, tuple(turns), team, tiles
     members = next_power_of_2(team)
     options = {
+        "SHAPE": shape,
         "TILE": tuple(tile),
-        "WIDE": columns > tile.width,
+        "WIDE": columns > shape[2],
         "PARTS": (members, min(max(next_power_of_2(ceil_div(columns, team)), 16), 8192 // members)),
         "BACKWARD": int(backward),
-        "FORM": words,
+        "FORM": f"{words} across" if across else words,
         "num_warps": tile.warps,
         "num_stages": 1,
     }
@@ -86,7 +103,9 @@ def _pass(
         return
     for turn in range(count):  # The end of a launch is the meeting.
         for sweeps in (True, False):
-            runtime.launch(sinkhorn_sweeps, batch * team, x.device, *fixed, turn, turn + 1, sweeps, not sweeps, **options)
+            runtime.launch(
+                sinkhorn_sweeps, batch * team, x.device, *fixed, turn, turn + 1, sweeps, not sweeps, **options
+            )
 
 
 def _oriented(operands: Operands, recipe: Recipe) -> tuple[Operands, Recipe]:
@@ -125,7 +144,7 @@ def _matrix_gradient(x: Tensor, dx: Tensor, books: tuple[Tensor, Tensor], recipe
     programs = outer * inner * ceil_div(rows, block[0]) * ceil_div(columns, block[1])
     tensors = (x, *x.stride()), (dx, *dx.stride()), tuple(map(book_operand, books))
     arguments = *tensors, inner, (rows, columns), lead, lead + recipe.half_steps
-    runtime.launch(sinkhorn_gradient, programs, x.device, *arguments, BLOCK=block, PRECISION="ieee", FORM=words, num_stages=2)
+    runtime.launch(sinkhorn_gradient, programs, x.device, *arguments, BLOCK=block, FORM=words, num_stages=2)
 
 
 def _vector_gradients(pulls: Tensor, x: Tensor, recipe: Recipe) -> list[Tensor]:

@@ -7,7 +7,11 @@ the half-step of some columns, and the team meets again. The backward has the sa
 Turns go over a strip in opposite directions. The tile that one ends with stays in registers for the next, and those
 before it are the likeliest to be in the L2 cache. Rows too WIDE for a tile are read twice, a chunk at a time.
 
-A tile's first two axes are both rows: [over threads, within a thread, columns].
+A calm turn takes one exponential an entry, at the levels that it finds, and no maximum. In the log domain no half-step
+moves a potential further than the one before it did, so turns are calm from the first that follows small moves.
+
+SHAPE is a tile's: (rows over threads, rows within a thread, columns, adjacent rows within a thread). TILE says how it is
+loaded, which is transposed if FORM has `across`.
 """
 
 import triton
@@ -19,21 +23,36 @@ from .numerics import INF
 from .sinkhorn_steps import has
 from .sinkhorn_tiles import addresses, folded, places
 
+# With moves and log marginals below these, what underflows in a calm turn is below 1e-11 of a sum.
+CALM_MOVE = tl.constexpr(12.0)
+CALM_MARGINAL = tl.constexpr(18.0)
+
 
 @triton.jit
-def read(job: tl.tuple, tile: int, chunk: int, TILE: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
+def read(
+    job: tl.tuple, tile: int, chunk: int, SHAPE: tl.constexpr, TILE: tl.constexpr, FORM: tl.constexpr
+) -> tl.tensor:
     x, _, _, _, matrix, inner, sizes = job
-    group, row, column = places(TILE)
-    row = (tile * TILE[3] + row) * TILE[0] + group
-    column += chunk * (TILE[2] * TILE[4] * TILE[5])
-    inside = (row < sizes[0]) & (column < sizes[1])
-    values = tl.load(addresses(x, (matrix, row, column), inner), inside, -INF if has(FORM, "log") else 0.0)
-    return folded(values, TILE)
+    group, major, minor = places(TILE)
+    first_row, first_column = tile * SHAPE[0] * SHAPE[1], chunk * SHAPE[2]
+    if has(FORM, "across"):
+        major, minor = first_column + major, first_row + minor
+        inside = (major < sizes[1]) & (minor < sizes[0])
+    else:
+        major, minor = first_row + major * SHAPE[0] + group, first_column + minor
+        inside = (major < sizes[0]) & (minor < sizes[1])
+    padding: tl.constexpr = -INF if has(FORM, "log") else 0.0
+    values = folded(tl.load(addresses(x, (matrix, major, minor), inner), inside, padding), TILE)
+    if has(FORM, "across"):
+        values = values.reshape(SHAPE[2], TILE[4], SHAPE[0], TILE[5]).permute(2, 1, 3, 0)
+        values = values.reshape(SHAPE[0], SHAPE[1], SHAPE[2])
+    return values
 
 
 @triton.jit
-def rows_of(tile: int, TILE: tl.constexpr) -> tl.tensor:
-    return (tile * TILE[3] + tl.arange(0, TILE[3])[None, :]) * TILE[0] + tl.arange(0, TILE[0])[:, None]
+def rows_of(tile: int, SHAPE: tl.constexpr) -> tl.tensor:
+    group, row = tl.arange(0, SHAPE[0])[:, None], tl.arange(0, SHAPE[1])[None, :]
+    return tile * SHAPE[0] * SHAPE[1] + (row // SHAPE[3] * SHAPE[0] + group) * SHAPE[3] + row % SHAPE[3]
 
 
 @triton.jit
@@ -94,7 +113,10 @@ def context(
     before = books.recall(history, tl.maximum(slot - 1, 0), lines, axis, FORM)
     after, carry = before, before[0]
     if BACKWARD:
-        after, carry = books.recall(history, slot, lines, axis, FORM), books.recall_pull(pulls, slot + 1, lines, axis)[2]
+        after, carry = (
+            books.recall(history, slot, lines, axis, FORM),
+            books.recall_pull(pulls, slot + 1, lines, axis)[2],
+        )
     return lines, rule, before, after, carry
 
 
@@ -113,21 +135,58 @@ def conclude(
         state = steps.settle(sums, before, rule, FORM)
         books.remember(job[2], slot, lines, state, FORM)
         offer = state[0], state[1]
+        if has(FORM, "log"):
+            calm = tl.abs(rule[0]) < CALM_MARGINAL
+            if len(lines[0].shape) == 1:  # The columns move last.
+                calm &= tl.abs(state[0] - before[0]) < CALM_MOVE
+            tl.store(books.calm_from(job[2]) + tl.zeros(calm.shape, tl.int32), slot + 1.0, rule[3] & ~calm)
     return offer
 
 
 @triton.jit
-def wide_rows(job: tl.tuple, turn: int, strip: tl.tuple, TILE: tl.constexpr, BACKWARD: tl.constexpr, FORM: tl.constexpr) -> None:
-    width: tl.constexpr = TILE[2] * TILE[4] * TILE[5]
+def wide_rows(
+    job: tl.tuple,
+    turn: int,
+    strip: tl.tuple,
+    SHAPE: tl.constexpr,
+    TILE: tl.constexpr,
+    BACKWARD: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
     for tile in range(strip[0], strip[1]):
-        known = context(job, turn + 1, rows_of(tile, TILE), 0, BACKWARD, FORM)
-        sums = no_sums(TILE[0], TILE[3], 1)
-        for chunk in range(tl.cdiv(job[6][1], width)):
-            columns = offered(job, turn + BACKWARD, columns_of(chunk, width), 1, BACKWARD, FORM)
-            x = read(job, tile, chunk, TILE, FORM).to(tl.float32)
+        known = context(job, turn + 1, rows_of(tile, SHAPE), 0, BACKWARD, FORM)
+        sums = no_sums(SHAPE[0], SHAPE[1], 1)
+        for chunk in range(tl.cdiv(job[6][1], SHAPE[2])):
+            columns = offered(job, turn + BACKWARD, columns_of(chunk, SHAPE[2]), 1, BACKWARD, FORM)
+            x = read(job, tile, chunk, SHAPE, TILE, FORM).to(tl.float32)
             sums = more_sums(sums, x, known[3][0], columns, 2, BACKWARD, FORM)
         conclude(job, turn + 1, sums, known, BACKWARD, FORM)
     tl.debug_barrier()
+
+
+@triton.jit
+def calm_tile(
+    job: tl.tuple,
+    x: tl.tensor,
+    turn: int,
+    known: tl.tuple,
+    level: tl.tensor,
+    factor: tl.tensor,
+    BACKWARD: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    """The rows' half-step, and what they add to the column sums, given the columns' level and factor."""
+    before, after = known[2], known[3]  # In the forward they are one.
+    taken_at = -after[3] if has(FORM, "log") else before[0]
+    x = steps.weights(x, level, taken_at, FORM)
+    total = tl.sum(x * factor, 2, keep_dims=True)
+    if BACKWARD:
+        total = steps.raised(total, after[0] - taken_at, FORM)
+        factor = conclude(job, turn + 1, (total, total), known, BACKWARD, FORM)[1]
+    else:
+        level, factor = conclude(job, turn + 1, (-taken_at, total), known, BACKWARD, FORM)
+        factor = steps.raised(steps.magnitude(factor, FORM), level - taken_at, FORM)
+    return tl.sum(x * factor, 1, keep_dims=True)
 
 
 @triton.jit
@@ -139,36 +198,38 @@ def sweep(
     strip: tl.tuple,
     chunk: int,
     parts: tl.tensor,
+    CALM: tl.constexpr,
+    SHAPE: tl.constexpr,
     TILE: tl.constexpr,
     BACKWARD: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tensor:
-    """Write a strip's part of the column sums, after the rows' half-step if `with_rows`. Takes its first tile, and returns its last."""
-    width: tl.constexpr = TILE[2] * TILE[4] * TILE[5]
-    column = columns_of(chunk, width)
+    """Write a strip's part of the column sums, after the rows' half-step if `with_rows`. From first tile to last."""
+    column = columns_of(chunk, SHAPE[2])
     columns, level = offered(job, turn + BACKWARD, column, 1, BACKWARD, FORM), level_of(job, turn, column, 1, FORM)
-    sums = no_sums(TILE[0], 1, width)
+    factor = steps.raised(columns[1], columns[0] - level, FORM) if BACKWARD else steps.magnitude(columns[1], FORM)
+    sums = no_sums(SHAPE[0], 1, SHAPE[2])
     direction = 1 - turn % 2 * 2
     for done in range(strip[1] - strip[0]):
         tile = first_tile(turn, strip) + done * direction
-        row, here = rows_of(tile, TILE), x.to(tl.float32)
+        row, here = rows_of(tile, SHAPE), x.to(tl.float32)
         known = context(job, turn + 1, row, 0, BACKWARD, FORM)
         if done + 1 < strip[1] - strip[0]:
-            x = read(job, tile + direction, chunk, TILE, FORM)
-        if with_rows:
-            if BACKWARD:
-                whole = known[4], steps.pulled_sums(here, known[3][0], columns, 2, FORM)
-            else:
-                whole = steps.line_sums(here, known[2][0], columns, 2, FORM)
-            rows = conclude(job, turn + 1, whole, known, BACKWARD, FORM)
+            x = read(job, tile + direction, chunk, SHAPE, TILE, FORM)
+        if CALM:
+            sums = sums[0], sums[1] + calm_tile(job, here, turn, known, level, factor, BACKWARD, FORM)
         else:
-            rows = offered(job, turn + 1, row, 0, BACKWARD, FORM)
-        sums = more_sums(sums, here, level, rows, 1, BACKWARD, FORM)
-    peak, total = steps.merged(sums, 0, "" if BACKWARD else FORM)
+            if with_rows:
+                whole = more_sums(no_sums(SHAPE[0], SHAPE[1], 1), here, known[3][0], columns, 2, BACKWARD, FORM)
+                rows = conclude(job, turn + 1, whole, known, BACKWARD, FORM)
+            else:
+                rows = offered(job, turn + 1, row, 0, BACKWARD, FORM)
+            sums = more_sums(sums, here, level, rows, 1, BACKWARD, FORM)
+    peak, total = steps.merged(sums, 0, "" if BACKWARD or CALM else FORM)
     length = tl.cdiv(job[6][1], 16) * 16
-    tl.store(parts + column, total.reshape(width), column < length)
+    tl.store(parts + column, total.reshape(SHAPE[2]), column < length)
     if has(FORM, "log") and not BACKWARD:
-        tl.store(parts + length + column, peak.reshape(width), column < length)
+        tl.store(parts + length + column, (-level if CALM else peak).reshape(SHAPE[2]), column < length)
     return x
 
 
@@ -228,6 +289,7 @@ def sinkhorn_sweeps(
     end: int,
     SWEEP: tl.constexpr,
     COMBINE: tl.constexpr,
+    SHAPE: tl.constexpr,
     TILE: tl.constexpr,
     WIDE: tl.constexpr,
     PARTS: tl.constexpr,
@@ -237,25 +299,40 @@ def sinkhorn_sweeps(
     """Take `begin` to `end` of the turns, in the order of the pass. With only SWEEP or COMBINE, teams do not meet."""
     matrix, member = tl.program_id(0) // team, tl.program_id(0) % team
     history, pulls = books.open_book(both_books[0], matrix), books.open_book(both_books[1], matrix)
-    sizes = sizes[0], sizes[1] * TILE[5]
+    sizes = (sizes[0] * TILE[5], sizes[1]) if has(FORM, "across") else (sizes[0], sizes[1] * TILE[5])
     job = matrices, sides, history, pulls, matrix, inner, sizes
-    strip = member * tiles, tl.minimum((member + 1) * tiles, tl.cdiv(sizes[0], TILE[0] * TILE[3]))
+    strip = member * tiles, tl.minimum((member + 1) * tiles, tl.cdiv(sizes[0], SHAPE[0] * SHAPE[1]))
     part = 2 * tl.cdiv(sizes[1], 16) * 16
     parts += matrix.to(tl.int64) * team * part
     lead, last_row, last_column = turns
-    x = read(job, first_tile(tl.minimum(last_column - begin, last_row - 1) if BACKWARD else begin, strip), 0, TILE, FORM)
+    x = read(
+        job,
+        first_tile(tl.minimum(last_column - begin, last_row - 1) if BACKWARD else begin, strip),
+        0,
+        SHAPE,
+        TILE,
+        FORM,
+    )
+    calm, was_calm = tl.load(books.calm_from(history), cache_modifier=".cg"), False
     for taken in range(begin, end):
         turn = last_column - taken if BACKWARD else taken
         with_rows = (turn >= lead) | BACKWARD
         if SWEEP and turn < last_row:
+            mine = parts + member * part
             if WIDE:
                 if with_rows:
-                    wide_rows(job, turn, strip, TILE, BACKWARD, FORM)
-                for chunk in range(tl.cdiv(sizes[1], TILE[2] * TILE[4] * TILE[5])):
-                    x = read(job, first_tile(turn, strip), chunk, TILE, FORM)
-                    sweep(job, x, turn, False, strip, chunk, parts + member * part, TILE, BACKWARD, FORM)
+                    wide_rows(job, turn, strip, SHAPE, TILE, BACKWARD, FORM)
+                for chunk in range(tl.cdiv(sizes[1], SHAPE[2])):
+                    x = read(job, first_tile(turn, strip), chunk, SHAPE, TILE, FORM)
+                    sweep(job, x, turn, False, strip, chunk, mine, False, SHAPE, TILE, BACKWARD, FORM)
             else:
-                x = sweep(job, x, turn, with_rows, strip, 0, parts + member * part, TILE, BACKWARD, FORM)
+                if has(FORM, "log") and not BACKWARD and not was_calm:
+                    calm = tl.load(books.calm_from(history), cache_modifier=".cg")
+                was_calm = calm <= turn
+                if (has(FORM, "log") or has(FORM, "ranged")) and was_calm:
+                    x = sweep(job, x, turn, with_rows, strip, 0, mine, True, SHAPE, TILE, BACKWARD, FORM)
+                else:
+                    x = sweep(job, x, turn, with_rows, strip, 0, mine, False, SHAPE, TILE, BACKWARD, FORM)
         if SWEEP and COMBINE:
             meet(arrivals + matrix, 2 * (taken - begin) + 1, team)
         if COMBINE and (BACKWARD or turn < last_column):

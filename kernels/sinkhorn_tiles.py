@@ -43,19 +43,19 @@ def longest_run(x: Tensor) -> int:
     return next(run for run in (4, 2, 1) if all(step % run == 0 for step in steps))
 
 
-def matrix_operand(x: Tensor | None, tile: Tile, across: bool = False) -> tuple[object, ...] | None:
+def matrix_operand(x: Tensor | None, tile: Tile) -> tuple[object, ...] | None:
     """For [outer, inner, rows, columns].
 
     Triton only knows of multiples of 16, so the strides come divided by the run. Where whole runs cannot be read, they
-    come negated: Triton would deal out the tile along a stride of 1. With `across` it may, to read adjacent rows at once.
+    come negated: Triton would deal out the tile along a stride of 1.
     """
     if x is None:
         return None
     *strides, along = x.stride()
     if longest_run(x) >= tile.run > 1:
         return x, *(stride // tile.run for stride in strides), along, tl.constexpr(tile.run), tl.constexpr(1)
-    sign = 1 if across else -1
-    return x, *(sign * stride for stride in x.stride()), tl.constexpr(sign), tl.constexpr(sign)
+    sign = 1 if tile.run == 1 < tile.thread_columns else -1  # where threads do lie along it
+    return x, *(-stride for stride in strides), sign * along, tl.constexpr(-1), tl.constexpr(sign)
 
 
 def vector_operand(x: Tensor | None) -> tuple[object, ...] | None:

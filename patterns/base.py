@@ -105,6 +105,7 @@ class Match(ABC):
 
     family: ClassVar[str]
     follows_grad_mode: ClassVar[bool] = False  # whether it knows which of its nodes pass a gradient
+    absorbs_writes: ClassVar[bool] = False  # whether it may work in place: on its first input, and what it makes itself
 
     output: fx.Node  # the main one
     inputs: tuple[fx.Node, ...]

@@ -35,6 +35,7 @@ class Call:
     writes: set[int | None] = field(default_factory=set)  # storages; None is one that could be any
     may_write: set[int | None] = field(default_factory=set)
     unseen: bool = False  # what it writes is later read through another tensor, which the trace shows as unchanged
+    stale: bool = False  # it is such a reader
     barrier: bool = False  # changes global state in an unknown way
     pure: bool = False  # known to do nothing but compute its result
 

@@ -1,122 +1,188 @@
-"""Unrolled Sinkhorn loops. Half-steps are matched one at a time and chained, so any count is linear work."""
+"""Unrolled Sinkhorn loops: in matrix form, as log potentials, or as scaling vectors."""
 
-from collections.abc import Iterator
+import functools
+import operator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import fx
 
-from .. import _private, ops
 from .._settings import Settings
-from ..kernels.runtime import next_power_of_2
-from ..kernels.sinkhorn_problem import ON_CHIP as MAX_ENTRIES, fits_on_chip
+from ..kernels.sinkhorn_problem import Operands, Recipe, Side, fits_on_chip
+from ..ops._sinkhorn import normalised, run
 from .base import Builder, Match, Region, Replacement
-from .nodes import aten, call, estimate, is_hidden_cast, named, summary, value
-
-MIN_PROFITABLE_STEPS = 16
-
-_P = named("p")
-
-
-def _broadcastable(op: object, **options: object) -> list[_private.PatternExpr]:
-    """A reduction over one axis that keeps the axis, or has it put back."""
-    dropped = call(op, _P, [named("dim")], False, **options)
-    return [call(op, _P, [named("dim")], True, **options), call(aten.unsqueeze.default, dropped, named("restored"))]
+from .half_steps import Factor, HalfSteps
+from .loops import Step, loops
+from .nodes import estimate, is_held, summary, value
+from .sinkhorn_cost import unpaid
+from .sinkhorn_ends import Ends
+from .views import Axes, Views, arranged, order_of, own_axes
 
 
-_SUMS = _broadcastable(aten.sum.dim_IntList, dtype=named("dtype"))
-_HALF_STEPS = [  # (in the log domain, pattern)
-    (True, call(_private.LOG_SOFTMAX, _P, named("dim"), False)),
-    *((True, call(aten.sub.Tensor, _P, total, alpha=1)) for total in _broadcastable(aten.logsumexp.default)),
-    *((False, call(aten.div.Tensor, _P, total)) for total in _SUMS),
-    *((False, call(aten.div.Tensor, _P, call(aten.add.Tensor, total, named("eps"), alpha=1))) for total in _SUMS),
-]
-_LAST_OPS = (_private.LOG_SOFTMAX, aten.sub.Tensor, aten.div.Tensor)
+def _entrance(step: Step, views: Views) -> fx.Node:
+    """The first half-step's matrix, as late in its views as the program holds it whole."""
+    matrix, applied = step.sums.matrix, step.formula.applied
+    shared = [node for node in matrix.nodes if applied is not None and node in applied.nodes and is_held(node)]
+    whole = (node for node in reversed(shared) if all(len(labels) < 2 for labels in views.of(node).axes))
+    return next((node for node in whole if None not in order_of(views.of(node).axes)), matrix.base)
+
+
+def _labels(axes: Axes) -> list[int | None]:
+    return [labels[0].axis if labels else None for labels in axes]
 
 
 @dataclass
 class Sinkhorn(Match):
     family = "sinkhorn"
+    absorbs_writes = True
 
-    dims: list[int]  # the axis of each half-step
-    log: bool
-    eps: float
+    steps: list[Step]
+    views: Views
+    entrance: fx.Node
+    ends: Ends
 
     @classmethod
     def find(cls, graph: fx.Graph, settings: Settings) -> Iterator[Match]:
-        loops: dict[fx.Node, Sinkhorn] = {}  # by their latest iterate
-        for node in graph.nodes:
-            if node.target in _LAST_OPS and (step := cls._half_step(node)):
-                before = loops.get(step.inputs[0])
-                loops[node] = loops.pop(before.output)._extend(step) if before and before._leads_to(step) else step
-        for loop in loops.values():
-            if len(loop.dims) > 1:
-                loop.inputs = (loop.region.skip(loop.inputs[0], is_hidden_cast),)
-                yield loop
+        found = HalfSteps(graph)
+        for steps in loops(found):
+            yield cls._of(steps, found.views, neighbours=True)
 
     @classmethod
-    def _half_step(cls, node: fx.Node) -> "Sinkhorn | None":
-        for log, pattern in _HALF_STEPS:
-            region = Region()
-            if (found := region.take(pattern, node)) is None or not isinstance(found["p"], fx.Node):
-                continue
-            p, eps = value(found["p"]), region.number(found.get("eps", 0.0))
-            if p.ndim < 2 or eps is None or not p.dtype == value(node).dtype == (found.get("dtype") or p.dtype):
-                continue
-            dim = found["dim"] % p.ndim
-            if found.get("restored", dim) % p.ndim == dim:
-                return cls(node, (found["p"],), region, [dim], log, float(eps))
-        return None
+    def _of(cls, steps: list[Step], views: Views, neighbours: bool) -> "Sinkhorn":
+        region, first, entrance = Region(), steps[0].sums, _entrance(steps[0], views)
+        factors = [factor for step in steps[:2] for factor in step.formula.factors]
+        inputs = [factor.view.base for factor in (*factors, first.vector) if factor and factor.view]
+        region.nodes.update(first.vector.view.nodes if first.vector and first.vector.view else ())
+        for at, step in enumerate(steps):
+            region.nodes.update(step.formula.nodes, step.matrix_views)
+            region.assumptions += step.formula.symbols
+            if not first.normalises:
+                region.nodes |= views.repeats(step.sums.matrix.base, first.matrix.base)
+            for factor, model in zip(step.formula.factors, steps[at % 2].formula.factors, strict=True):
+                if factor.view and model.view:
+                    region.nodes.update(factor.view.nodes, views.repeats(factor.view.base, model.view.base))
+        region.nodes -= set(views.of(entrance).nodes)
+        match = cls(steps[-1].formula.node, (entrance, *inputs), region, steps, views, entrance, Ends(entrance))
+        if neighbours and first.normalises and None not in map(estimate, match._sides) and match._is_small():
+            dims = [_labels(views.of(entrance).axes).index(step.axis) for step in steps[:2]]
+            match.ends = ends = Ends.around(region, entrance, match.output, dims, first.log)
+            match.output, match.inputs = ends.exp or match.output, (*ends.inputs, *inputs)
+        return match
 
-    def _leads_to(self, step: "Sinkhorn") -> bool:
-        """An iterate with another user ends the loop; the next piece starts from it."""
-        (dim,) = step.dims
-        alternates = dim != self.dims[-1] and (len(self.dims) < 2 or dim == self.dims[-2])
-        alike = (step.log, step.eps) == (self.log, self.eps)
-        return alternates and alike and step.region.nodes.issuperset(self.output.users)
-
-    def _extend(self, step: "Sinkhorn") -> "Sinkhorn":
-        self.output = step.output
-        self.dims += step.dims
-        self.region.merge(step.region)
-        return self
+    def simpler(self, objection: str) -> "Sinkhorn | None":
+        return None if self.ends == Ends(self.entrance) else self._of(self.steps, self.views, neighbours=False)
 
     @property
-    def _axes(self) -> tuple[int, int]:
-        return min(self.dims[:2]), max(self.dims[:2])
+    def outputs(self) -> Sequence[fx.Node]:
+        return (self.output,) if self._normalises else [step.formula.node for step in self.steps[-2:]]
+
+    @property
+    def _normalises(self) -> bool:
+        return self.steps[0].sums.normalises
+
+    @property
+    def _sides(self) -> list[Any]:
+        return [value(self.steps[0].sums.matrix.base).shape[step.axis] for step in self.steps[:2]]
+
+    def _is_small(self) -> bool:
+        fits = fits_on_chip(*self._sides)
+        return self.region.assume(fits) or not self.region.assume(torch.sym_not(fits))
+
+    @property
+    def _order(self) -> list[int]:
+        """The op's axes. The matrix's own two come last, and each group is in the order of memory."""
+        labels, strides = _labels(self.views.of(self.entrance).axes), value(self.ends.x).stride()
+        pairs = [
+            (label, estimate(stride) or 0) for label, stride in zip(labels, strides, strict=True) if label is not None
+        ]
+        own = [step.axis for step in self.steps[:2]]
+        return [label for label, _ in sorted(pairs, key=lambda pair: (pair[0] in own, -pair[1]))]
 
     def unsupported(self) -> str | None:
-        sizes = [value(self.output).shape[dim] for dim in self._axes]
-        rows, columns = map(estimate, sizes)
-        if rows is None or columns is None:
+        if None in map(estimate, self._sides):
             return "the size of the matrices depends on data"
-        if not fits_on_chip(rows, columns):
-            return f"{rows} x {columns} matrices, padded to powers of two, exceed the kernel's {MAX_ENTRIES} entries"
-        # With dynamic sizes, share the room to grow between the two sides.
-        room = MAX_ENTRIES // (next_power_of_2(rows) * next_power_of_2(columns))
-        most_rows = next_power_of_2(rows) << (room.bit_length() // 2)
-        self.region.assume(sizes[0] <= most_rows)
-        self.region.assume(sizes[1] <= MAX_ENTRIES // most_rows)
         return None
 
     def unprofitable(self) -> str | None:
-        if self.shares_intermediates():
-            return "a row or column sum is used elsewhere too"
-        if len(self.dims) < MIN_PROFITABLE_STEPS:
-            return f"{len(self.dims)} half-steps save less than the op costs to call; it takes {MIN_PROFITABLE_STEPS}"
-        return None
+        return unpaid(self.region, len(self.steps), value(self.entrance).numel(), self._is_small(), self.needs_grad)
+
+    def _vector(self, graph: Builder, factors: Sequence[Factor], step: Step) -> Any:
+        """Factors as one tensor, with the axes that a half-step's sums have."""
+        log, terms = step.sums.log, []
+        for factor in factors:
+            if factor.view is None:
+                term = graph.full((), 1.0) * graph.number(factor.number)
+            else:
+                met, base = dict(factor.labels), factor.view.base
+                have = [step.labels[met[axis]] if axis in met else None for axis in range(value(base).ndim)]
+                term = arranged(graph.tensor(base), have, [label for label in self._order if label != step.axis])
+                if len(factors) > 1 or factor.power != 1 or not value(base).is_floating_point():
+                    term = term.float()
+            terms.append(term if factor.power == 1 else term * factor.power if log else 1 / term)
+        return functools.reduce(operator.add if log else operator.mul, terms) if terms else None
+
+    def _recipe(self) -> Recipe:
+        sums, order = self.steps[0].sums, self._order
+        units = [step.formula.to_the(-1 / step.formula.weight) for step in self.steps[:2]]
+        first, second = (Side(unit.constant, unit.guard, unit.eps) for unit in units)
+        first_dim = -1 if order[-1] == self.steps[0].axis else -2
+        factored = not (self._is_small() and sums.normalises)
+        recipe = Recipe(len(self.steps), first_dim, sums.log, first, second, sums.normalises, factored, sums.absolute)
+        recipe = recipe._replace(
+            exp=self.ends.exp is not None, dtype=str(value(self.output).dtype).removeprefix("torch.")
+        )
+        if self.ends.softmax is None:
+            return recipe
+        softmax = -1 if _labels(self.views.of(self.entrance).axes)[self.ends.softmax] == order[-1] else -2
+        return recipe._replace(softmax=softmax, offset=self.ends.offset)
+
+    def _operands(self, graph: Builder, recipe: Recipe) -> Operands:
+        sums, ends, order = self.steps[0].sums, self.ends, self._order
+        labels = _labels(self.views.of(self.entrance).axes)
+        x = arranged(graph.tensor(ends.x), labels, order)
+        if sums.scale != 1 or (recipe.factored and value(ends.x).dtype != value(self.output).dtype == torch.float32):
+            x = x.float() if sums.scale == 1 else x.float() * sums.scale
+        first, second = (
+            self._vector(graph, s.formula.to_the(-1 / s.formula.weight).factors, s) for s in self.steps[:2]
+        )
+        start = None if sums.vector is None else self._vector(graph, [sums.vector], self.steps[1])
+        scale = None if ends.scale is None else graph.tensor(ends.scale).reshape(())
+        bias = None
+        if ends.bias is not None:
+            long = [bool(axis) for axis in own_axes(ends.bias)]
+            have = [
+                label if is_long else None
+                for label, is_long in zip(labels[len(labels) - len(long) :], long, strict=True)
+            ]
+            bias = arranged(graph.tensor(ends.bias), have, order)
+        return Operands(x, first, second, start, scale, bias)
 
     def replace(self, graph: Builder) -> Replacement:
-        x = graph.tensor(self.inputs[0])
-        if value(self.inputs[0]).dtype != value(self.output).dtype:
-            x = x.to(value(self.output).dtype)
-        rank = value(self.output).ndim
-        last_two = (rank - 2, rank - 1)
-        if self._axes != last_two:
-            x = x.movedim(self._axes, last_two)
-        first_dim = -1 if self.dims[0] > self.dims[1] else -2
-        x = ops.sinkhorn(x, len(self.dims), first_dim=first_dim, log=self.log, eps=self.eps)
-        return Replacement({self.output: x if self._axes == last_two else x.movedim(last_two, self._axes)})
+        recipe = self._recipe()
+        operands = self._operands(graph, recipe)
+
+        def as_in(step: Step, result: Any, have: list[int]) -> Any:
+            want = [step.labels[label] for label in order_of(step.formula.axes) if label is not None]
+            return arranged(result, have, want)
+
+        if self._normalises:
+            learnt = self.needs_grad and any(value(node).requires_grad for node in self.inputs[1:])
+            result = normalised(operands, recipe, self.needs_grad, learnt)
+            return Replacement({self.output: as_in(self.steps[-1], result, self._order)})
+        vectors, values = run(operands, recipe, self.needs_grad), {}
+        for at, step in enumerate(self.steps[-2:], len(self.steps)):
+            vector = as_in(step, vectors[at % 2], [label for label in self._order if label != step.axis])
+            values[step.formula.node] = vector if step.formula.weight == -1 else vector * -step.formula.weight
+        return Replacement(values)
 
     def describe(self) -> str:
-        kind = "log-domain half-steps" if self.log else f"half-steps with eps {self.eps:g}"
-        return f"{len(self.dims)} {kind} on {summary(self.output)}"
+        log = self.steps[0].sums.log
+        form = (
+            ("in the log domain", "of potentials")[not self._normalises]
+            if log
+            else ("", "of scaling vectors")[not self._normalises]
+        )
+        words = [f"{len(self.steps)} half-steps", form, f"on {summary(self.entrance)}", self.ends.describe()]
+        return " ".join(filter(None, words))

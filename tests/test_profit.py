@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support import Probe, labels, normal
 
 from inductor_ext.kernels import runtime, workspace
-from inductor_ext.patterns import loss_cost, sinkhorn
+from inductor_ext.patterns import loss_cost, sinkhorn_cost
 from inductor_ext.patterns.base import Match
 
 
@@ -141,7 +141,7 @@ def test_dynamic_rows_recompile_only_when_the_verdict_changes(sizes):
 @pytest.mark.parametrize(("missing", "reason"), [(0, None), (1, "half-steps save less")])
 def test_sinkhorn(missing, reason):
     def fn(z):
-        for step in range(sinkhorn.MIN_PROFITABLE_STEPS - missing):
+        for step in range(sinkhorn_cost.MIN_PROFITABLE_STEPS - missing):
             z = z.log_softmax(-1 - step % 2)
         return z
 

@@ -172,7 +172,9 @@ def test_entries_near_the_ends_of_the_range(shape, size):
 
 
 @pytest.mark.parametrize("shape", [(2, 2, 256), (1, 520, 2)], ids=str)
-@pytest.mark.parametrize("recipe", [Recipe(44, -1, True, LOG, LOG), Recipe(44, -1, False, *[Side(1.0, "add", 1e-6)] * 2)])
+@pytest.mark.parametrize(
+    "recipe", [Recipe(44, -1, True, LOG, LOG), Recipe(44, -1, False, *[Side(1.0, "add", 1e-6)] * 2)]
+)
 def test_vectors_that_outgrow_fp32(recipe, shape):
     """Rows and columns cannot both sum to 1, so each iteration scales one side by their ratio."""
     check(recipe, *problem(recipe, shape, False))
@@ -210,5 +212,9 @@ def test_the_neighbours_of_a_small_matrix(dim, shape, log, device):
         p = written_out(recipe, z if log else z.softmax(dim) + 0.01, None, None, None)
         return p.exp() if log else p
 
-    inputs = normal(*shape, std=3, device=device), normal(1, device=device)[0].detach().requires_grad_(), normal(*shape[dim:], device=device)
+    inputs = (
+        normal(*shape, std=3, device=device),
+        normal(1, device=device)[0].detach().requires_grad_(),
+        normal(*shape[dim:], device=device),
+    )
     assert_agrees(lambda x, *affine: fused(whole, x, None, None, None, *affine), plain, *inputs)

@@ -62,7 +62,9 @@ def _forward(
 def _(*arguments: Any) -> list[Tensor]:
     operands, recipe, keep = Operands(*arguments[:6]), parse(arguments[6]), arguments[7]
     _check_op(operands, recipe)
-    return [operands.x.new_empty(shape, dtype=dtype) for shape, dtype in kernel.result_layouts(operands.x, recipe, keep)]
+    return [
+        operands.x.new_empty(shape, dtype=dtype) for shape, dtype in kernel.result_layouts(operands.x, recipe, keep)
+    ]
 
 
 @torch.library.custom_op("inductor_ext::sinkhorn_backward", mutates_args=())

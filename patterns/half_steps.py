@@ -1,0 +1,311 @@
+"""Find every Sinkhorn half-step in a graph, in one pass.
+
+A half-step starts where a matrix's lines are summed. What happens to the sums next is followed as a formula,
+
+    constant * product(factor ** power) * guard(sum) ** weight,   or in the log domain
+    constant + sum(factor * power) + logsumexp * weight,
+
+until it no longer has that form. Once the weight is negative, the formula renews a vector. Once it has also been
+multiplied with (or added to) the matrix that was summed, it normalises that matrix.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import fx
+
+from .. import _private
+from .base import Region
+from .nodes import Symbol, aten, call, is_held, named, same, source_of, value
+from .views import Axes, View, Views, aligned, is_identity, may_be_view, order_of, through
+
+LONGEST = 24  # nodes of one half-step
+
+_X, _DIM, _KEEP = named("x"), [named("dim")], named("keep")
+_REDUCTIONS = {
+    aten.sum.dim_IntList: call(aten.sum.dim_IntList, _X, _DIM, _KEEP, dtype=named("dtype")),
+    aten.mean.dim: call(aten.mean.dim, _X, _DIM, _KEEP, dtype=named("dtype")),
+    aten.linalg_vector_norm.default: call(aten.linalg_vector_norm.default, _X, 1, _DIM, _KEEP, dtype=named("dtype")),
+    aten.logsumexp.default: call(aten.logsumexp.default, _X, _DIM, _KEEP),
+    _private.LOG_SOFTMAX: call(_private.LOG_SOFTMAX, _X, named("dim"), named("widens")),
+}
+_PRODUCTS = aten.mv.default, aten.mm.default, aten.bmm.default
+# With which power each operand enters a product, or which sign a sum.
+_MULTIPLICATIVE = {aten.mul.Tensor: (1, 1), aten.mul.Scalar: (1, 1), aten.div.Tensor: (1, -1), aten.div.Scalar: (1, -1)}
+_ADDITIVE = {aten.add.Tensor: (1, 1), aten.sub.Tensor: (1, -1), aten.rsub.Scalar: (-1, 1), aten.rsub.Tensor: (-1, 1)}
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A tensor that does not vary along the lines, or a number that depends on sizes."""
+
+    view: View | None
+    labels: tuple[tuple[int, int], ...]  # (its base's axis, the matrix's)
+    power: float
+    number: Any = None
+
+
+@dataclass(eq=False)
+class Sums:
+    """One reading of a reduction."""
+
+    anchor: fx.Node
+    matrix: View
+    axis: int  # of the matrix's base, as all labels here are
+    log: bool
+    normalises: bool  # It is read as a step of the matrix form.
+    absolute: bool = False
+    scale: float = 1.0  # of the matrix
+    vector: Factor | None = None  # that weights the sums; in the log domain `power` scales it
+    previous: "Formula | None" = None  # the half-step that made the vector, or the matrix
+    stops: list["Formula"] = field(default_factory=list)  # where the half-step could be said to end
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    sums: Sums
+    nodes: tuple[fx.Node, ...]  # The last has this value.
+    axes: Axes
+    constant: float
+    weight: float = 1.0
+    guard: str = ""
+    eps: float = 0.0
+    factors: tuple[Factor, ...] = ()
+    applied: View | None = None  # the matrix, as it was multiplied
+    symbols: tuple[Any, ...] = ()  # taken as constants
+
+    @property
+    def node(self) -> fx.Node:
+        return self.nodes[-1]
+
+    @property
+    def is_step(self) -> bool:
+        return self.weight < 0 and (self.applied is not None) == self.sums.normalises
+
+    def to_the(self, power: float) -> "Formula":
+        """In the log domain, times `power`."""
+        factors = tuple(replace(factor, power=factor.power * power) for factor in self.factors)
+        constant = self.constant * power if self.sums.log else self.constant**power
+        return replace(self, constant=constant, weight=self.weight * power, factors=factors)
+
+
+def _number(argument: Any) -> tuple[float, tuple[Any, ...]] | None:
+    """A finite constant, and the symbols that it was read from."""
+    region = Region()
+    number = region.number(argument)
+    return (float(number), tuple(region.assumptions)) if number is not None and math.isfinite(number) else None
+
+
+def _depends_on_sizes(argument: Any) -> bool:
+    expression = _private.expression_of(argument.number) if isinstance(argument, Symbol) else None
+    return expression is not None and all(symbol.is_integer for symbol in expression.free_symbols)
+
+
+def _operands(node: fx.Node, log: bool) -> list[tuple[Any, int]]:
+    """Of a product, or in the log domain a sum; each with its power."""
+    powers = (_ADDITIVE if log else _MULTIPLICATIVE).get(node.target)
+    if powers is None or node.kwargs.get("alpha", 1) != 1 or node.args[2:] not in ((), (1,)):
+        return []
+    return list(zip(node.args, powers, strict=False))
+
+
+def _multiple(node: fx.Node) -> tuple[fx.Node, float, tuple[Any, ...]] | None:
+    """If a node is a constant multiple of another: that one, the constant, and its symbols."""
+    if node.target is aten.neg.default:
+        return source_of(node), -1.0, ()
+    operands = _operands(node, False)
+    if operands and (number := _number(operands[1][0])) and number[0] != 0:
+        return source_of(node), number[0] ** operands[1][1], number[1]
+    return None
+
+
+def _line(axes: Axes, dim: int) -> int | None:
+    """The label that a sum over `dim` runs along, if `axes` are a matrix's."""
+    order = order_of(axes)
+    return axes[dim][0].axis if len(order) > 1 and None not in order and len(axes[dim]) == 1 else None
+
+
+def _swapped(axes: Axes) -> Axes:
+    return (*axes[:-2], axes[-1], axes[-2])
+
+
+class HalfSteps:
+    def __init__(self, graph: fx.Graph) -> None:
+        self.views = Views()
+        self.sums: list[Sums] = []  # in the graph's order
+        self._formulas: dict[fx.Node, list[Formula]] = {}
+        for node in graph.nodes:
+            known = [
+                (at, f) for at in node.all_input_nodes for f in self._formulas.get(at, ()) if len(f.nodes) < LONGEST
+            ]
+            found = [replace(f, nodes=(*f.nodes, node)) for at, old in known if (f := self._next(old, at, node))]
+            if node.target in _REDUCTIONS or node.target in _PRODUCTS:
+                begun = list(self._product(node) if node.target in _PRODUCTS else self._reduction(node))
+                self.sums += [formula.sums for formula in begun]
+                found += begun
+            if found:
+                self._formulas[node] = found
+            for formula in found:
+                if formula.is_step and is_held(node) and None not in order_of(formula.axes):
+                    formula.sums.stops.append(formula)
+
+    def _reduction(self, node: fx.Node) -> Iterator[Formula]:
+        given = Region().take(_REDUCTIONS[node.target], node)
+        if given is None or not value(given["x"]).is_floating_point() or value(given["x"]).ndim < 2:
+            return
+        view, dim = self.views.of(given["x"]), given["dim"] % value(given["x"]).ndim
+        log = node.target in (aten.logsumexp.default, _private.LOG_SOFTMAX)
+        absolute, nodes = node.target is aten.linalg_vector_norm.default, (node,)
+        if node.target is aten.sum.dim_IntList and given["x"].target is aten.abs.default:
+            view, absolute, nodes = self.views.of(source_of(given["x"])), True, (given["x"], node)
+        if (axis := _line(view.axes, dim)) is None:
+            return
+
+        def begin(sums: Sums, axes: Axes, nodes: tuple[fx.Node, ...]) -> Formula:
+            left = (*axes[:dim], *([()] if given.get("keep") else []), *axes[dim + 1 :])
+            formula = Formula(sums, nodes, left, float(not log))
+            if node.target is aten.mean.dim:
+                size = value(given["x"]).shape[dim]
+                return self._times(formula, size if isinstance(size, int) else Symbol(size), -1) or formula
+            return formula
+
+        steps = [f for f in self._formulas.get(view.base, ()) if f.applied is not None]
+        whole = Sums(
+            node, view, axis, log, True, absolute, previous=min(steps, key=lambda step: len(step.nodes), default=None)
+        )
+        if node.target is _private.LOG_SOFTMAX:
+            yield Formula(whole, nodes, view.axes, 0.0, -1.0, applied=view)
+            return
+        yield begin(whole, view.axes, nodes)
+        if not absolute:
+            yield begin(Sums(node, view, axis, log, False), view.axes, nodes)
+            for formula in self._weighted(node, given["x"], dim, log):
+                yield replace(begin(formula.sums, formula.axes, formula.nodes), symbols=formula.symbols)
+
+    def _weighted(self, anchor: fx.Node, inner: fx.Node, dim: int, log: bool) -> Iterator[Formula]:
+        """Readings of `inner` as `matrix * vector`, or as `(matrix + vector) * constant`; with the matrix's axes."""
+        nodes, scale, symbols = [anchor], 1.0, ()
+        while len(nodes) < LONGEST and (multiple := _multiple(inner) if log else None):
+            nodes, inner, scale, symbols = [inner, *nodes], multiple[0], scale * multiple[1], symbols + multiple[2]
+        operands = _operands(inner, log)
+        if len(operands) != 2 or not all(isinstance(at, fx.Node) and (log or power == 1) for at, power in operands):
+            return
+        for (matrix, sign), (vector, power) in (operands, operands[::-1]):
+            view = self.views.of(matrix)
+            if same(value(matrix).shape, value(inner).shape) and (
+                sums := self._join(anchor, view, dim, vector, log, scale * power)
+            ):
+                sums.scale = scale * sign
+                yield Formula(sums, (inner, *nodes), view.axes, 0.0, symbols=symbols)
+
+    def _product(self, node: fx.Node) -> Iterator[Formula]:
+        a, b = node.all_input_nodes[0], node.all_input_nodes[-1]
+        if node.target is aten.mv.default:
+            if sums := self._join(node, self.views.of(a), -1, b, False):
+                yield Formula(sums, (node,), sums.matrix.axes[:-1], 1.0)
+        elif same(value(b).shape[-1], 1):
+            if sums := self._join(node, self.views.of(a), -1, b, False, swapped=True):
+                yield Formula(sums, (node,), (*sums.matrix.axes[:-1], ()), 1.0)
+        elif same(value(a).shape[-2], 1) and (sums := self._join(node, self.views.of(b), -2, a, False, swapped=True)):
+            yield Formula(sums, (node,), (*sums.matrix.axes[:-2], (), sums.matrix.axes[-1]), 1.0)
+
+    def _join(
+        self,
+        anchor: fx.Node,
+        matrix: View,
+        dim: int,
+        vector: fx.Node,
+        log: bool,
+        power: float = 1.0,
+        swapped: bool = False,
+    ) -> Sums | None:
+        def pairs(axes: Axes) -> dict[int, int] | None:
+            return aligned(_swapped(axes) if swapped else axes, matrix.axes)
+
+        axis, view = _line(matrix.axes, dim), self.views.of(vector)
+        if axis is None or not value(vector).is_floating_point():
+            return None
+        sums = Sums(anchor, matrix, axis, log, False)
+        if (labels := pairs(view.axes)) is not None and is_held(view.base):
+            sums.vector = Factor(view, tuple(labels.items()), power)
+        for formula in self._formulas.get(vector, ()):
+            renews = formula.is_step and not formula.sums.normalises and math.isclose(formula.weight * power, -1)
+            if renews and self.views.key(formula.sums.matrix.base) == self.views.key(matrix.base):
+                sums.previous = formula if is_identity(pairs(formula.axes)) else sums.previous
+        return sums if sums.vector else None
+
+    def _next(self, formula: Formula, at: fx.Node, node: fx.Node) -> Formula | None:
+        """`node` as a formula, given that it reads one at `at`."""
+        log = formula.sums.log
+        if may_be_view(node):
+            axes = through(node, formula.axes)
+            return None if axes is None else replace(formula, axes=axes)
+        if formula.applied is None and (unary := self._unary(formula, node)):
+            return unary
+        operands = _operands(node, log)
+        if len(operands) != 2 or operands[0][0] is operands[1][0]:
+            return None
+        (_, mine), (other, power) = operands if operands[0][0] is at else operands[::-1]
+        if mine < 0:
+            if formula.applied is not None:
+                return None
+            formula = formula.to_the(-1)
+        formula = replace(formula, axes=((),) * (value(node).ndim - len(formula.axes)) + formula.axes)
+        if formula.sums.normalises and formula.applied is None and formula.weight == -1 and power == 1:
+            applied = self._applied(formula, other, 2)
+            if applied is not None:
+                return applied
+        return self._times(formula, other, power) if same(value(node).numel(), value(at).numel()) else None
+
+    def _unary(self, formula: Formula, node: fx.Node) -> Formula | None:
+        if formula.sums.log:
+            multiple = _multiple(node)
+            return multiple and replace(formula.to_the(multiple[1]), symbols=formula.symbols + multiple[2])
+        if node.target is aten.reciprocal.default or (node.target is aten.pow.Tensor_Scalar and node.args[1] == -1):
+            return formula.to_the(-1)
+        clamps = node.target is aten.clamp_min.default or (node.target is aten.clamp.default and node.args[2] is None)
+        adds = node.target is aten.add.Tensor and _operands(node, True)
+        bare = formula.weight == 1 and formula.constant > 0 and not formula.guard and not formula.factors
+        if (clamps or adds) and bare and (eps := _number(node.args[1])):
+            guard = "clamp" if clamps else "add"
+            return replace(formula, guard=guard, eps=eps[0] / formula.constant, symbols=formula.symbols + eps[1])
+        return None
+
+    def _applied(self, formula: Formula, other: Any, depth: int) -> Formula | None:
+        """The formula times `other`, if that is its matrix, or its matrix times factors."""
+        if not isinstance(other, fx.Node):
+            return None
+        view = self.views.of(other)
+        if view.base is formula.sums.matrix.base:
+            fits = is_identity(aligned(formula.axes, view.axes)) and len(view.axes) == len(formula.axes)
+            spread = (mine for mine, its in zip(formula.axes, view.axes, strict=False) if mine and not its)
+            return replace(formula, axes=view.axes, applied=view) if fits and not any(spread) else None
+        operands = _operands(other, formula.sums.log) if depth else []
+        for (inner, sign), (factor, power) in (operands, operands[::-1]) if operands else ():
+            if (
+                sign == 1
+                and (found := self._applied(formula, inner, depth - 1))
+                and same(value(inner).shape, value(other).shape)
+            ):
+                return self._times(replace(found, nodes=(other, *found.nodes)), factor, power)
+        return None
+
+    def _times(self, formula: Formula, other: Any, power: int) -> Formula | None:
+        if _depends_on_sizes(other):
+            factor = Factor(None, (), power, other.number)
+        elif isinstance(other, fx.Node):
+            view = self.views.of(other)
+            labels = aligned(view.axes, formula.axes)
+            if labels is None or formula.sums.axis in labels.values() or not is_held(view.base):
+                return None
+            factor = Factor(view, tuple(sorted(labels.items())), power)
+        else:
+            if (number := _number(other)) is None or not (formula.sums.log or 1e-30 < abs(number[0]) < 1e30):
+                return None
+            constant = (
+                formula.constant + number[0] * power if formula.sums.log else formula.constant * number[0] ** power
+            )
+            return replace(formula, constant=constant, symbols=formula.symbols + number[1])
+        return replace(formula, factors=(*formula.factors, factor))
