@@ -17,6 +17,8 @@ KINDS: dict[str, tuple[Callable[..., Workload], tuple[str, ...]]] = {
     "mhc": (sinkhorn.mhc, BOTH),
     "log": (sinkhorn.log_domain, BOTH),
     "potentials": (sinkhorn.potentials, BOTH),
+    "vectors": (sinkhorn.scaling_vectors, BOTH),
+    "assignment": (sinkhorn.assignment, BOTH),
     "model": (models.model, ("train",)),
 }
 NAMED = {
@@ -41,6 +43,9 @@ NAMED = {
     "sinkhorn/log-64x64": "log:1024,64,64",
     "sinkhorn/ot-4096": "potentials:1,4096,4096,50",
     "sinkhorn/match-1025": "potentials:4,1025,1025,100",
+    "sinkhorn/log-256x256": "log:128,256,256",
+    "sinkhorn/thin-65536": "assignment:1,65536,256",
+    "sinkhorn/vectors-4096": "vectors:1,4096,4096",
     "model/gemma3-270m": "model:gemma3-270m",
     "model/llama3.2-1b": "model:llama3.2-1b",
 }

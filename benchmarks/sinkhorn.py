@@ -78,3 +78,28 @@ def potentials(batch: int, rows: int, columns: int, iterations: int = 50) -> Wor
         return z + u + v
 
     return _workload(plain, (batch, rows, columns), {})
+
+
+def scaling_vectors(batch: int, rows: int, columns: int, iterations: int = 50) -> Workload:
+    def plain(z: Tensor) -> Tensor:
+        k = z.exp()
+        v = torch.ones_like(k[:, :1].mT)
+        for _ in range(iterations):
+            u = (1 / rows) / (k @ v)
+            v = (1 / columns) / (k.mT @ u)
+        return u * k * v.mT
+
+    return _workload(plain, (batch, rows, columns), {})
+
+
+def assignment(batch: int, rows: int, columns: int, iterations: int = 20) -> Workload:
+    """Samples to clusters of equal size, in matrix form."""
+
+    def plain(z: Tensor) -> Tensor:
+        q = z.exp()
+        for _ in range(iterations):
+            q = q / q.sum(-2, keepdim=True) / columns
+            q = q / q.sum(-1, keepdim=True) / rows
+        return q * rows
+
+    return _workload(plain, (batch, rows, columns), {})

@@ -24,7 +24,7 @@ def work(cases: list[Case | None], args: argparse.Namespace, turn: Any, together
         race, results = None, []
         try:
             if case is not None:
-                skipped = BACKENDS if case.name in SLOW_TO_COMPILE and not args.slow else ()
+                skipped = ["stock"] if case.name in SLOW_TO_COMPILE and not args.slow else []
                 outbox.put(f"compiling {case.name} ({case.mode})")
                 race = Race(case, [name for name in args.contenders if name not in skipped])
         except Exception:

@@ -24,7 +24,7 @@ def source_hash() -> str:
     digest = hashlib.sha256()
     for folder in (Path(__file__).parent / "ops", Path(runtime.__file__).parent):
         # A frozen application ships bytecode alone.
-        for path in sorted(folder.glob("*.py*")):
+        for path in sorted(path for path in folder.rglob("*.py*") if path.parent.name != "__pycache__"):
             digest.update(path.read_bytes())
     return digest.hexdigest()
 

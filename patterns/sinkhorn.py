@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from .._settings import Settings
-from ..kernels.sinkhorn_problem import Operands, Recipe, Side, fits_on_chip
+from ..kernels.sinkhorn.problem import Operands, Recipe, Side, fits_on_chip
 from ..ops._sinkhorn import normalised, run
 from .base import Builder, Match, Region, Replacement
 from .half_steps import Factor, HalfSteps

@@ -1,4 +1,4 @@
-"""What the kernel for small matrices takes in at the two ends of a loop: `softmax(x * scale + bias) + eps`, and `exp`."""
+"""What the kernel for small matrices takes in at a loop's ends: `softmax(x * scale + bias) + eps`, and `exp`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

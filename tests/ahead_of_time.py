@@ -16,6 +16,8 @@ from triton.backends.compiler import GPUTarget
 from inductor_ext.kernels import activations, gate, logsumexp, runtime, sinkhorn
 from inductor_ext.kernels.expressions import ATOMS
 from inductor_ext.kernels.head import Head, Recipe
+from inductor_ext.kernels.sinkhorn.problem import Operands, Side
+from inductor_ext.kernels.sinkhorn.problem import Recipe as Steps
 
 # Large arguments of the sine and cosine are reduced in float64.
 UNARY = [name for name, atom in ATOMS.items() if 1 in atom.nargs and name not in ("sin", "cos")]
@@ -57,6 +59,7 @@ def compile_instead_of_launching(capability):
                 "tma": "cp.async.bulk.tensor" in ptx,
                 "mma": "wgmma" if "wgmma" in ptx else "mma" if "mma.sync" in ptx else None,
                 "fp64": ".f64" in ptx,
+                "shuffles": "shfl.sync" in ptx,
                 "asserts": "__assertfail" in ptx,
             }
             print(json.dumps(facts | resources(compiled)), flush=True)
@@ -64,7 +67,7 @@ def compile_instead_of_launching(capability):
     triton.runtime.driver.set_active(AbsentDriver(capability))
     runtime.launch = launch
     runtime.runs_triton = lambda device: True
-    runtime.hardware = lambda device: runtime.Hardware(processors=100, hopper=capability == 90)
+    runtime.hardware = lambda device: runtime.Hardware(processors=100, hopper=capability == 90, cooperative=True)
 
 
 def call_every_launcher():
@@ -75,14 +78,20 @@ def call_every_launcher():
         gate.forward(a, b, activation, 0.1)
         gate.backward(b, a, b, activation, 0.1)
 
-    for shape, dtype, steps in [
-        ((64, 4, 4), torch.float32, sinkhorn.Steps(39, -2, False, 1e-6)),
-        ((3, 13, 5), torch.bfloat16, sinkhorn.Steps(7, -1, True, 0.0)),
-        ((2, 64, 64), torch.float32, sinkhorn.Steps(40, -2, True, 0.0)),
+    log, guarded = Side(0.0), (Side(1.0, "add", 1e-6), Side(0.5, "clamp", 1e-6))
+    for shape, dtype, steps, vectors in [
+        ((64, 4, 4), torch.float32, Steps(39, -2, False, *guarded, softmax=-1, offset=1e-6), False),
+        ((3, 13, 5), torch.bfloat16, Steps(7, -1, True, log, log, matrix=False, factored=True), True),
+        ((2, 64, 64), torch.float32, Steps(40, -2, True, log, log, exp=True), False),
+        ((4, 1025, 1025), torch.float32, Steps(200, -1, True, log, log, matrix=False, factored=True), True),
+        ((1, 40, 9000), torch.float16, Steps(7, -2, False, *guarded, factored=True, absolute=True), True),
+        ((1, 520, 9000), torch.float32, Steps(6, -2, False, *guarded, matrix=False, factored=True), False),
     ]:
         x = torch.zeros(shape, dtype=dtype)
-        sinkhorn.forward(x, steps, x)
-        sinkhorn.backward(x, x, steps, x)
+        first, second = (x.sum(steps.dim(side)) if vectors else None for side in (0, 1))
+        affine = (x[0, 0, 0], x[0]) if steps.softmax else ()
+        operands = Operands(x, first, second, None if steps.matrix else second, *affine)
+        sinkhorn.backward(sinkhorn.forward(operands, steps, False)[:2], operands, steps, None, vectors)
 
     capped, loss = "s0*tanh(u/s0)", "t0*log_p"
     everything = "weighted entropy argmax column_sums"

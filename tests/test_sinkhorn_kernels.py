@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DEVICE, assert_agrees, each, normal
 
-from inductor_ext.kernels import runtime, sinkhorn_streamed
-from inductor_ext.kernels.sinkhorn_problem import Operands, Recipe, Side, fits_on_chip, parse
+from inductor_ext.kernels import runtime
+from inductor_ext.kernels.sinkhorn import streamed
+from inductor_ext.kernels.sinkhorn.problem import Operands, Recipe, Side, fits_on_chip, parse
 from inductor_ext.ops import _sinkhorn
 
 LOG, BARE = Side(0.0), Side(1.0)
@@ -20,7 +21,7 @@ FORMS = {
     "scaling vectors": Recipe(7, -2, False, Side(0.2, "add", 0.01), Side(1.0, "clamp", 0.7), False, True),
 }
 # With three processors: in one thread, in one warp, in several; streamed by a team, alone, and transposed.
-SHAPES = [(40, 4, 4), (3, 5, 19), (2, 37, 53), (1, 600, 40), (4, 6, 530), (1, 8300, 3)]
+SHAPES = [(40, 4, 4), (3, 5, 19), (2, 37, 53), (1, 600, 40), (4, 6, 530), (1, 3, 8300)]
 
 
 def written_out(recipe, x, first, second, start):
@@ -90,8 +91,8 @@ def test_forms_without_triton(fn, shape, monkeypatch):
 @each(FORMS)
 @pytest.mark.parametrize("shape", [(1, 600, 150), (2, 20, 600)], ids=str)
 def test_rows_too_wide_for_a_tile(fn, shape, monkeypatch):
-    monkeypatch.setattr(sinkhorn_streamed, "WIDEST", 128)
-    monkeypatch.setattr(sinkhorn_streamed, "WIDEST_ACROSS", 32)
+    monkeypatch.setattr(streamed, "WIDEST", 128)
+    monkeypatch.setattr(streamed, "WIDEST_ACROSS", 32)
     recipe = fn._replace(half_steps=fn.half_steps - 3)
     check(recipe, *problem(recipe, shape, True))
 

@@ -1,13 +1,15 @@
 """`inductor_ext::sinkhorn`, its backward, and the functions over them."""
 
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..kernels import sinkhorn as kernel
-from ..kernels import sinkhorn_plain
-from ..kernels.sinkhorn_problem import Operands, Recipe, Side, fits_on_chip, parse
+from ..kernels import tape
+from ..kernels.sinkhorn import plain
+from ..kernels.sinkhorn.problem import Operands, Recipe, Side, fits_on_chip, parse
 from ._checks import check_device, check_floating, check_shape
 
 
@@ -42,6 +44,12 @@ def _check_op(operands: Operands, recipe: Recipe) -> None:
         raise ValueError(f"sinkhorn: the result for shape {list(operands.x.shape)} has to be factored")
 
 
+def _taped(launcher: Callable[[], list[Tensor]], constants: Hashable, inputs: tape.Tensors) -> Any:
+    """The checks too depend only on what a tape is looked up by, so a replay skips them."""
+    devices = tuple(tensor.device for tensor in inputs if tensor is not None)
+    return tape.run(launcher, (constants, devices), inputs, devices[0])
+
+
 @torch.library.custom_op("inductor_ext::sinkhorn", mutates_args=())
 def _forward(
     x: Tensor,
@@ -54,8 +62,12 @@ def _forward(
     keep: bool,
 ) -> list[Tensor]:
     operands = Operands(x, first, second, start, scale, bias)
-    _check_op(operands, parse(recipe))
-    return kernel.forward(operands, parse(recipe), keep)
+
+    def launcher() -> list[Tensor]:
+        _check_op(operands, parse(recipe))
+        return kernel.forward(operands, parse(recipe), keep)
+
+    return _taped(launcher, (recipe, keep), operands)
 
 
 @_forward.register_fake
@@ -80,14 +92,20 @@ def _backward(
     grads: list[Tensor],
     history: Tensor | None,
 ) -> list[Tensor]:
-    operands, steps = Operands(x, first, second, start, scale, bias), parse(recipe)
-    _check_op(operands, steps)
-    layouts = kernel.result_layouts(x, steps, True)
-    for grad, (shape, _) in zip(grads, layouts[: 1 + steps.factored], strict=True):
-        check_shape("sinkhorn", "grad", grad, tuple(shape))
-    if history is not None:
-        check_shape("sinkhorn", "history", history, tuple(layouts[-1][0]))
-    return kernel.backward(grads, operands, steps, history, vectors)
+    operands = Operands(x, first, second, start, scale, bias)
+
+    def launcher() -> list[Tensor]:
+        steps = parse(recipe)
+        _check_op(operands, steps)
+        check_device("sinkhorn", x=x, history=history, **{f"grads[{at}]": grad for at, grad in enumerate(grads)})
+        layouts = kernel.result_layouts(x, steps, True)
+        for grad, (shape, _) in zip(grads, layouts[: 1 + steps.factored], strict=True):
+            check_shape("sinkhorn", "grad", grad, tuple(shape))
+        if history is not None:
+            check_shape("sinkhorn", "history", history, tuple(layouts[-1][0]))
+        return kernel.backward(grads, operands, steps, history, vectors)
+
+    return _taped(launcher, (recipe, vectors, "backward"), (*operands, *grads, history))
 
 
 @_backward.register_fake
@@ -130,12 +148,12 @@ def _peak(x: Tensor, dim: int) -> Tensor:
 
 
 def normalised(operands: Operands, recipe: Recipe, keep: bool, learnt_marginals: bool = False) -> Tensor:
-    """The resulting matrix, factored or not. Takes FX proxies too, and Inductor fuses the ends with their neighbours."""
+    """The resulting matrix, factored or not. Takes FX proxies too. Inductor fuses the ends with what is near."""
     if recipe.factored and learnt_marginals and recipe.half_steps > 2:
         # The last half-step cancels much of the gradient. A marginal's is more exact if that precedes the long sums.
         last = recipe.half_steps - 1
         result = normalised(operands, recipe._replace(half_steps=last, dtype="float32"), keep)
-        return sinkhorn_plain.half_step(result, operands, recipe, last).to(recipe.torch_dtype)
+        return plain.half_step(result, operands, recipe, last).to(recipe.torch_dtype)
     if not recipe.factored:
         result = run(operands, recipe, keep)[0]
         return result
@@ -148,7 +166,7 @@ def normalised(operands: Operands, recipe: Recipe, keep: bool, learnt_marginals:
     if recipe.log:
         result = x + found[0].unsqueeze(a) + found[1].unsqueeze(b)
     else:
-        result = sinkhorn_plain.rescale(x, found[2].unsqueeze(a) + found[3].unsqueeze(b))
+        result = plain.rescale(x, found[2].unsqueeze(a) + found[3].unsqueeze(b))
         result = result * found[0].unsqueeze(a) * found[1].unsqueeze(b)
     return result.to(recipe.torch_dtype)
 
@@ -185,6 +203,11 @@ def sinkhorn(
     operands = Operands(x, *(given if isinstance(given, Tensor) else None for given in sums))
     _check(operands, recipe)
     if half_steps < 2 or x.numel() == 0:
-        return sinkhorn_plain.matrix(operands, recipe).clone(memory_format=torch.contiguous_format)
+        return plain.matrix(operands, recipe).clone(memory_format=torch.contiguous_format)
+    if x.stride(-2) < x.stride(-1):  # The kernels read rows fastest.
+        dim = recipe.dim(1)
+        return sinkhorn(
+            x.mT, half_steps, first_dim=dim, log=log, eps=eps, row_sums=column_sums, column_sums=row_sums
+        ).mT
     learnt = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in operands]
     return normalised(operands, recipe._replace(factored=not fits_on_chip(*x.shape[-2:])), any(learnt), any(learnt[1:]))

@@ -107,7 +107,7 @@ def balanced(recipe: Recipe, operands: Operands) -> Recipe:
 
 
 def form(recipe: Recipe, operands: Operands, **more: bool) -> str:
-    """The FORM of `sinkhorn_steps` that is right for any input."""
+    """The FORM of `steps` that is right for any input."""
     constant = all(side.constant == recipe.neutral for side in recipe.sides)
     words = {
         "log": recipe.log,
@@ -118,6 +118,10 @@ def form(recipe: Recipe, operands: Operands, **more: bool) -> str:
         **{side.guard: True for side in recipe.sides if side.guard},
     }
     return " ".join(word for word, holds in (words | more).items() if holds)
+
+
+def per_marginal(recipe: Recipe, gradients: Operands) -> bool:
+    return not recipe.log and any(vector is not None for vector in gradients[1:4])
 
 
 def numbers(side: Side) -> tuple[float, float, float]:

@@ -5,16 +5,17 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from . import runtime, tape
-from .runtime import ceil_div, next_power_of_2
-from .sinkhorn_gradient import sinkhorn_gradient
-from .sinkhorn_history import ADJOINT, Turns, book_operand, history_shape, new_pulls, padded, sinkhorn_begin
-from .sinkhorn_problem import Operands, Recipe, form, numbers
-from .sinkhorn_sweeps import sinkhorn_sweeps
-from .sinkhorn_tiles import Tile, longest_run, matrix_operand, vector_operand
+from .. import runtime, tape
+from ..runtime import ceil_div, next_power_of_2
+from .gradient import sinkhorn_gradient
+from .history import ADJOINT, Turns, book_operand, history_shape, new_pulls, padded, sinkhorn_begin, sinkhorn_read_out
+from .problem import Operands, Recipe, form, numbers, per_marginal
+from .sweeps import sinkhorn_sweeps
+from .tiles import Tile, longest_run, matrix_operand, vector_operand
 
 T = TypeVar("T")
 
+THREADS = 256  # With more, a thread's registers do not hold the next tile too.
 WIDEST = 8192  # columns that a program can hold, with their vectors
 WIDEST_ACROSS = 512  # the same, if it is the rows that are adjacent in memory
 
@@ -28,29 +29,26 @@ class Plan(NamedTuple):
 
 
 def _is_better_transposed(x: Tensor) -> bool:
-    """A tile spans the columns. They should be adjacent in memory, and above all few enough."""
-    rows, columns = x.shape[-2:]
-    if x.stride(-2) < x.stride(-1):
-        return rows <= WIDEST or columns > WIDEST_ACROSS
-    return columns > WIDEST and rows <= WIDEST_ACROSS
+    """A tile spans the columns. Strides have no say, as they may differ in the backward, which reads the history."""
+    return x.shape[-1] > WIDEST and x.shape[-2] <= WIDEST_ACROSS
 
 
-def _shares(x: Tensor, width: int, programs: int) -> tuple[int, int, int]:
-    """Threads, and the columns and rows that each holds."""
-    threads = 256
-    columns = max(min(width, 16), width // threads)
-    rows = 2 if columns > 16 else 4
-    while rows > 1 and x.shape[-2] * width <= programs * threads * columns * rows // 2:
-        rows //= 2
-    return threads, columns, rows
+def _shares(rows: int, width: int, programs: int) -> tuple[int, int]:
+    """The columns and rows that a thread holds.
+
+    More columns make the rows' sums cheaper, in every tile. Fewer make the columns' sums cheaper, once a turn.
+    """
+    entries = next_power_of_2(ceil_div(rows * width, programs * THREADS))  # of a whole strip, for each thread
+    columns = max(min(width, 4 if entries <= 64 else 8 if entries <= 128 else 16), width // THREADS)
+    return columns, max(min(min(entries, 64) // columns, 8), 1)
 
 
 def plan(x: Tensor) -> Plan:
     outer, inner, rows, columns = x.shape
     width = next_power_of_2(columns) if columns <= WIDEST else WIDEST // 2
     programs = max(runtime.hardware(x.device).processors // (outer * inner), 1)
-    threads, held, height = _shares(x, width, programs)
-    groups, across = threads * held // width, x.stride(-2) < x.stride(-1)
+    held, height = _shares(rows, width, programs)
+    groups, across = THREADS * held // width, x.stride(-2) < x.stride(-1)
     if across:
         run = min(longest_run(x.mT), height)
         tile = Tile(1, width // held, groups, held, height // run, run)
@@ -114,28 +112,24 @@ def _oriented(operands: Operands, recipe: Recipe) -> tuple[Operands, Recipe]:
     return operands._replace(x=operands.x.mT), recipe._replace(first_dim=recipe.dim(1))
 
 
-def _sides(book: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    rows, columns = x.shape[-2:]
-    return book[..., :rows], book[..., padded(rows) : padded(rows) + columns]
+def _read_out(book: Tensor, x: Tensor, side: int, slots: range, plane: int, scale: float, out: Tensor) -> None:
+    lines = x.shape[2 + side]
+    blocks, place = ceil_div(lines, 256), side * padded(x.shape[2])
+    arguments = book_operand(book), out, place, lines, blocks, slots.start, slots.stop, scale
+    runtime.launch(sinkhorn_read_out, len(book) * blocks, x.device, *arguments, PLANE=plane, BLOCK=256)
 
 
-def forward(operands: Operands, recipe: Recipe, keep: bool) -> tuple[list[Tensor], Tensor]:
-    """Views of the sides' vectors and, if carried, of their levels; and the history."""
+def forward(operands: Operands, recipe: Recipe, out: list[Tensor], keep: bool) -> Tensor:
+    """`out` has the first and the second side's vectors and, if carried, their levels. Returns the history."""
     operands, recipe = _oriented(operands, recipe)
-    x = operands.x
-
-    def launcher() -> list[Tensor]:
-        shape = history_shape(x.shape[0] * x.shape[1], x.shape[2], x.shape[3], recipe, keep)
-        history = tape.allocate(x, shape, torch.float32, zeroed=keep)
-        _pass(operands, recipe, (history, history), (None, operands.start), form(recipe, operands, padded=True))
-        return [history]
-
-    (history,) = tape.run(launcher, ("sweeps", recipe, keep), operands, x.device)
-    assert history is not None
-    slots = Turns.of(recipe)[1:]
-    rows, columns = (side[:, slot % history.shape[1]] for side, slot in zip(_sides(history, x), slots, strict=True))
-    planes = [0] if recipe.log else [1, 0] if recipe.carried else [1]
-    return [state[:, plane] for plane in planes for state in _by_axis((rows, columns), recipe)], history
+    x, last = operands.x, Turns.of(recipe)[1:]
+    shape = history_shape(x.shape[0] * x.shape[1], x.shape[2], x.shape[3], recipe, keep)
+    history = tape.allocate(x, shape, torch.float32, zeroed=keep)
+    _pass(operands, recipe, (history, history), (None, operands.start), form(recipe, operands, padded=True))
+    for at, vector in enumerate(out):
+        side = _by_axis((0, 1), recipe)[at % 2]
+        _read_out(history, x, side, range(last[side], last[side] + 1), int(at < 2 and not recipe.log), 1.0, vector)
+    return history
 
 
 def _matrix_gradient(x: Tensor, dx: Tensor, books: tuple[Tensor, Tensor], recipe: Recipe, words: str) -> None:
@@ -147,32 +141,18 @@ def _matrix_gradient(x: Tensor, dx: Tensor, books: tuple[Tensor, Tensor], recipe
     runtime.launch(sinkhorn_gradient, programs, x.device, *arguments, BLOCK=block, FORM=words, num_stages=2)
 
 
-def _vector_gradients(pulls: Tensor, x: Tensor, recipe: Recipe) -> list[Tensor]:
-    lead, last_row, last_column = Turns.of(recipe)
-    rows, columns = _sides(pulls[:, :, ADJOINT], x)
-    first, second = _by_axis((rows[:, lead + 1 : last_row + 1].sum(1), columns[:, 1 : last_column + 1].sum(1)), recipe)
-    if not recipe.log:
-        first, second = first * recipe.first.constant, second * recipe.second.constant
-    return [first, second, rows[:, 1] if lead else columns[:, 0]]
-
-
-def backward(
-    grads: list[Tensor], operands: Operands, recipe: Recipe, history: Tensor, vectors: bool
-) -> tuple[Tensor, list[Tensor]]:
-    """The gradient of the matrix. With `vectors`, also of those among the marginals and the start that are given."""
-    given = operands.x
+def backward(grads: list[Tensor], operands: Operands, recipe: Recipe, history: Tensor, out: Operands) -> None:
+    dx = out.x.mT if _is_better_transposed(operands.x) else out.x
     operands, recipe = _oriented(operands, recipe)
-    x = operands.x
-
-    def launcher() -> list[Tensor]:
-        dx, pulls = tape.allocate(x, given.shape, x.dtype), new_pulls(history)
-        words = form(recipe, operands, padded=True, per_marginal=vectors and not recipe.log)
-        _pass(operands, recipe, (history, pulls), tuple(grads), words)
-        _matrix_gradient(x, dx if x is given else dx.mT, (history, pulls), recipe, words)
-        return [dx, pulls]
-
-    key = "sweeps backward", recipe, vectors, x is given
-    dx, pulls = tape.run(launcher, key, (*operands, *grads, history), x.device)
-    assert dx is not None and pulls is not None
-    found = _vector_gradients(pulls, x, recipe) if vectors else []
-    return dx, [grad for grad, vector in zip(found, operands[1:4], strict=False) if vector is not None]
+    x, pulls = operands.x, new_pulls(history)
+    words = form(recipe, operands, padded=True, per_marginal=per_marginal(recipe, out))
+    _pass(operands, recipe, (history, pulls), tuple(grads), words)
+    _matrix_gradient(x, dx, (history, pulls), recipe, words)
+    lead, *last = Turns.of(recipe)
+    sides, starts = _by_axis((0, 1), recipe), (lead, 0)
+    for side, rule, marginal in zip(sides, recipe.sides, out[1:3], strict=True):
+        if marginal is not None:
+            slots = range(starts[side] + 1, last[side] + 1)
+            _read_out(pulls, x, side, slots, ADJOINT, 1.0 if recipe.log else float(rule.constant), marginal)
+    if out.start is not None:
+        _read_out(pulls, x, sides[1], range(starts[sides[1]], starts[sides[1]] + 1), ADJOINT, 1.0, out.start)

@@ -18,12 +18,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import sinkhorn_steps as steps
-from . import tape
-from .numerics import INF
-from .sinkhorn_problem import Recipe
-from .sinkhorn_steps import has
-from .sinkhorn_tiles import load_vector
+from .. import tape
+from ..numerics import INF
+from . import steps
+from .problem import Recipe
+from .steps import has
+from .tiles import load_vector
 
 PULL_PLANES = tl.constexpr(4)
 ADJOINT = 3
@@ -175,3 +175,26 @@ def sinkhorn_begin(
         else:
             for slot in tl.static_range(2):
                 remember(history, slot, lines, steps.initial(values, FORM), FORM)
+
+
+@triton.jit(do_not_specialize=["place", "length", "blocks", "begin", "end"])
+def sinkhorn_read_out(
+    book: tl.tuple,
+    out: tl.tensor,
+    place: int,
+    length: int,
+    blocks: int,
+    begin: int,
+    end: int,
+    scale: float,
+    PLANE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Add up one side's PLANE over some slots."""
+    matrix = tl.program_id(0) // blocks
+    line = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    total = tl.full((BLOCK,), 0.0, tl.float32)
+    for slot in range(begin, end):
+        pointers = entry(open_book(book, matrix), tl.cast(slot, tl.int32), PLANE, book[3], (place + line, None))
+        total += tl.load(pointers, line < length)
+    tl.store(out + matrix.to(tl.int64) * length + line, total * scale, line < length)

@@ -8,18 +8,18 @@ too far above the last for that to be exact, the steps are added one at a time.
 import triton
 import triton.language as tl
 
-from . import sinkhorn_history as books
-from . import sinkhorn_steps as steps
-from .numerics import LOG2_E, narrow
-from .sinkhorn_steps import has
-from .sinkhorn_tiles import batch_offset
+from ..numerics import LOG2_E, narrow
+from . import history as books
+from . import steps
+from .steps import has
+from .tiles import batch_offset
 
 FAR = tl.constexpr(40.0)  # in powers of two; the reason is that of LOG_STRAIN
 
 
 @triton.jit
 def term(both_books: tl.tuple, step: tl.tensor, lines: tl.tuple, SIDE: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
-    """A side's level and factor in half-steps, which count from the rows' turn 0: its pull, or the state that was read."""
+    """A side's level and factor in half-steps, counted from the rows' turn 0: its pull, or the state that was read."""
     history, pulls = both_books
     planes: tl.constexpr = 2 if has(FORM, "log") else 4
     own = step % 2 == SIDE

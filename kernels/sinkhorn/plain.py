@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .sinkhorn_problem import Operands, Recipe, Side
+from .problem import Operands, Recipe, Side
 
 
 def _guard(total: Tensor, side: Side) -> Tensor:

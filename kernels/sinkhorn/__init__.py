@@ -1,14 +1,16 @@
 """Choose the Sinkhorn kernels for a call, and give them its tensors as [outer, inner, ...]."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from . import runtime, sinkhorn_plain, sinkhorn_resident, sinkhorn_streamed, tape
-from .sinkhorn_history import history_shape
-from .sinkhorn_problem import Operands, Recipe, balanced, fits_on_chip
+from .. import runtime, tape
+from . import plain, resident, streamed
+from .history import history_shape
+from .problem import Operands, Recipe, balanced, fits_on_chip
 
 Layout = tuple[Sequence[int], torch.dtype]
 
@@ -50,13 +52,13 @@ def _expanded(operands: Operands, recipe: Recipe) -> Operands:
 
 def _merges(tensor: Tensor, dims: range) -> bool:
     long = [dim for dim in dims if tensor.shape[dim] > 1]
-    return all(tensor.stride(a) == tensor.stride(b) * tensor.shape[b] for a, b in zip(long, long[1:], strict=False))
+    return all(tensor.stride(a) == tensor.stride(b) * tensor.shape[b] for a, b in itertools.pairwise(long))
 
 
-def _batched(operands: Operands, grads: Sequence[Tensor] = ()) -> tuple[Operands, list[Tensor]]:
+def _batched(operands: Operands, more: Sequence[Tensor]) -> tuple[Operands, list[Tensor]]:
     """Views, unless the leading axes would need three strides."""
     batch = operands.x.shape[:-2]
-    tensors = [tensor for tensor in (*operands[:4], operands.bias, *grads) if tensor is not None]
+    tensors = [tensor for tensor in (*operands[:4], operands.bias, *more) if tensor is not None]
     rank = len(batch)
     splits = (
         at for at in range(rank, 0, -1) if all(_merges(t, range(at)) and _merges(t, range(at, rank)) for t in tensors)
@@ -67,7 +69,7 @@ def _batched(operands: Operands, grads: Sequence[Tensor] = ()) -> tuple[Operands
         return tensor.reshape(math.prod(batch[:at]), math.prod(batch[at:]), *tensor.shape[rank:])
 
     named = {name: regroup(t) for name, t in operands._asdict().items() if t is not None and name != "scale"}
-    return operands._replace(**named), list(map(regroup, grads))
+    return operands._replace(**named), list(map(regroup, more))
 
 
 def _fitted(results: Sequence[Tensor | None], layouts: list[Layout]) -> list[Tensor]:
@@ -79,44 +81,41 @@ def _fitted(results: Sequence[Tensor | None], layouts: list[Layout]) -> list[Ten
 
 
 def forward(operands: Operands, recipe: Recipe, keep: bool) -> list[Tensor]:
-    """As `result_layouts` says."""
+    """As `result_layouts` says. Fit for a tape."""
     x, layouts = operands.x, result_layouts(operands.x, recipe, keep)
     operands = _expanded(operands, recipe)
+    recipe = balanced(recipe, operands)
     if x.numel() == 0 or not runtime.runs_triton(x.device):
-        results = _fitted(sinkhorn_plain.forward(operands, balanced(recipe, operands)), layouts) if x.numel() else []
+        tape.spoil()
+        results = _fitted(plain.forward(operands, recipe), layouts) if x.numel() else []
         return results + [x.new_zeros(shape, dtype=dtype) for shape, dtype in layouts[len(results) :]]
-    operands, recipe = _batched(operands)[0], balanced(recipe, operands)
-    if _is_streamed(x, recipe):
-        vectors, history = sinkhorn_streamed.forward(operands, recipe, keep)
-        return _fitted(vectors, layouts) + [history] * keep
-    launched = tape.run(lambda: sinkhorn_resident.forward(operands, recipe), ("sinkhorn", recipe), operands, x.device)
-    return _shaped(launched, layouts)
-
-
-def _shaped(results: Sequence[Tensor | None], layouts: list[Layout]) -> list[Tensor]:
-    given = (tensor for tensor in results if tensor is not None)
-    return [tensor.view(shape) for tensor, (shape, _) in zip(given, layouts, strict=True)]
+    kept = keep and _is_streamed(x, recipe)
+    results = [tape.allocate(x, *layout) for layout in layouts[: len(layouts) - kept]]
+    operands, out = _batched(operands, results)
+    if not _is_streamed(x, recipe):
+        resident.forward(operands, recipe, out)
+        return results
+    return results + [streamed.forward(operands, recipe, out, keep)] * keep
 
 
 def backward(
     grads: list[Tensor], operands: Operands, recipe: Recipe, history: Tensor | None, vectors: bool
 ) -> list[Tensor]:
-    """As `gradient_layouts` says."""
+    """As `gradient_layouts` says. Fit for a tape."""
     x, layouts = operands.x, gradient_layouts(operands, recipe, vectors)
     if x.numel() == 0:
-        return [x.new_zeros(shape, dtype=dtype) for shape, dtype in layouts]
+        return [tape.allocate(x, *layout, zeroed=True) for layout in layouts]
     operands = _expanded(operands, recipe)
     recipe = balanced(recipe, operands)
     if not runtime.runs_triton(x.device):
-        return _fitted(sinkhorn_plain.backward(grads, operands, recipe), layouts)
-    operands, grads = _batched(operands, grads)
-    if _is_streamed(x, recipe):
-        if history is None:
-            history = sinkhorn_streamed.forward(operands, recipe, True)[1]
-        dx, others = sinkhorn_streamed.backward(grads, operands, recipe, history, vectors)
-        return [dx.view(x.shape), *_fitted(others, layouts[1:])]
-    key = "sinkhorn backward", recipe, vectors
-    launched = tape.run(
-        lambda: sinkhorn_resident.backward(grads, operands, recipe, vectors), key, (*operands, *grads), x.device
-    )
-    return _shaped(launched, layouts)
+        return _fitted(plain.backward(grads, operands, recipe), layouts)
+    results = [tape.allocate(x, *layout) for layout in layouts]
+    operands, tensors = _batched(operands, [*grads, *results])
+    grads, (dx, *others) = tensors[: len(grads)], tensors[len(grads) :]
+    out = Operands(dx, *(others.pop(0) if vectors and vector is not None else None for vector in operands[1:4]))
+    if not _is_streamed(x, recipe):
+        resident.backward(grads, operands, recipe, out)
+    else:
+        history = streamed.forward(operands, recipe, [], True) if history is None else history.contiguous()
+        streamed.backward(grads, operands, recipe, history, out)
+    return results

@@ -1,8 +1,8 @@
 """Tiles of shape [matrices, rows, columns], dealt to threads as the launcher chooses.
 
 Triton deals a load out to threads along its contiguous axis, and then along the others in order. With three axes that
-leaves each line in many threads, and a sum costs more in shuffles than in arithmetic. So a tile is loaded with six, those
-that are meant for threads first, and reshaped, which moves no data. Only speed depends on this.
+leaves each line in many threads, and a sum costs more in shuffles than in arithmetic. So a tile is loaded with six,
+those that are meant for threads first, and reshaped, which moves no data. Only speed depends on this.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .numerics import narrow
+from ..numerics import narrow
 
 
 class Tile(NamedTuple):

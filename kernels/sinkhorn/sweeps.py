@@ -10,18 +10,18 @@ before it are the likeliest to be in the L2 cache. Rows too WIDE for a tile are 
 A calm turn takes one exponential an entry, at the levels that it finds, and no maximum. In the log domain no half-step
 moves a potential further than the one before it did, so turns are calm from the first that follows small moves.
 
-SHAPE is a tile's: (rows over threads, rows within a thread, columns, adjacent rows within a thread). TILE says how it is
-loaded, which is transposed if FORM has `across`.
+SHAPE is a tile's: (rows over threads, rows within a thread, columns, adjacent rows within a thread). TILE says how it
+is loaded, which is transposed if FORM has `across`.
 """
 
 import triton
 import triton.language as tl
 
-from . import sinkhorn_history as books
-from . import sinkhorn_steps as steps
-from .numerics import INF
-from .sinkhorn_steps import has
-from .sinkhorn_tiles import addresses, folded, places
+from ..numerics import INF
+from . import history as books
+from . import steps
+from .steps import has
+from .tiles import addresses, folded, places
 
 # With moves and log marginals below these, what underflows in a calm turn is below 1e-11 of a sum.
 CALM_MOVE = tl.constexpr(12.0)
@@ -244,6 +244,7 @@ def combine(
     slot: int,
     parts: tl.tensor,
     count: int,
+    calm: tl.tensor,
     member: int,
     team: int,
     SHAPE: tl.constexpr,
@@ -257,9 +258,12 @@ def combine(
         column = columns_of(chunk, SHAPE[1])
         known = context(job, slot, column, 1, BACKWARD, FORM)
         pointers, inside = parts + part * 2 * length + column[None, :], (part < count) & (column[None, :] < length)
-        peak = tl.load(pointers + length, inside, -INF, cache_modifier=".cg")
         total = tl.load(pointers, inside, 0.0, cache_modifier=".cg")
-        conclude(job, slot, steps.merged((peak, total), 0, "" if BACKWARD else FORM), known, BACKWARD, FORM)
+        if has(FORM, "log") and not BACKWARD and not calm:
+            peak, whole = steps.merged((tl.load(pointers + length, inside, -INF, cache_modifier=".cg"), total), 0, FORM)
+        else:  # All parts have one peak, or none.
+            peak, whole = -known[2][0], tl.sum(total, 0, keep_dims=True)
+        conclude(job, slot, (peak, whole), known, BACKWARD, FORM)
 
 
 @triton.jit
@@ -337,6 +341,6 @@ def sinkhorn_sweeps(
             meet(arrivals + matrix, 2 * (taken - begin) + 1, team)
         if COMBINE and (BACKWARD or turn < last_column):
             count = tl.where(turn < last_row, team, 0)
-            combine(job, turn + 1 - BACKWARD, parts, count, member, team, PARTS, BACKWARD, FORM)
+            combine(job, turn + 1 - BACKWARD, parts, count, was_calm, member, team, PARTS, BACKWARD, FORM)
         if SWEEP and COMBINE:
             meet(arrivals + matrix, 2 * (taken - begin) + 2, team)

@@ -27,7 +27,7 @@ An adjoint is otherwise the gradient with respect to `f`, or to `log(u)`.
 import triton
 import triton.language as tl
 
-from .numerics import INF, LOG2_E, log, reciprocal
+from ..numerics import INF, LOG2_E, log, reciprocal
 
 
 @triton.constexpr_function
@@ -71,11 +71,8 @@ def rescale(x: tl.tensor, level: tl.tensor) -> tl.tensor:
 @triton.jit
 def initial(start: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     zero = tl.zeros_like(start)
-    if has(FORM, "log"):
-        state = start, zero + 1, zero + 1, zero, zero
-    else:
-        state = zero, start, zero + 1, zero, zero
-    return state
+    level, factor = (start, zero + 1) if has(FORM, "log") else (zero, start)
+    return level, factor, zero + 1, zero, zero
 
 
 @triton.jit
