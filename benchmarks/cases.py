@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import gates, heads, models, sinkhorn
+from . import deepseek, gates, heads, models, sinkhorn
 from .workload import Workload
 
 BOTH = ("forward", "train")
@@ -19,6 +19,7 @@ KINDS: dict[str, tuple[Callable[..., Workload], tuple[str, ...]]] = {
     "potentials": (sinkhorn.potentials, BOTH),
     "vectors": (sinkhorn.scaling_vectors, BOTH),
     "assignment": (sinkhorn.assignment, BOTH),
+    "deepseek": (deepseek.layer, BOTH),
     "model": (models.model, ("train",)),
 }
 NAMED = {
@@ -46,6 +47,8 @@ NAMED = {
     "sinkhorn/log-256x256": "log:128,256,256",
     "sinkhorn/thin-65536": "assignment:1,65536,256",
     "sinkhorn/vectors-4096": "vectors:1,4096,4096",
+    "deepseek/layer": "deepseek:whole",
+    "deepseek/streams": "deepseek:streams",
     "model/gemma3-270m": "model:gemma3-270m",
     "model/llama3.2-1b": "model:llama3.2-1b",
 }

@@ -104,6 +104,12 @@ class Emitter(GraphAppendingTracer):
         options = {"dtype": torch.float32, "device": example_of(self._main).device}
         return self.create_proxy("call_function", torch.full, (list(shape), fill), options)
 
+    def overwrite(self, target: fx.Node, values: Any) -> fx.Node:
+        """Example values have no history, and autograd would refuse to write to one."""
+        values = values.reshape(self.numbers(example_of(target).shape))
+        with torch.no_grad():
+            return node_of(self.proxy(target).copy_(values))
+
     def conform(self, result: Any, like: Tensor) -> fx.Node:
         """Give `result` the dtype, shape and strides of the value that it replaces. Later views depend on them."""
         if example_of(result.node).dtype != like.dtype:

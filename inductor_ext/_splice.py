@@ -37,10 +37,9 @@ class Splice:
             raise
 
     def _fitted(self, new: Any, old: fx.Node) -> fx.Node:
-        emitter = self._emitter
         if self._writes.lands_in_input(old):
-            return node_of(emitter.proxy(target_of(call_of(old))).copy_(new.reshape(emitter.numbers(value(old).shape))))
-        return emitter.conform(new, value(old))
+            return self._emitter.overwrite(target_of(call_of(old)), new)
+        return self._emitter.conform(new, value(old))
 
     def _stand_in_for(self, returned: Returned) -> fx.Node:
         like, emitter = value(returned.node), self._emitter

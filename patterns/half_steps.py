@@ -18,10 +18,12 @@ from torch import fx
 
 from .. import _private
 from .base import Region
+from .calls import call_of
 from .nodes import Symbol, aten, call, is_held, named, same, source_of, value
 from .views import Axes, View, Views, aligned, is_identity, may_be_view, order_of, through
 
 LONGEST = 24  # nodes of one half-step
+UNIT = -1  # the label of a side of length 1, which only the matrix form may have
 
 _X, _DIM, _KEEP = named("x"), [named("dim")], named("keep")
 _REDUCTIONS = {
@@ -123,8 +125,13 @@ def _multiple(node: fx.Node) -> tuple[fx.Node, float, tuple[Any, ...]] | None:
 
 def _line(axes: Axes, dim: int) -> int | None:
     """The label that a sum over `dim` runs along, if `axes` are a matrix's."""
-    order = order_of(axes)
-    return axes[dim][0].axis if len(order) > 1 and None not in order and len(axes[dim]) == 1 else None
+    if len(axes) < 2 or None in order_of(axes) or len(axes[dim]) > 1:
+        return None
+    return axes[dim][0].axis if axes[dim] else UNIT
+
+
+def _position(formula: Formula) -> int:
+    return call_of(formula.sums.anchor).position
 
 
 def _swapped(axes: Axes) -> Axes:
@@ -172,14 +179,12 @@ class HalfSteps:
             return formula
 
         steps = [f for f in self._formulas.get(view.base, ()) if f.applied is not None]
-        whole = Sums(
-            node, view, axis, log, True, absolute, previous=min(steps, key=lambda step: len(step.nodes), default=None)
-        )
+        whole = Sums(node, view, axis, log, True, absolute, previous=max(steps, key=_position, default=None))
         if node.target is _private.LOG_SOFTMAX:
             yield Formula(whole, nodes, view.axes, 0.0, -1.0, applied=view)
             return
         yield begin(whole, view.axes, nodes)
-        if not absolute:
+        if not absolute and axis != UNIT:
             yield begin(Sums(node, view, axis, log, False), view.axes, nodes)
             for formula in self._weighted(node, given["x"], dim, log):
                 yield replace(begin(formula.sums, formula.axes, formula.nodes), symbols=formula.symbols)
@@ -225,7 +230,7 @@ class HalfSteps:
             return aligned(_swapped(axes) if swapped else axes, matrix.axes)
 
         axis, view = _line(matrix.axes, dim), self.views.of(vector)
-        if axis is None or not value(vector).is_floating_point():
+        if axis is None or axis == UNIT or not value(vector).is_floating_point():
             return None
         sums = Sums(anchor, matrix, axis, log, False)
         if (labels := pairs(view.axes)) is not None and is_held(view.base):

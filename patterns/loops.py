@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import fx
 
 from .. import _private
-from .half_steps import Factor, Formula, HalfSteps, Sums
+from .half_steps import UNIT, Factor, Formula, HalfSteps, Sums
 from .views import Views, order_of
 
 
@@ -69,13 +69,12 @@ class _Cutter:
 
     def _labels(self, loop: Sequence[Step], sums: Sums) -> dict[int, int]:
         if loop and sums.normalises:  # Its matrix is the last result, whose axes may be in another order.
-            return {
-                at: loop[-1].labels[label.axis]
-                for at, labels in enumerate(loop[-1].formula.axes)
-                for label in labels
-                if label.axis is not None
-            }
-        return {label: label for label in order_of(sums.matrix.axes) if label is not None}
+            axes, known = loop[-1].formula.axes, loop[-1].labels
+            pairs = [
+                (at, known[label.axis]) for at, labels in enumerate(axes) for label in labels if label.axis is not None
+            ]
+            return dict([*pairs, (UNIT, UNIT)])
+        return {label: label for label in (*order_of(sums.matrix.axes), UNIT) if label is not None}
 
     def _may_follow(self, loop: Sequence[Step], step: Step) -> bool:
         first, last, sums, own = loop[0].sums, loop[-1], step.sums, set(step.formula.nodes)

@@ -13,7 +13,7 @@ from .._settings import Settings
 from ..kernels.sinkhorn.problem import Operands, Recipe, Side, fits_on_chip
 from ..ops._sinkhorn import normalised, run
 from .base import Builder, Match, Region, Replacement
-from .half_steps import Factor, HalfSteps
+from .half_steps import UNIT, Factor, HalfSteps
 from .loops import Step, loops
 from .nodes import estimate, is_held, summary, value
 from .sinkhorn_cost import unpaid
@@ -65,7 +65,8 @@ class Sinkhorn(Match):
                     region.nodes.update(factor.view.nodes, views.repeats(factor.view.base, model.view.base))
         region.nodes -= set(views.of(entrance).nodes)
         match = cls(steps[-1].formula.node, (entrance, *inputs), region, steps, views, entrance, Ends(entrance))
-        if neighbours and first.normalises and None not in map(estimate, match._sides) and match._is_small():
+        plain = first.normalises and UNIT not in (steps[0].axis, steps[1].axis)
+        if neighbours and plain and None not in map(estimate, match._sides) and match._is_small():
             dims = [_labels(views.of(entrance).axes).index(step.axis) for step in steps[:2]]
             match.ends = ends = Ends.around(region, entrance, match.output, dims, first.log)
             match.output, match.inputs = ends.exp or match.output, (*ends.inputs, *inputs)
@@ -84,7 +85,8 @@ class Sinkhorn(Match):
 
     @property
     def _sides(self) -> list[Any]:
-        return [value(self.steps[0].sums.matrix.base).shape[step.axis] for step in self.steps[:2]]
+        shape = value(self.steps[0].sums.matrix.base).shape
+        return [1 if step.axis == UNIT else shape[step.axis] for step in self.steps[:2]]
 
     def _is_small(self) -> bool:
         fits = fits_on_chip(*self._sides)
@@ -98,7 +100,9 @@ class Sinkhorn(Match):
             (label, estimate(stride) or 0) for label, stride in zip(labels, strides, strict=True) if label is not None
         ]
         own = [step.axis for step in self.steps[:2]]
-        return [label for label, _ in sorted(pairs, key=lambda pair: (pair[0] in own, -pair[1]))]
+        return [label for label, _ in sorted(pairs, key=lambda pair: (pair[0] in own, -pair[1]))] + [UNIT] * (
+            UNIT in own
+        )
 
     def unsupported(self) -> str | None:
         if None in map(estimate, self._sides):
@@ -165,7 +169,7 @@ class Sinkhorn(Match):
 
         def as_in(step: Step, result: Any, have: list[int]) -> Any:
             want = [step.labels[label] for label in order_of(step.formula.axes) if label is not None]
-            return arranged(result, have, want)
+            return arranged(result, [None if label == UNIT else label for label in have], want)
 
         if self._normalises:
             learnt = self.needs_grad and any(value(node).requires_grad for node in self.inputs[1:])

@@ -141,8 +141,7 @@ class Views:
                 return tuple(map(describe, argument))
             return repr(_private.expression_of(argument.number) if isinstance(argument, Symbol) else argument)
 
-        repeatable = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
-        if depth and call_of(node).pure and (repeatable or may_be_view(node) or node.target is aten.select.int):
+        if depth and call_of(node).pure and torch.Tag.nondeterministic_seeded not in tags:
             text: Hashable = node.target, describe(node.args), describe(list(node.kwargs.items()))
         else:
             text, made = node, []

@@ -1,5 +1,6 @@
 """What only a GPU can show: 64-bit offsets, TF32, device assertions, memory, and the default choices."""
 
+import math
 from functools import partial
 
 import pytest
@@ -11,6 +12,8 @@ from torch._dynamo.utils import counters
 import inductor_ext
 from inductor_ext import ops
 from inductor_ext.kernels import runtime, tape
+from inductor_ext.kernels.sinkhorn.problem import Operands, Recipe, Side
+from inductor_ext.ops import _sinkhorn
 
 pytestmark = pytest.mark.gpu
 
@@ -38,6 +41,72 @@ def test_a_gate_of_over_2_31_elements():
     want = F.silu(tail) * tail
     assert error(out[-3:].detach(), want.detach()) < 4e-3
     assert error(grad[-3:], torch.autograd.grad(want, tail, want)[0]) < 8e-3
+
+
+@pytest.mark.usefixtures("large_card")
+@pytest.mark.parametrize("shape", [(2**23 + 5, 256), (256, 2**23 + 5), (46400, 46400)], ids=str)
+def test_one_sinkhorn_matrix_of_over_2_31_elements(shape):
+    """It repeats a small one, whose results it must then repeat."""
+    small, times = normal(5, 8, dtype=BF16), [-(-size // side) for size, side in zip(shape, (5, 8), strict=True)]
+    z = small.detach().repeat(times).requires_grad_()
+    recipe = Recipe(4, -1, True, Side(0.0), Side(0.0), matrix=False, factored=True)
+    v = _sinkhorn.run(Operands(z), recipe, True)[1]
+    upstream = normal(8, grad=False)
+    (grad,) = torch.autograd.grad(v, z, upstream.repeat(times[1]))
+    want = torch.zeros(8, device="cuda")
+    for _ in range(2):
+        u = -(small.double() + want).logsumexp(1, keepdim=True) - math.log(times[1])
+        want = -(small.double() + u).logsumexp(0) - math.log(times[0])
+    assert error(v[-8:].detach(), want.detach()) < 1e-5
+    assert error(grad[-5:, -8:], torch.autograd.grad(want, small, upstream.double())[0].double() / times[0]) < 8e-3
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (4, 1025, 1025),
+        (1, 65536, 256),
+        (1, 256, 65536),
+        (1, 4096, 4096),
+        (70, 256, 256),
+        (300, 130, 200),
+        (1, 8192, 8),
+        (1, 600, 8200),
+        (2000, 64, 64),
+        (9, 128, 128),
+        (5, 30, 500),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("log", [False, True])
+def test_sinkhorn_at_full_size_is_exact_and_repeatable(shape, log):
+    def plain(z):
+        for step in range(21):
+            dim = -1 - step % 2
+            z = z.log_softmax(dim) if log else z / (z.sum(dim, keepdim=True) + 1e-6)
+        return z
+
+    def fused(z):
+        return ops.sinkhorn(z, 21, log=log, eps=0.0 if log else 1e-6)
+
+    z = normal(*shape, std=3, grad=False)
+    z = (z if log else z.exp()).requires_grad_()
+    assert_agrees(fused, plain, z)
+    first, *later = (results(fused, [z]) for _ in range(4))  # The last two are replayed from a tape.
+    assert all(torch.equal(first[name], again[name]) for again in later for name in first)
+
+
+def test_programs_that_wait_for_each_other_run_in_a_cuda_graph():
+    def plain(z):
+        v = torch.zeros_like(z[0])
+        for _ in range(5):
+            u = -(z + v).logsumexp(1, keepdim=True)
+            v = -(z + u).logsumexp(0)
+        return z + u + v
+
+    compiled = torch.compile(plain, backend=FORCED, mode="reduce-overhead")
+    for _ in range(4):
+        assert_agrees(lambda z: compiled(z).clone(), plain, normal(700, 900, std=2))
 
 
 @pytest.mark.usefixtures("large_card")
@@ -187,6 +256,7 @@ def test_no_op_waits_for_the_gpu():
         options = {"label_smoothing": 0.1, "return_mean_logits": True, "reduction": "none"}
         (ops.linear_cross_entropy(h, w, y) + ops.linear_cross_entropy(h, w, y, **options)[0].sum()).backward()
         ops.linear_cross_entropy(x.half(), w.half(), y).backward()
+        ops.sinkhorn(w @ w.T, 5, log=True).sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert x.grad.isfinite().all()

@@ -142,9 +142,7 @@ def test_sinkhorn():
         graphs(project, normal(5, 4, 4)),
         """\
 forward
-t0 = inductor_ext.sinkhorn(in[5,4,4], 40, -2, True, 0.0)
-t1 = exp(t0)
+t0 = inductor_ext.sinkhorn(in[5,4,4], None, None, None, None, None, '40 -2 0.0::0.0 0.0::0.0 0 0.0 float32 log matrix exp', True)
 backward
-t0 = mul.Tensor(grad[5,4,4], in[5,4,4])
-t1 = inductor_ext.sinkhorn_backward(t0, in[5,4,4], 40, -2, True, 0.0)""",
+t0 = inductor_ext.sinkhorn_backward(in[5,4,4], None, None, None, None, None, '40 -2 0.0::0.0 0.0::0.0 0 0.0 float32 log matrix exp', False, [grad[5,4,4]], None)""",
     )

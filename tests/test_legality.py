@@ -265,10 +265,10 @@ def test_a_row_count_that_depends_on_data():
     assert done.families == ["gate", "logsumexp"]
 
 
-def test_dynamic_matrices_recompile_only_when_they_outgrow_the_kernel():
+def test_dynamic_matrices_recompile_only_when_they_outgrow_the_registers():
     done = Probe()
     compiled = torch.compile(lambda z: z.log_softmax(-1).log_softmax(-2), backend=done, dynamic=True)
-    for side in (4, 7, 64, 80):
+    for side in (4, 7, 64, 128, 130, 200):
         z = torch.randn(3, side, side, device=DEVICE)
         torch.testing.assert_close(compiled(z), z.log_softmax(-1).log_softmax(-2))
-    assert (len(done.rewrites), len(done.declined)) == (1, 1)
+    assert (len(done.rewrites), len(done.declined)) == (2, 0)

@@ -63,7 +63,7 @@ def test_a_layer_of_hyper_connections(log):
 
 def test_a_decoder_of_x_transformers():
     decoder = x_transformers.Decoder(dim=16, depth=1, heads=2, attn_dim_head=8, num_residual_streams=4)
-    check_module(decoder, normal(2, 5, 16), [10, 10])
+    check_module(decoder, normal(2, 5, 16), [10, 10])  # Its matrices are 1 x 4.
 
 
 @pytest.mark.parametrize("shape", [(20, 31), (600, 40)], ids=str)

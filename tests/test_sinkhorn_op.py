@@ -1,3 +1,4 @@
+import math
 from functools import partial
 
 import pytest
@@ -7,13 +8,17 @@ from hypothesis import strategies as st
 from support import DEVICE, DTYPES, assert_agrees, normal
 
 from inductor_ext import ops
+from inductor_ext.kernels.sinkhorn.problem import Recipe, Side
 
 
-def unrolled(x, half_steps, first_dim=-1, log=False, eps=0.0):
+def unrolled(x, half_steps, first_dim=-1, log=False, eps=0.0, row_sums=None, column_sums=None):
     dims = [first_dim, -3 - first_dim]
     for step in range(half_steps):
         dim = dims[step % 2]
         x = x.log_softmax(dim) if log else x / (x.sum(dim, keepdim=True) + eps)
+        if row_sums is not None:
+            sums = row_sums[:, None] if dim == -1 else column_sums
+            x = x + sums if log else x * sums
     return x
 
 
@@ -71,9 +76,19 @@ def test_forbidden_pairs_and_logits_in_the_hundreds(device):
 
 def test_an_entry_that_underflows_still_counts_in_the_early_steps(device):
     """Two rows can only use the first column, so the third row's share of it falls geometrically."""
-    x = torch.tensor([[1.0, 0, 0], [2, 0, 0], [3, 1, 2]], device=device).log().requires_grad_()
-    assert ops.sinkhorn(x.exp(), 200)[2, 0] == 0
-    assert_agrees(lambda x: ops.sinkhorn(x.exp(), 200) + x.exp(), lambda x: unrolled(x.exp(), 200) + x.exp(), x)
+    x = torch.tensor([[1.0, 0, 0], [2, 0, 0], [3, 1, 2]], device=device)
+    assert ops.sinkhorn(x, 200)[2, 0] == 0
+    fused, plain = (partial(fn, half_steps=200, log=True) for fn in (ops.sinkhorn, unrolled))
+    assert_agrees(lambda z: fused(z).exp() + z.exp(), lambda z: plain(z).exp() + z.exp(), x.log().requires_grad_())
+
+
+def test_a_gradient_that_overflows_spoils_no_other_entry():
+    """Where the matrix is 0, the gradient reaches 1e60. In eager, that times 0 makes every entry NaN."""
+    x, upstream = torch.tensor([[1.0, 0, 0], [2, 0, 0], [3, 1, 2]], device=DEVICE), normal(3, 3, grad=False)
+    (got,) = torch.autograd.grad(ops.sinkhorn(x.requires_grad_(), 200), x, upstream)
+    (want,) = torch.autograd.grad(unrolled(x.double(), 200), x, upstream.double())
+    assert torch.equal(got.isfinite(), want.isfinite())
+    torch.testing.assert_close(got[x > 0], want[x > 0])
 
 
 def test_a_zero_row_spoils_only_its_own_matrix(device):
@@ -90,11 +105,52 @@ def test_a_stride_zero_gradient_twice(device):
         torch.testing.assert_close(torch.autograd.grad(loss, z, retain_graph=True), want)
 
 
+@pytest.mark.parametrize("shape", [(3, 5, 7), (1, 520, 7)], ids=str)
+@pytest.mark.parametrize("half_steps", [1, 2, 5])
+@pytest.mark.parametrize(("log", "transposed"), [(False, False), (True, True)])
+def test_marginals(shape, half_steps, log, transposed):
+    def call(fn, x, rows):
+        return fn(x, half_steps, log=log, row_sums=rows, column_sums=0.3)
+
+    x = start(*shape, log=log, std=1).detach()
+    x = x.mT.contiguous().mT if transposed else x
+    rows = (torch.rand(shape[1], device=DEVICE) + 0.5).requires_grad_()
+    assert_agrees(partial(call, ops.sinkhorn), partial(call, unrolled), x.requires_grad_(), rows)
+
+
+@pytest.mark.parametrize("shape", [(50, 4, 4), (1, 130, 140)], ids=str)
+def test_what_is_saved_does_not_grow_with_the_matrix_times_the_steps(shape):
+    def saved(half_steps):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+            ops.sinkhorn(start(*shape, log=True), half_steps, log=True)
+        return sum(sizes)
+
+    entries, vectors = math.prod(shape), 0 if shape[1] == 4 else 2 * (sum(shape[1:]) + 48)
+    assert entries <= saved(2) <= entries + 4 * vectors
+    assert saved(6) - saved(2) <= 2 * vectors
+
+
+def test_a_backward_that_gets_its_input_with_other_strides():
+    def offloaded(x):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: t.mT.contiguous().mT if t.ndim == 3 else t, lambda t: t
+        ):
+            return ops.sinkhorn(x, 3, log=True)
+
+    assert_agrees(offloaded, partial(unrolled, half_steps=3, log=True), start(1, 520, 7, log=True))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_opcheck(dtype, device):
-    x = start(2, 3, 5, 4, log=False, dtype=dtype, device=device).detach().mT
-    torch.library.opcheck(torch.ops.inductor_ext.sinkhorn_backward.default, (x, x, 5, -2, False, 1e-6))
-    torch.library.opcheck(torch.ops.inductor_ext.sinkhorn.default, (x.requires_grad_(), 5, -2, False, 1e-6))
+@pytest.mark.parametrize(("rows", "factored"), [(5, False), (520, True)])
+def test_opcheck(dtype, rows, factored, device):
+    x = start(1, 2, 4, rows, log=False, dtype=dtype, device=device).detach().mT
+    recipe = Recipe(2, -2, False, Side(1.0, "add", 1e-6), Side(0.5), factored=factored).text()
+    operands = x, None, x[0, 0, :, 0].clone(), None, None, None, recipe, True
+    results = torch.ops.inductor_ext.sinkhorn.default(*operands)
+    history = results[-1] if factored else None
+    torch.library.opcheck(torch.ops.inductor_ext.sinkhorn_backward.default, (*operands, results[:2], history))
+    torch.library.opcheck(torch.ops.inductor_ext.sinkhorn.default, (x.requires_grad_(), *operands[1:]))
 
 
 @pytest.mark.parametrize(
@@ -105,6 +161,8 @@ def test_opcheck(dtype, device):
         (torch.ones(3, 3), {"half_steps": -1}, ValueError, "half_steps must not be negative"),
         (torch.ones(3, 3), {"first_dim": 0}, ValueError, "first_dim must be -1 or -2"),
         (torch.ones(3, 3), {"log": True, "eps": 1e-6}, ValueError, "log domain"),
+        (torch.ones(3, 4), {"row_sums": torch.ones(4)}, ValueError, r"row_sums must broadcast to shape \[3\]"),
+        (torch.ones(3, 4), {"column_sums": torch.ones(4).long()}, TypeError, "column_sums must be float32"),
     ],
 )
 def test_bad_input_names_the_cause(x, options, kind, message):

@@ -201,6 +201,15 @@ def test_autocast(name):
     assert lengths(probe(fn, *inputs(), precision=torch.bfloat16)) == [6]
 
 
+@pytest.mark.parametrize("shape", [(1, 5, 7), (2, 1, 7), (2, 5, 1), (1, 1, 7)], ids=str)
+@pytest.mark.parametrize("name", ["clamp", "marginals before", "log marginals within", "in place, by method"])
+def test_axes_of_length_one(name, shape):
+    def fn(z, a, b):  # With a side of 1 some gradients are exactly zero, and a relative error means nothing.
+        return SIX_HALF_STEPS[name](z, a, b) + z + a[..., None] + b[:, None]
+
+    assert lengths(probe(fn, *inputs(*shape))) == [6]
+
+
 def test_an_input_that_is_normalised_in_place():
     def fn(q):
         for _ in range(3):
@@ -268,6 +277,12 @@ def a_marginal_changed_in_between(z, a, b):
         (a_used_potential, [5, 5]),
         (a_copy_taken_in_between, [4, 4]),
         (annealed, [4, 6]),
+        (
+            matrix(
+                lambda p, a: p / p.sum(2, True) * torch.rand_like(a).ceil()[..., None], lambda p, b: p / p.sum(1, True)
+            ),
+            [3, 2],
+        ),
         (a_marginal_changed_in_between, [4, 4]),
         (lambda z, a, b: repeat(two_steps, z.exp() / (z.exp().sum(1, True) + 1)), [6]),
         (lambda z, a, b: repeat(two_steps, (p := z.exp()) / (p.sum(1, True) + 1)), [6]),
@@ -348,9 +363,6 @@ def square(fn):
 LOOKALIKES = {
     "a factor along the line": square(
         matrix(lambda p, a: p / p.sum(2, True) * a[:, None], lambda p, b: p / p.sum(1, True) * b[..., None])
-    ),
-    "a random marginal": matrix(
-        lambda p, a: p / p.sum(2, True) * torch.rand_like(a).ceil()[..., None], lambda p, b: p / p.sum(1, True)
     ),
     "L2": matrix(lambda p, a: F.normalize(p, dim=2), lambda p, b: F.normalize(p, dim=1)),
     "a clamp from above": matrix(lambda p, a: p / p.sum(2, True).clamp(0.1, 2), lambda p, b: p / p.sum(1, True)),

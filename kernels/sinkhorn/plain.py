@@ -1,5 +1,7 @@
 """The Sinkhorn op in plain PyTorch, for devices without Triton. It is also the kernels' specification."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
 from torch import Tensor
 
@@ -14,7 +16,7 @@ def _marginal(operands: Operands, recipe: Recipe, step: int) -> Tensor | float:
     given, constant = operands[1 + step % 2], recipe.sides[step % 2].constant
     if given is None:
         return constant
-    given = given.float().unsqueeze(recipe.dim(step))
+    given = torch.atleast_1d(given.float()).unsqueeze(recipe.dim(step))
     return given + constant if recipe.log else given * constant
 
 
@@ -74,7 +76,12 @@ def forward(operands: Operands, recipe: Recipe) -> list[Tensor]:
 
 def backward(grads: list[Tensor], operands: Operands, recipe: Recipe) -> list[Tensor | None]:
     """The gradients of `x * scale + bias`, the marginals and the start."""
-    given = dict(zip(Operands._fields, (_logits(operands), *operands[1:4]), strict=False))
-    leaves = {name: tensor.float() for name, tensor in given.items() if tensor is not None}
-    pull_back = torch.func.vjp(lambda leaves: forward(Operands(**leaves), recipe)[: len(grads)], leaves)[1]
-    return list(map(pull_back(grads)[0].get, given))
+    given = _logits(operands), *operands[1:4]
+
+    def differentiate() -> list[Tensor | None]:
+        leaves = [None if tensor is None else tensor.detach().float().requires_grad_() for tensor in given]
+        torch.autograd.backward(forward(Operands(*leaves), recipe)[: len(grads)], grads)  # type: ignore[arg-type]
+        return [None if leaf is None else leaf.grad for leaf in leaves]
+
+    with ThreadPoolExecutor(1) as thread:  # Within an op, autograd is switched off for the calling thread.
+        return thread.submit(differentiate).result()
