@@ -26,7 +26,7 @@ LONGEST = 24  # nodes of one half-step
 UNIT = -1  # the label of a side of length 1, which only the matrix form may have
 
 _X, _DIM, _KEEP = named("x"), [named("dim")], named("keep")
-_REDUCTIONS = {
+_REDUCTIONS: dict[Any, _private.PatternExpr] = {
     aten.sum.dim_IntList: call(aten.sum.dim_IntList, _X, _DIM, _KEEP, dtype=named("dtype")),
     aten.mean.dim: call(aten.mean.dim, _X, _DIM, _KEEP, dtype=named("dtype")),
     aten.linalg_vector_norm.default: call(aten.linalg_vector_norm.default, _X, 1, _DIM, _KEEP, dtype=named("dtype")),
@@ -34,9 +34,19 @@ _REDUCTIONS = {
     _private.LOG_SOFTMAX: call(_private.LOG_SOFTMAX, _X, named("dim"), named("widens")),
 }
 _PRODUCTS = aten.mv.default, aten.mm.default, aten.bmm.default
-# With which power each operand enters a product, or which sign a sum.
-_MULTIPLICATIVE = {aten.mul.Tensor: (1, 1), aten.mul.Scalar: (1, 1), aten.div.Tensor: (1, -1), aten.div.Scalar: (1, -1)}
-_ADDITIVE = {aten.add.Tensor: (1, 1), aten.sub.Tensor: (1, -1), aten.rsub.Scalar: (-1, 1), aten.rsub.Tensor: (-1, 1)}
+Powers = dict[Any, tuple[int, int]]  # with which each operand enters a product, or with which sign a sum
+_MULTIPLICATIVE: Powers = {
+    aten.mul.Tensor: (1, 1),
+    aten.mul.Scalar: (1, 1),
+    aten.div.Tensor: (1, -1),
+    aten.div.Scalar: (1, -1),
+}
+_ADDITIVE: Powers = {
+    aten.add.Tensor: (1, 1),
+    aten.sub.Tensor: (1, -1),
+    aten.rsub.Scalar: (-1, 1),
+    aten.rsub.Tensor: (-1, 1),
+}
 
 
 @dataclass(frozen=True)
@@ -164,7 +174,8 @@ class HalfSteps:
             return
         view, dim = self.views.of(given["x"]), given["dim"] % value(given["x"]).ndim
         log = node.target in (aten.logsumexp.default, _private.LOG_SOFTMAX)
-        absolute, nodes = node.target is aten.linalg_vector_norm.default, (node,)
+        absolute = node.target is aten.linalg_vector_norm.default
+        nodes: tuple[fx.Node, ...] = (node,)
         if node.target is aten.sum.dim_IntList and given["x"].target is aten.abs.default:
             view, absolute, nodes = self.views.of(source_of(given["x"])), True, (given["x"], node)
         if (axis := _line(view.axes, dim)) is None:

@@ -110,7 +110,9 @@ class Sinkhorn(Match):
         return None
 
     def unprofitable(self) -> str | None:
-        return unpaid(self.region, len(self.steps), value(self.entrance).numel(), self._is_small(), self.needs_grad)
+        recipe, sides = self._recipe(), [estimate(side) or 1 for side in self._sides]
+        columns, rows = sides if recipe.first_dim == -1 else sides[::-1]
+        return unpaid(self.region, recipe, value(self.entrance).numel(), rows, columns, self.needs_grad)
 
     def _vector(self, graph: Builder, factors: Sequence[Factor], step: Step) -> Any:
         """Factors as one tensor, with the axes that a half-step's sums have."""

@@ -138,11 +138,24 @@ def test_dynamic_rows_recompile_only_when_the_verdict_changes(sizes):
     assert (len(done.rewrites), len(done.declined)) == (1, 1)
 
 
-@pytest.mark.parametrize(("missing", "reason"), [(0, None), (1, "half-steps save less")])
-def test_sinkhorn(missing, reason):
+@pytest.mark.parametrize(
+    ("shape", "half_steps", "reason"),
+    [
+        ((5, 4, 4), sinkhorn_cost.STEPS_IF_SMALL, None),
+        ((5, 4, 4), sinkhorn_cost.STEPS_IF_SMALL - 1, "half-steps save less"),
+        ((2**18, 4, 4), 4, None),
+        ((1, 300, 1000), sinkhorn_cost.STEPS_OF_A_MATRIX, None),
+        ((1, 300, 1000), sinkhorn_cost.STEPS_OF_A_MATRIX - 1, "half-steps save less"),
+        ((1, 4096, 2048), 2, "do not make up for"),
+        ((1024, 65, 65), 10, "do not make up for"),
+    ],
+)
+def test_sinkhorn(shape, half_steps, reason, monkeypatch):
+    monkeypatch.setattr(sinkhorn_cost, "HOST_US", sinkhorn_cost.Times(30, 150))
+
     def fn(z):
-        for step in range(sinkhorn_cost.MIN_PROFITABLE_STEPS - missing):
+        for step in range(half_steps):
             z = z.log_softmax(-1 - step % 2)
         return z
 
-    assert_verdict(fn, tensors((5, 4, 4)), reason)
+    assert_verdict(fn, tensors(shape, grad=shape[1] == 65), reason)

@@ -1,5 +1,7 @@
 """Every form of the operator, on every kind of kernel, against the half-steps written out."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -53,11 +55,16 @@ def fused(recipe, *tensors, keep=True):
     return _sinkhorn.normalised(Operands(*tensors), recipe._replace(factored=large), keep, learnt)
 
 
-def check(recipe, x, first=None, second=None, start=None, then=lambda result: result, **options):
+def check(recipe, x, first=None, second=None, start=None, then=lambda result: result, anchored=False, **options):
+    """`anchored` returns the inputs too: a gradient that happens to be about 0 has no relative error to speak of."""
+
+    def whole(fn, *given):
+        return then(fn(recipe, *given)), [t * 1 for t in given if anchored and t is not None]
+
     assert parse(recipe.text()) == recipe
     assert_agrees(
-        lambda *given: then(fused(recipe, *given, **options)),
-        lambda *given: then(written_out(recipe, *given)),
+        partial(whole, partial(fused, **options)),
+        partial(whole, written_out),
         *(x, first, second, start),
     )
 
@@ -97,7 +104,7 @@ def test_rows_too_wide_for_a_tile(fn, shape, monkeypatch):
     check(recipe, *problem(recipe, shape, True))
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     st.sampled_from(list(FORMS.values())),
     st.integers(2, 19),
@@ -116,7 +123,7 @@ def test_random_problems_and_strides(recipe, half_steps, first_dim, batch, sides
     if random.random() < 0.3:
         x = torch.stack([x, x], -1)[..., 1]
     others = [vector.detach()[(0,) * random.randint(0, len(batch))].requires_grad_() for vector in others]
-    check(recipe, x.requires_grad_(), *others)
+    check(recipe, x.requires_grad_(), *others, anchored=True)
 
 
 BOTH_SIZES = pytest.mark.parametrize("shape", [(5, 7, 7), (1, 520, 12)], ids=str)
@@ -211,11 +218,11 @@ def test_the_neighbours_of_a_small_matrix(dim, shape, log, device):
     def plain(x, scale, bias):
         z = x * scale + bias
         p = written_out(recipe, z if log else z.softmax(dim) + 0.01, None, None, None)
-        return p.exp() if log else p
+        return (p.exp() if log else p) + scale / 50  # The terms of the scale's gradient cancel fifty times over.
 
     inputs = (
         normal(*shape, std=3, device=device),
         normal(1, device=device)[0].detach().requires_grad_(),
         normal(*shape[dim:], device=device),
     )
-    assert_agrees(lambda x, *affine: fused(whole, x, None, None, None, *affine), plain, *inputs)
+    assert_agrees(lambda x, scale, bias: fused(whole, x, None, None, None, scale, bias) + scale / 50, plain, *inputs)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from support import DEVICE, DTYPES, assert_agrees, normal
 
 from inductor_ext import ops
+from inductor_ext.kernels import runtime
 from inductor_ext.kernels.sinkhorn.problem import Recipe, Side
 
 
@@ -131,6 +132,17 @@ def test_what_is_saved_does_not_grow_with_the_matrix_times_the_steps(shape):
     assert saved(6) - saved(2) <= 2 * vectors
 
 
+@pytest.mark.parametrize("rows", [5, 520])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_function_compiles_whole(rows, dynamic, monkeypatch):
+    monkeypatch.setattr(runtime, "INTERPRETED", False)
+    options = {"half_steps": 4, "eps": 1e-3, "row_sums": torch.rand(rows, device=DEVICE) + 1, "column_sums": 0.3}
+    compiled = torch.compile(lambda x: ops.sinkhorn(x, **options), backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    x = start(2, 7, rows, log=False, std=1).detach().mT.requires_grad_()
+    assert_agrees(compiled, partial(unrolled, **options), x)
+    assert compiled(x).is_contiguous()
+
+
 def test_a_backward_that_gets_its_input_with_other_strides():
     def offloaded(x):
         with torch.autograd.graph.saved_tensors_hooks(
@@ -142,9 +154,9 @@ def test_a_backward_that_gets_its_input_with_other_strides():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("rows", "factored"), [(5, False), (520, True)])
-def test_opcheck(dtype, rows, factored, device):
-    x = start(1, 2, 4, rows, log=False, dtype=dtype, device=device).detach().mT
+@pytest.mark.parametrize("factored", [False, True])
+def test_opcheck(dtype, factored, device):
+    x = start(1, 2, 4, 5, log=False, dtype=dtype, device=device).detach().mT
     recipe = Recipe(2, -2, False, Side(1.0, "add", 1e-6), Side(0.5), factored=factored).text()
     operands = x, None, x[0, 0, :, 0].clone(), None, None, None, recipe, True
     results = torch.ops.inductor_ext.sinkhorn.default(*operands)

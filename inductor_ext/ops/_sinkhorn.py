@@ -44,10 +44,10 @@ def _check_op(operands: Operands, recipe: Recipe) -> None:
         raise ValueError(f"sinkhorn: the result for shape {list(operands.x.shape)} has to be factored")
 
 
-def _taped(launcher: Callable[[], list[Tensor]], constants: Hashable, inputs: tape.Tensors) -> Any:
+def _taped(launcher: Callable[[], list[Tensor]], constants: Hashable, inputs: tape.Tensors) -> list[Tensor]:
     """The checks too depend only on what a tape is looked up by, so a replay skips them."""
     devices = tuple(tensor.device for tensor in inputs if tensor is not None)
-    return tape.run(launcher, (constants, devices), inputs, devices[0])
+    return [result for result in tape.run(launcher, (constants, devices), inputs, devices[0]) if result is not None]
 
 
 @torch.library.custom_op("inductor_ext::sinkhorn", mutates_args=())
@@ -125,22 +125,23 @@ def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     operands, needed = Operands(*given), ctx.needs_input_grad
     vectors = any(needed[1:4])
     dx, *others = _backward(*operands, ctx.recipe, vectors, grads[:2], history)
-    results = [
+    results: list[Any] = [
         dx if operands.scale is None else dx * operands.scale,
         *(others.pop(0) if vectors and vector is not None else None for vector in operands[1:4]),
         dx * operands.x if needed[4] else None,
         dx,
     ]
-    wanted = zip(results, operands, needed, strict=False)
+    wanted = zip(results, given, needed, strict=False)
     return *(grad.sum_to_size(like.shape).to(like.dtype) if need else None for grad, like, need in wanted), None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
 
 
-def run(operands: Operands, recipe: Recipe, keep: bool) -> Any:
+def run(operands: Operands, recipe: Recipe, keep: bool) -> list[Tensor]:
     """The operator's results. `keep` spares a large matrix's backward from running the forward again."""
-    return torch.ops.inductor_ext.sinkhorn.default(*operands, recipe.text(), keep)
+    results: list[Tensor] = torch.ops.inductor_ext.sinkhorn.default(*operands, recipe.text(), keep)
+    return results
 
 
 def _peak(x: Tensor, dim: int) -> Tensor:
@@ -155,8 +156,7 @@ def normalised(operands: Operands, recipe: Recipe, keep: bool, learnt_marginals:
         result = normalised(operands, recipe._replace(half_steps=last, dtype="float32"), keep)
         return plain.half_step(result, operands, recipe, last).to(recipe.torch_dtype)
     if not recipe.factored:
-        result = run(operands, recipe, keep)[0]
-        return result
+        return run(operands, recipe, keep)[0]
     x, start, (a, b) = operands.x, None, map(recipe.dim, (0, 1))
     if recipe.log:  # As `log_softmax` does, so that potentials are not lost beside a mask of -1e9.
         x = x.float() - _peak(x, a)
@@ -204,10 +204,11 @@ def sinkhorn(
     _check(operands, recipe)
     if half_steps < 2 or x.numel() == 0:
         return plain.matrix(operands, recipe).clone(memory_format=torch.contiguous_format)
-    if x.stride(-2) < x.stride(-1):  # The kernels read rows fastest.
-        dim = recipe.dim(1)
-        return sinkhorn(
-            x.mT, half_steps, first_dim=dim, log=log, eps=eps, row_sums=column_sums, column_sums=row_sums
-        ).mT
     learnt = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in operands]
-    return normalised(operands, recipe._replace(factored=not fits_on_chip(*x.shape[-2:])), any(learnt), any(learnt[1:]))
+    if fits_on_chip(*x.shape[-2:]):
+        return normalised(operands, recipe, any(learnt))
+    recipe, transposed = recipe._replace(factored=True), x.stride(-2) < x.stride(-1)  # Rows are read fastest.
+    if transposed:
+        operands, recipe = operands._replace(x=x.mT), recipe._replace(first_dim=recipe.dim(1))
+    result = normalised(operands, recipe, any(learnt), any(learnt[1:]))
+    return (result.mT if transposed else result).contiguous()

@@ -60,7 +60,7 @@ def book_operand(book: Tensor) -> tuple[object, ...]:
 
 
 @triton.jit
-def open_book(operand: tl.tuple, matrix: int) -> tl.tuple:
+def open_book(operand: tl.tuple, matrix: tl.tensor) -> tl.tuple:
     return operand[0] + matrix.to(tl.int64) * operand[1] * operand[3] * operand[2], operand[1], operand[2]
 
 
@@ -77,7 +77,7 @@ def lines_of(line: tl.tensor, sizes: tl.tuple, SIDE: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def entry(book: tl.tuple, slot: int, plane: tl.constexpr, PLANES: tl.constexpr, lines: tl.tuple) -> tl.tensor:
-    return book[0] + ((slot % book[1]).to(tl.int64) * PLANES + plane) * book[2] + lines[0]
+    return book[0] + (tl.cast(slot % book[1], tl.int64) * PLANES + plane) * book[2] + lines[0]
 
 
 @triton.jit

@@ -16,8 +16,8 @@ def _marginal(operands: Operands, recipe: Recipe, step: int) -> Tensor | float:
     given, constant = operands[1 + step % 2], recipe.sides[step % 2].constant
     if given is None:
         return constant
-    given = torch.atleast_1d(given.float()).unsqueeze(recipe.dim(step))
-    return given + constant if recipe.log else given * constant
+    vector: Tensor = torch.atleast_1d(given.float()).unsqueeze(recipe.dim(step))
+    return vector + constant if recipe.log else vector * constant
 
 
 def _sum(x: Tensor, recipe: Recipe, step: int) -> Tensor:

@@ -66,8 +66,9 @@ class Recipe(NamedTuple):
 def parse(text: str) -> Recipe:
     half_steps, first_dim, *sides, softmax, offset, dtype = text.split()[:7]
     first, second = (Side(float(c), guard, float(eps)) for c, guard, eps in (side.split(":") for side in sides))
-    log, *flags = (name in text.split()[7:] for name in _FLAGS)
-    return Recipe(int(half_steps), int(first_dim), log, first, second, *flags, int(softmax), float(offset), dtype)
+    flags: dict[str, Any] = {name: name in text.split()[7:] for name in _FLAGS}
+    flags |= {"softmax": int(softmax), "offset": float(offset), "dtype": dtype}
+    return Recipe(int(half_steps), int(first_dim), first=first, second=second, **flags)
 
 
 class Operands(NamedTuple):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import runtime, tape
 from .problem import Operands, Recipe, form, numbers, per_marginal
-from .small_backward import PLANES, sinkhorn_backward
+from .small_backward import sinkhorn_backward
 from .small_forward import sinkhorn_forward
 from .tiles import Tile, longest_run, matrix_operand, vector_operand
 
@@ -88,11 +88,11 @@ def backward(grads: list[Tensor], operands: Operands, recipe: Recipe, out: Opera
     tile, segment = plan(x)
     blocks = runtime.ceil_div(x.shape[0] * x.shape[1], tile.matrices)
     programs = min(blocks, runtime.hardware(x.device).processors * max(16 // tile.warps, 1))
-    parked = recipe.half_steps // 2 * PLANES.value * tile.matrices * (tile.height + tile.width)
+    (segments, rest), divided = divmod(recipe.half_steps, segment), per_marginal(recipe, out)
+    parked = max(segments, 1) * (1 + recipe.carried + divided) * tile.matrices * (tile.height + tile.width)
     tensors = (
         (matrix_operand(grads[0], tile),) if recipe.matrix else tuple(map(vector_operand, grads)),
         (matrix_operand(out.x, tile), *out[1:4]),
         tape.allocate(x, (programs, parked), torch.float32),
     )
-    lengths = {"STEPS": (segment, recipe.half_steps % segment), "SAFE_STEPS": (2, recipe.half_steps % 2)}
-    _launch(sinkhorn_backward, programs, operands, recipe, tile, tensors, per_marginal(recipe, out), **lengths)
+    _launch(sinkhorn_backward, programs, operands, recipe, tile, tensors, divided, STEPS=(segment, rest))

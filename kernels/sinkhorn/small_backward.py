@@ -12,8 +12,6 @@ from .small_forward import advance, beginning, half_step, in_form, quick_problem
 from .small_io import logits, padded_with, prepare, read, read_vector, rule_of, write, write_vector
 from .steps import has
 
-PLANES = tl.constexpr(3)  # of a state, that the next steps and their gradients depend on
-
 
 @triton.jit
 def pull_back(
@@ -41,17 +39,26 @@ def pull_back(
 
 
 @triton.constexpr_function
-def is_parked(plane: int, form: str) -> bool:
+def parked_before(plane: int, form: str) -> int:
+    """How many of a state's planes before this one later steps, or their gradients, depend on."""
     words = form.split()
-    return ("log" in words or "ranged" in words, "log" not in words, "per_marginal" in words)[plane]
+    return ("log" in words or "ranged" in words, "log" not in words, "per_marginal" in words)[:plane].count(True)
+
+
+@triton.constexpr_function
+def is_parked(plane: int, form: str) -> bool:
+    return bool(parked_before(plane + 1, form) > parked_before(plane, form))
 
 
 @triton.jit
-def parking(scratch: tl.tensor, segment: int, plane: tl.constexpr, AXIS: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+def parking(
+    scratch: tl.tensor, segment: int, plane: tl.constexpr, AXIS: tl.constexpr, TILE: tl.constexpr, FORM: tl.constexpr
+) -> tl.tensor:
     rows: tl.constexpr = TILE[1] * TILE[3]
     columns: tl.constexpr = TILE[2] * TILE[4] * TILE[5]
     count: tl.constexpr = rows if AXIS == 2 else columns
-    scratch += (segment * PLANES + plane) * (TILE[0] * (rows + columns)) + (0 if AXIS == 2 else TILE[0] * rows)
+    scratch += (segment * parked_before(3, FORM) + parked_before(plane, FORM)) * (TILE[0] * (rows + columns))
+    scratch += 0 if AXIS == 2 else TILE[0] * rows
     return scratch + tl.arange(0, TILE[0])[:, None] * count + tl.arange(0, count)[None, :]
 
 
@@ -59,16 +66,16 @@ def parking(scratch: tl.tensor, segment: int, plane: tl.constexpr, AXIS: tl.cons
 def park(
     scratch: tl.tensor, segment: int, state: tl.tuple, AXIS: tl.constexpr, TILE: tl.constexpr, FORM: tl.constexpr
 ) -> None:
-    for plane in tl.static_range(PLANES):
+    for plane in tl.static_range(3):
         if is_parked(plane, FORM):
-            tl.store(parking(scratch, segment, plane, AXIS, TILE), tl.sum(state[plane], AXIS))
+            tl.store(parking(scratch, segment, plane, AXIS, TILE, FORM), tl.sum(state[plane], AXIS))
 
 
 @triton.jit
 def fetch_plane(
     scratch: tl.tensor, segment: int, plane: tl.constexpr, AXIS: tl.constexpr, TILE: tl.constexpr, FORM: tl.constexpr
 ) -> tl.tensor:
-    pointers = parking(scratch, segment, plane, AXIS, TILE)
+    pointers = parking(scratch, segment, plane, AXIS, TILE, FORM)
     return tl.expand_dims(tl.load(pointers) if is_parked(plane, FORM) else tl.zeros(pointers.shape, tl.float32), AXIS)
 
 
@@ -205,7 +212,6 @@ def sinkhorn_backward(
     pairs: int,
     offset: float,
     STEPS: tl.constexpr,
-    SAFE_STEPS: tl.constexpr,
     AXIS: tl.constexpr,
     TILE: tl.constexpr,
     FORM: tl.constexpr,
@@ -213,8 +219,9 @@ def sinkhorn_backward(
 ) -> None:
     """Persistent, so that the scratch does not grow with the batch."""
     given, sides, grad, out = given, sides, grad, out  # as in the forward
-    parked: tl.constexpr = PLANES * TILE[0] * (TILE[1] * TILE[3] + TILE[2] * TILE[4] * TILE[5])
-    scratch += tl.program_id(0).to(tl.int64) * pairs * parked
+    parked: tl.constexpr = parked_before(3, FORM) * TILE[0] * (TILE[1] * TILE[3] + TILE[2] * TILE[4] * TILE[5])
+    segments = pairs // (STEPS[0] // 2)
+    scratch += tl.program_id(0).to(tl.int64) * segments * parked
     for block in range(tl.program_id(0), tl.cdiv(batch, TILE[0]), tl.num_programs(0)):
         where = tl.cast(block, tl.int32) * TILE[0], batch, inner, (sizes[0], sizes[1] * TILE[5])
         rules = rule_of(sides[0], where, AXIS, TILE, FORM), rule_of(sides[1], where, 3 - AXIS, TILE, FORM)
@@ -222,13 +229,12 @@ def sinkhorn_backward(
         x, begun, shifts = prepare(logits(given, rules, where, TILE, FORM), offset, begun, rules, AXIS, FORM)
         problem = given, sides, rules, shifts
         quick_x, quick_start, quick_rules = quick_problem(x, begun, rules, FORM)
-        segments = pairs // (STEPS[0] // 2)
         states = beginning(quick_start, rules, QUICK)
         states, last = rerun(quick_x, states, quick_rules, scratch, segments, STEPS, AXIS, TILE, QUICK)
         if has(QUICK, "checked") and strayed(last, FORM):
-            states, last = rerun(x, beginning(begun, rules, FORM), rules, scratch, pairs, SAFE_STEPS, AXIS, TILE, FORM)
+            states, last = rerun(x, beginning(begun, rules, FORM), rules, scratch, segments, STEPS, AXIS, TILE, FORM)
             seeds = seeds_of(grad, x, last, where, AXIS, TILE, FORM)
-            dx, adjoints = unwind(x, states, rules, seeds, scratch, pairs, SAFE_STEPS, AXIS, TILE, FORM)
+            dx, adjoints = unwind(x, states, rules, seeds, scratch, segments, STEPS, AXIS, TILE, FORM)
             deliver(out, dx, adjoints, grad, last, problem, where, AXIS, TILE, FORM)
         else:
             last = in_form(last[0], rules[0], FORM), in_form(last[1], rules[1], FORM)

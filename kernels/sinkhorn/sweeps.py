@@ -277,7 +277,7 @@ def meet(arrivals: tl.tensor, meeting: int, team: int) -> None:
         tl.debug_barrier()
 
 
-@triton.jit(do_not_specialize=["turns", "begin", "end"])
+@triton.jit(do_not_specialize=["turns", "team", "tiles", "begin", "end"])
 def sinkhorn_sweeps(
     matrices: tl.tuple,
     sides: tl.tuple,
