@@ -84,9 +84,11 @@ class Operands(NamedTuple):
 
 def fits_on_chip(rows: Any, columns: Any) -> Any:
     """One inequality. For symbolic sizes, PyTorch takes exponential time to guard on a list of alternatives."""
-    excess, height = torch.sym_max(rows, columns), LONGEST_ON_CHIP
+    most: Any = max if torch.compiler.is_dynamo_compiling() else torch.sym_max  # Dynamo rejects the second on ints.
+    least: Any = min if torch.compiler.is_dynamo_compiling() else torch.sym_min
+    excess, height = most(rows, columns), LONGEST_ON_CHIP
     while ON_CHIP // height <= LONGEST_ON_CHIP:
-        excess, height = torch.sym_min(excess, torch.sym_max(rows - height, columns - ON_CHIP // height)), height // 2
+        excess, height = least(excess, most(rows - height, columns - ON_CHIP // height)), height // 2
     return excess <= 0
 
 
