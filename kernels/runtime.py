@@ -62,7 +62,7 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: object, **op
             kernel[(programs,)](*args, **options)
     else:
         with torch.cuda.device(device):
-            compiled = kernel[(programs,)](*args, **options)
+            compiled = kernel[(programs,)](*args, enable_fp_fusion=True, **options)
             if (recorder := tape.recording.get()) is not None:
                 recorder.launched(compiled[programs, 1, 1], [*args, *map(options.get, kernel.arg_names[len(args) :])])
 

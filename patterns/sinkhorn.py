@@ -137,7 +137,9 @@ class Sinkhorn(Match):
         factored = not (self._is_small() and sums.normalises)
         recipe = Recipe(len(self.steps), first_dim, sums.log, first, second, sums.normalises, factored, sums.absolute)
         recipe = recipe._replace(
-            exp=self.ends.exp is not None, dtype=str(value(self.output).dtype).removeprefix("torch.")
+            exp=self.ends.exp is not None,
+            logits=self.ends.logits,
+            dtype=str(value(self.output).dtype).removeprefix("torch."),
         )
         if self.ends.softmax is None:
             return recipe

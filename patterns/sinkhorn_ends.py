@@ -1,4 +1,4 @@
-"""What the kernel for small matrices takes in at a loop's ends: `softmax(x * scale + bias) + eps`, and `exp`."""
+"""What the kernel for small matrices takes in at a loop's ends: `softmax(x * scale + bias) + eps`, or an `exp`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from torch import fx
 
 from .. import _private
 from .base import Region
-from .nodes import aten, call, estimate, is_held, is_hidden_cast, named, same, value
+from .nodes import aten, call, estimate, is_held, is_hidden_cast, named, same, source_of, value
 
 _SOFTMAX = call(_private.SOFTMAX, named("x"), named("dim"), named("widens"))
 _SOFTMAXES = call(aten.add.Tensor, _SOFTMAX, named("offset"), alpha=1), _SOFTMAX
@@ -44,6 +44,7 @@ class Ends:
     x: fx.Node
     scale: fx.Node | None = None
     bias: fx.Node | None = None
+    logits: bool = False  # `exp` stands in place of the softmax
     softmax: int | None = None  # its axis
     offset: float = 0.0
     exp: fx.Node | None = None
@@ -51,8 +52,8 @@ class Ends:
     @staticmethod
     def around(region: Region, first: fx.Node, last: fx.Node, dims: Sequence[int], log: bool) -> "Ends":
         """Of the loop from `first` to `last`, which sums over `dims`. Adds their nodes to its region."""
-        ends = Ends(first) if log else Ends._softmax(region, first, dims)
-        if log or ends.softmax is not None:
+        ends = Ends(first) if log else Ends._positive(region, first, dims)
+        if log or ends.logits or ends.softmax is not None:
             entries = estimate(value(first).shape[dims[0]] * value(first).shape[dims[1]]) or 0
             x, bias = _smaller_operand(region, _BIASED, ends.x, entries)
             x, scale = _smaller_operand(region, _SCALED, x, 1)
@@ -64,7 +65,9 @@ class Ends:
         return ends
 
     @staticmethod
-    def _softmax(region: Region, node: fx.Node, dims: Sequence[int]) -> "Ends":
+    def _positive(region: Region, node: fx.Node, dims: Sequence[int]) -> "Ends":
+        if node.target is aten.exp.default and (x := _absorb(region, Region({node}), source_of(node))):
+            return Ends(x, logits=True)
         for pattern in _SOFTMAXES:
             found = Region()
             if (given := found.take(pattern, node)) is None:
@@ -80,4 +83,5 @@ class Ends:
 
     def describe(self) -> str:
         parts = [name for name in ("scale", "bias", "softmax", "exp") if getattr(self, name) is not None]
+        parts += ["exp"] * self.logits
         return f"with {', '.join(parts)}" if parts else ""

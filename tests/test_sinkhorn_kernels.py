@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DEVICE, assert_agrees, each, normal
+from support import DEVICE, assert_agrees, each, normal, up
 
 from inductor_ext.kernels import runtime
 from inductor_ext.kernels.sinkhorn import streamed
@@ -202,6 +202,13 @@ def test_a_nan_spoils_only_its_own_matrix(fn, shape):
     x = problem(fn, (2, *shape[1:]), False)[0].detach()
     x[0, 2, 3] = torch.nan
     check(fn, x)
+
+
+def test_a_half_precision_exponential_comes_first(device):
+    """Taken outside, it would underflow, and the gradient with respect to it overflow."""
+    recipe = FORMS["L1 matrix"]._replace(logits=True, dtype="float16")
+    z = (normal(9, 5, 7, std=4, device=device, grad=False) - 14).half().requires_grad_()
+    assert_agrees(partial(fused, recipe), lambda z: written_out(recipe, up(z).exp(), None, None, None).to(z.dtype), z)
 
 
 def test_a_backward_without_a_history():

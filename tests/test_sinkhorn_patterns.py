@@ -402,6 +402,7 @@ def mhc(mix, scale, bias):
     [
         (lambda *given: mhc(*given)[0], "with scale, bias, softmax"),
         (mhc, "with softmax"),
+        (lambda mix, s, b: repeat(two_steps, (mix.view(3, 4, 6) * s[0]).exp()), "with scale, exp"),
         (
             lambda mix, s, b: (b.view(4, 4) + mix[..., :16].view(3, 4, 4)).log_softmax(1).log_softmax(2).exp(),
             "with bias, exp",

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ..kernels import sinkhorn as kernel
 from ..kernels import tape
@@ -172,11 +171,6 @@ def normalised(operands: Operands, recipe: Recipe, keep: bool, learnt_marginals:
     return result.to(recipe.torch_dtype)
 
 
-def _constant(number: Any) -> Any:
-    """With dynamic shapes a number may be a symbol, and the op's recipe is text."""
-    return guard_scalar(number) if torch.compiler.is_compiling() else number
-
-
 def sinkhorn(
     x: Tensor,
     half_steps: int,
@@ -196,7 +190,6 @@ def sinkhorn(
         row_sums: `sums` for dim -1: a number, or a tensor that broadcasts to `x.sum(-1)`. With `log`, a logarithm.
         column_sums: the same for dim -2.
     """
-    half_steps, first_dim, eps = _constant(half_steps), _constant(first_dim), _constant(eps)
     if half_steps < 0:
         raise ValueError(f"sinkhorn: half_steps must not be negative, but is {half_steps}")
     if first_dim not in (-1, -2):
@@ -204,8 +197,8 @@ def sinkhorn(
     if log and eps != 0:
         raise ValueError("sinkhorn: eps guards a division, and the log domain has none")
     sums = (row_sums, column_sums) if first_dim == -1 else (column_sums, row_sums)
-    constants = [float(not log) if given is None or isinstance(given, Tensor) else _constant(given) for given in sums]
-    first, second = (Side(constant, "add" if eps else "", eps) for constant in constants)
+    constants = [float(not log) if given is None or isinstance(given, Tensor) else float(given) for given in sums]
+    first, second = (Side(constant, "add" if eps else "", float(eps)) for constant in constants)
     recipe = Recipe(half_steps, first_dim, log, first, second, dtype=str(x.dtype).removeprefix("torch."))
     operands = Operands(x, *(given if isinstance(given, Tensor) else None for given in sums))
     _check(operands, recipe)

@@ -2,7 +2,7 @@
 
 Each half-step adds `slope(x, row level + column level) * row factor * column factor`. Levels change little from step to
 step, so the slope at the last ones is taken out, and what is left is a matrix product over the steps. Where levels are
-too far above the last for that to be exact, the steps are added one at a time.
+too large for that to be exact, or too far above the last, the steps are added one at a time.
 """
 
 import triton
@@ -15,6 +15,7 @@ from .steps import has
 from .tiles import batch_offset
 
 FAR = tl.constexpr(40.0)  # in powers of two; the reason is that of LOG_STRAIN
+COARSE = tl.constexpr(128.0)  # Larger potentials round by 1e-5, which cancels only if each step's are added as it did.
 
 
 @triton.jit
@@ -88,6 +89,9 @@ def sinkhorn_gradient(
     inside = rows[1] & columns[1]
     at = batch_offset(matrices, matrix, inner) + row.to(tl.int64) * matrices[3] + column.to(tl.int64) * matrices[4]
     x = tl.load(matrices[0] + at, inside, 0.0).to(tl.float32)
+    if has(FORM, "log"):
+        far_rows |= tl.abs(last_row) > COARSE
+        far_columns |= tl.abs(last_column) > COARSE
     if tl.max(far_rows.to(tl.int32)) + tl.max(far_columns.to(tl.int32)) > 0:
         dx = tl.zeros_like(x)
         for one in range(begin, end):

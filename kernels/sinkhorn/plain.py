@@ -46,6 +46,8 @@ def matrix(operands: Operands, recipe: Recipe) -> Tensor:
     x = _logits(operands)
     if recipe.softmax:
         x = x.softmax(recipe.softmax) + recipe.offset
+    elif recipe.logits:
+        x = x.exp()
     for step in range(recipe.half_steps):
         x = half_step(x, operands, recipe, step)
     return (x.exp() if recipe.exp else x).to(recipe.torch_dtype)

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 ON_CHIP = 1 << 14  # entries of a matrix, with both sides rounded up to powers of two
 LONGEST_ON_CHIP = 1 << 9  # A thin matrix's vectors take as many registers as its entries.
-_FLAGS = "log", "matrix", "factored", "absolute", "exp"
+_FLAGS = "log", "matrix", "factored", "absolute", "exp", "logits"
 
 
 class Side(NamedTuple):
@@ -30,6 +31,7 @@ class Recipe(NamedTuple):
     factored: bool = False  # The results are the vectors, and not the matrix. They have to be without `matrix`.
     absolute: bool = False  # The sums are of magnitudes.
     exp: bool = False  # The result is exponentiated. This and the rest apply only if it is not `factored`.
+    logits: bool = False  # The matrix is exponentiated first.
     softmax: int = 0  # if not 0, the axis of a softmax that comes first
     offset: float = 0.0  # added to that softmax
     dtype: str = "float32"  # of a resulting matrix
@@ -56,10 +58,15 @@ class Recipe(NamedTuple):
 
     def text(self) -> str:
         """As an op's argument. Written without `json`, which Dynamo cannot trace."""
-        sides = [f"{float(side.constant)}:{side.guard}:{float(side.eps)}" for side in self.sides]
+        sides = [f"{_spelt(side.constant)}:{side.guard}:{_spelt(side.eps)}" for side in self.sides]
+        counts = [_spelt(self.half_steps), _spelt(self.first_dim)]
         flags = [name for name in _FLAGS if getattr(self, name)]
-        words = [self.half_steps, self.first_dim, *sides, self.softmax, float(self.offset), self.dtype, *flags]
-        return " ".join([str(word) for word in words])
+        return " ".join([*counts, *sides, _spelt(self.softmax), _spelt(self.offset), self.dtype, *flags])
+
+
+def _spelt(number: float) -> str:
+    """With dynamic shapes a number may be a symbol."""
+    return str(guard_scalar(number) if torch.compiler.is_compiling() else number)
 
 
 @functools.lru_cache(maxsize=256)

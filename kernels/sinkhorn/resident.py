@@ -49,6 +49,7 @@ def _launch(
         "softmax": recipe.softmax != 0,
         "softmax_rows": recipe.softmax == -1,
         "exp": recipe.exp,
+        "logits": recipe.logits,
     }
     quick = {"log": False, "ranged": False, "checked": recipe.log or recipe.matrix}
     marginals = operands.first, operands.second

@@ -192,6 +192,8 @@ def deliver(
     if has(FORM, "softmax"):
         axis: tl.constexpr = 2 if has(FORM, "softmax_rows") else 1
         dx = p * (dx - tl.sum(padded_with(dx * p, 0.0, rules, FORM), axis, keep_dims=True))
+    elif has(FORM, "logits"):
+        dx *= p
     write(out[0], dx, where, TILE, FORM)
     write_vector(out[1], adjoints[0][1] * (1.0 if has(FORM, "log") else sides[0][1]), where, AXIS, TILE)
     write_vector(out[2], adjoints[1][1] * (1.0 if has(FORM, "log") else sides[1][1]), where, 3 - AXIS, TILE)

@@ -80,7 +80,7 @@ def padded_with(x: tl.tensor, padding: tl.constexpr, rules: tl.tuple, FORM: tl.c
 
 @triton.jit
 def logits(given: tl.tuple, rules: tl.tuple, where: tl.tuple, TILE: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
-    """`x * scale + bias`, and its softmax if there is one."""
+    """`x * scale + bias`, and its softmax or exponential if there is one."""
     x = read(given[0], where, TILE, FORM)
     if given[1] is not None:
         x *= tl.load(given[1]).to(tl.float32)
@@ -91,6 +91,8 @@ def logits(given: tl.tuple, rules: tl.tuple, where: tl.tuple, TILE: tl.constexpr
         x = padded_with(x, -INF, rules, FORM)
         x = tl.exp(x - tl.max(x, axis, keep_dims=True))
         x *= 1 / tl.sum(x, axis, keep_dims=True)
+    elif has(FORM, "logits"):
+        x = tl.exp(x)
     return x
 
 

@@ -13,6 +13,9 @@ from torch import Tensor
 
 from ..numerics import narrow
 
+# The order in which Triton deals out axes that are not contiguous.
+LAST_FIRST = tl.constexpr(not triton.__version__.startswith("3.6."))
+
 
 class Tile(NamedTuple):
     matrices: int  # These three are spread over threads,
@@ -69,14 +72,21 @@ def batch_offset(operand: tl.tuple, matrix: tl.tensor, inner: int) -> tl.tensor:
 
 
 @triton.jit
+def along(COUNT: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
+    """An index of the AXIS-th axis to be dealt out. That of a run, 5, is always the last."""
+    place: tl.constexpr = 4 - AXIS if LAST_FIRST and AXIS < 5 else AXIS
+    index = tl.arange(0, COUNT)
+    for other in tl.static_range(6):
+        if other != place:
+            index = tl.expand_dims(index, other)
+    return index
+
+
+@triton.jit
 def places(TILE: tl.constexpr) -> tl.tuple:
     """(matrix, row, column) of each entry, with six axes."""
-    matrix = tl.arange(0, TILE[0])[None, None, :, None, None, None]
-    row = tl.arange(0, TILE[3])[None, None, None, :, None, None] * TILE[1]
-    row += tl.arange(0, TILE[1])[None, :, None, None, None, None]
-    run = tl.arange(0, TILE[4])[None, None, None, None, :, None] * TILE[2]
-    run += tl.arange(0, TILE[2])[:, None, None, None, None, None]
-    return matrix, row, run * TILE[5] + tl.arange(0, TILE[5])[None, None, None, None, None, :]
+    run = along(TILE[4], 4) * TILE[2] + along(TILE[2], 0)
+    return along(TILE[0], 2), along(TILE[3], 3) * TILE[1] + along(TILE[1], 1), run * TILE[5] + along(TILE[5], 5)
 
 
 @triton.jit
@@ -88,12 +98,14 @@ def addresses(operand: tl.tuple, at: tl.tuple, inner: int) -> tl.tensor:
 @triton.jit
 def folded(values: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """From six axes to three."""
-    return values.permute(2, 3, 1, 4, 0, 5).reshape(TILE[0], TILE[3] * TILE[1], TILE[4] * TILE[2] * TILE[5])
+    values = values.permute(2, 1, 3, 0, 4, 5) if LAST_FIRST else values.permute(2, 3, 1, 4, 0, 5)
+    return values.reshape(TILE[0], TILE[3] * TILE[1], TILE[4] * TILE[2] * TILE[5])
 
 
 @triton.jit
 def store_tile(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, TILE: tl.constexpr) -> None:
-    values = values.reshape(TILE[0], TILE[3], TILE[1], TILE[4], TILE[2], TILE[5]).permute(4, 2, 0, 1, 3, 5)
+    values = values.reshape(TILE[0], TILE[3], TILE[1], TILE[4], TILE[2], TILE[5])
+    values = values.permute(3, 1, 0, 2, 4, 5) if LAST_FIRST else values.permute(4, 2, 0, 1, 3, 5)
     tl.store(pointers, narrow(values, pointers.dtype.element_ty), mask)
 
 
