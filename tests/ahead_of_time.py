@@ -3,6 +3,7 @@
 usage: python tests/ahead_of_time.py 90     (prints a JSON line for each compiled kernel; TRITON_INTERPRET must be off)
 """
 
+import itertools
 import json
 import re
 import subprocess
@@ -46,6 +47,16 @@ def resources(compiled):
     return {"registers": int(registers), "spilled": int(stack), "shared": compiled.metadata.shared}
 
 
+def has_scattered_threads(compiled):
+    """Whether in some layout an axis's lanes, or its warps, are interleaved with another's."""
+    for bases in re.findall(r"(?:lane|warp) = (\[\[.*?\]\])", compiled.asm["ttgir"]):
+        axes = [next((axis for axis, step in enumerate(base) if step), None) for base in json.loads(bases)]
+        runs = [axis for axis, _ in itertools.groupby(axes) if axis is not None]
+        if len(runs) != len(set(runs)):
+            return True
+    return False
+
+
 def compile_instead_of_launching(capability):
     seen = set()
 
@@ -60,6 +71,7 @@ def compile_instead_of_launching(capability):
                 "mma": "wgmma" if "wgmma" in ptx else "mma" if "mma.sync" in ptx else None,
                 "fp64": ".f64" in ptx,
                 "shuffles": "shfl.sync" in ptx,
+                "scattered": has_scattered_threads(compiled),
                 "asserts": "__assertfail" in ptx,
             }
             print(json.dumps(facts | resources(compiled)), flush=True)
@@ -82,12 +94,13 @@ def call_every_launcher():
     for shape, dtype, steps, vectors in [
         ((64, 4, 4), torch.float32, Steps(39, -2, False, *guarded, softmax=-1, offset=1e-6), False),
         ((3, 13, 5), torch.bfloat16, Steps(7, -1, True, log, log, matrix=False, factored=True), True),
-        ((2, 64, 64), torch.float32, Steps(40, -2, True, log, log, exp=True), False),
+        ((2, 8, 48), torch.float32, Steps(40, -2, True, log, log, exp=True), False),
         ((4, 1025, 1025), torch.float32, Steps(200, -1, True, log, log, matrix=False, factored=True), True),
         ((1, 40, 9000), torch.float16, Steps(7, -2, False, *guarded, factored=True, absolute=True), True),
         ((1, 520, 9000), torch.float32, Steps(6, -2, False, *guarded, matrix=False, factored=True), False),
     ]:
         x = torch.zeros(shape, dtype=dtype)
+        x = x.mT.contiguous().mT if steps.exp else x
         first, second = (x.sum(steps.dim(side)) if vectors else None for side in (0, 1))
         affine = (x[0, 0, 0], x[0]) if steps.softmax else ()
         operands = Operands(x, first, second, None if steps.matrix else second, *affine)

@@ -20,6 +20,7 @@ def test_every_kernel_compiles(capability):
     for kernel in compiled:
         assert kernel["shared"] <= SHARED_MEMORY[capability], kernel
         assert not kernel["fp64"], kernel
+        assert not (kernel["scattered"] and kernel["kernel"].startswith("sinkhorn")), kernel
     assert any(kernel["asserts"] for kernel in compiled), "labels are no longer checked"
     tiny = next(kernel for kernel in compiled if kernel["kernel"] == "sinkhorn_forward")
     assert not tiny["shuffles"], "a 4 x 4 matrix no longer lies within one thread"

@@ -96,6 +96,16 @@ def test_sinkhorn_at_full_size_is_exact_and_repeatable(shape, log):
     assert all(torch.equal(first[name], again[name]) for again in later for name in first)
 
 
+@pytest.mark.parametrize(
+    "shape", [(3, 8, 16), (1, 8, 48), (9, 2, 128), (2, 48, 48), (1, 600, 47), (1, 40, 1025)], ids=str
+)
+@pytest.mark.parametrize("across", [False, True])
+def test_sinkhorn_on_aligned_rows_that_cannot_be_read_in_runs(shape, across):
+    z = normal(shape[0], 1040, 1040, std=2, grad=False)
+    z = (z.mT if across else z)[:, : shape[1], : shape[2] - (not across)].requires_grad_()
+    assert_agrees(lambda z: ops.sinkhorn(z, 2, log=True), lambda z: z.log_softmax(-1).log_softmax(-2), z)
+
+
 def test_programs_that_wait_for_each_other_run_in_a_cuda_graph():
     def plain(z):
         v = torch.zeros_like(z[0])

@@ -20,7 +20,11 @@ def half_steps(done):
 @pytest.mark.parametrize(("shape", "iterations", "dynamic"), [((2, 17, 30), 100, False), ((1, 140, 130), 6, True)])
 def test_superglue(shape, iterations, dynamic):
     scores, dustbin = normal(*shape, std=5), torch.tensor(1.0, device=DEVICE, requires_grad=True)
-    done = probe(lambda *given: log_optimal_transport(*given, iterations), scores, dustbin, dynamic=dynamic)
+
+    def fn(scores, dustbin):  # The dustbin's gradient is a sum that cancels to about 0, and has no relative error.
+        return log_optimal_transport(scores, dustbin, iterations) + dustbin / 100
+
+    done = probe(fn, scores, dustbin, dynamic=dynamic)
     assert half_steps(done) == [2 * iterations]
 
 

@@ -2,7 +2,9 @@
 
 Triton deals a load out to threads along its contiguous axis, and then along the others in order. With three axes that
 leaves each line in many threads, and a sum costs more in shuffles than in arithmetic. So a tile is loaded with six,
-those that are meant for threads first, and reshaped, which moves no data. Only speed depends on this.
+those that are meant for threads first, and reshaped, which moves no data.
+
+The launcher must leave Triton no other choice. Triton 3.6 sums wrongly along an axis whose threads are not neighbours.
 """
 
 from typing import NamedTuple
@@ -57,7 +59,8 @@ def matrix_operand(x: Tensor | None, tile: Tile) -> tuple[object, ...] | None:
     *strides, along = x.stride()
     if longest_run(x) >= tile.run > 1:
         return x, *(stride // tile.run for stride in strides), along, tl.constexpr(tile.run), tl.constexpr(1)
-    sign = 1 if tile.run == 1 < tile.thread_columns else -1  # where threads do lie along it
+    # A stride of 1 may show where threads do lie along it, unless Triton could also prove the rows aligned.
+    sign = 1 if tile.run == 1 < min(tile.thread_columns, tile.height) and strides[-1] % 16 else -1
     return x, *(-stride for stride in strides), sign * along, tl.constexpr(-1), tl.constexpr(sign)
 
 
