@@ -9,8 +9,6 @@ from ..kernels.sinkhorn.streamed import WIDEST, WIDEST_ACROSS
 from .base import Region
 from .nodes import estimate
 
-# Half-steps from which stock's launches take the host longer than the op does.
-STEPS_IF_SMALL, STEPS_OF_VECTORS, STEPS_OF_A_MATRIX = 10, 16, 24
 PROCESSORS = 132
 
 
@@ -19,6 +17,8 @@ class Times(NamedTuple):
     training: float
 
 
+# Half-steps from which stock's launches take the host longer than the op does.
+STEPS_IF_SMALL, STEPS_OF_VECTORS, STEPS_OF_A_MATRIX = Times(10, 10), Times(16, 24), Times(24, 32)
 HOST_US = Times(600, 3000)  # A loop that keeps the GPU busy for longer than this hides the host's time.
 STOCK_LAUNCHES_US = Times(4, 9)  # for a half-step, however small
 MEETING_US = Times(2.5, 5)  # the same, for the kernel for large matrices
@@ -52,7 +52,7 @@ def _fused_us(recipe: Recipe, batch: int, rows: int, columns: int, trains: bool)
 def unpaid(region: Region, recipe: Recipe, entries: Any, rows: int, columns: int, trains: bool) -> str | None:
     """`entries` counts the whole batch's. The padding is judged at the sizes being compiled."""
     steps, small = recipe.half_steps, fits_on_chip(rows, columns)
-    fewest = STEPS_IF_SMALL if small else STEPS_OF_A_MATRIX if recipe.matrix else STEPS_OF_VECTORS
+    fewest = (STEPS_IF_SMALL if small else STEPS_OF_A_MATRIX if recipe.matrix else STEPS_OF_VECTORS)[trains]
     step_ps = _stock_step_ps(recipe)[trains]
     if steps < fewest and not region.assume(entries >= math.ceil(HOST_US[trains] * 1e6 / (steps * step_ps))):
         return f"{steps} half-steps save less than the op costs to call; at this size it takes {fewest}"

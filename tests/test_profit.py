@@ -141,11 +141,11 @@ def test_dynamic_rows_recompile_only_when_the_verdict_changes(sizes):
 @pytest.mark.parametrize(
     ("shape", "half_steps", "reason"),
     [
-        ((5, 4, 4), sinkhorn_cost.STEPS_IF_SMALL, None),
-        ((5, 4, 4), sinkhorn_cost.STEPS_IF_SMALL - 1, "half-steps save less"),
+        ((5, 4, 4), sinkhorn_cost.STEPS_IF_SMALL.forward, None),
+        ((5, 4, 4), sinkhorn_cost.STEPS_IF_SMALL.forward - 1, "half-steps save less"),
         ((2**18, 4, 4), 4, None),
-        ((1, 300, 1000), sinkhorn_cost.STEPS_OF_A_MATRIX, None),
-        ((1, 300, 1000), sinkhorn_cost.STEPS_OF_A_MATRIX - 1, "half-steps save less"),
+        ((1, 300, 1000), sinkhorn_cost.STEPS_OF_A_MATRIX.forward, None),
+        ((1, 300, 1000), sinkhorn_cost.STEPS_OF_A_MATRIX.forward - 1, "half-steps save less"),
         ((1, 4096, 2048), 2, "do not make up for"),
         ((1024, 65, 65), 10, "do not make up for"),
     ],
