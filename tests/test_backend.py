@@ -271,9 +271,7 @@ def test_caches_hit_until_a_backward_changes(tmp_path):
     (gradient, _), (again, hits) = run(), run()
     assert (again, hits) == (gradient, 1)
     source = tmp_path / "inductor_ext" / "ops" / "_sinkhorn.py"
-    source.write_text(
-        source.read_text().replace("return _backward(grad,", f"return 2 * _backward(grad,  # {tmp_path}\n")
-    )
+    source.write_text(source.read_text().replace("grads[:2], history)", f"[2 * grads[0]], history)  # {tmp_path}"))
     assert run() == [2 * gradient, 0]
 
 
