@@ -20,6 +20,13 @@ from .sinkhorn_cost import unpaid
 from .sinkhorn_ends import Ends
 from .views import Axes, Views, arranged, order_of, own_axes
 
+_FORMS = {  # by (log, normalises)
+    (True, True): "in the log domain",
+    (True, False): "of potentials",
+    (False, True): "",
+    (False, False): "of scaling vectors",
+}
+
 
 def _entrance(step: Step, views: Views) -> fx.Node:
     """The first half-step's matrix, as late in its views as the program holds it whole."""
@@ -100,9 +107,8 @@ class Sinkhorn(Match):
             (label, estimate(stride) or 0) for label, stride in zip(labels, strides, strict=True) if label is not None
         ]
         own = [step.axis for step in self.steps[:2]]
-        return [label for label, _ in sorted(pairs, key=lambda pair: (pair[0] in own, -pair[1]))] + [UNIT] * (
-            UNIT in own
-        )
+        pairs.sort(key=lambda pair: (pair[0] in own, -pair[1]))
+        return [label for label, _ in pairs] + [UNIT] * (UNIT in own)
 
     def unsupported(self) -> str | None:
         if None in map(estimate, self._sides):
@@ -186,11 +192,6 @@ class Sinkhorn(Match):
         return Replacement(values)
 
     def describe(self) -> str:
-        log = self.steps[0].sums.log
-        form = (
-            ("in the log domain", "of potentials")[not self._normalises]
-            if log
-            else ("", "of scaling vectors")[not self._normalises]
-        )
+        form = _FORMS[self.steps[0].sums.log, self._normalises]
         words = [f"{len(self.steps)} half-steps", form, f"on {summary(self.entrance)}", self.ends.describe()]
         return " ".join(filter(None, words))

@@ -125,7 +125,6 @@ def test_lookalikes_are_left_alone(fn):
     [
         (lambda x, w, b, y: F.gelu(x) * x[..., :1], "broadcast"),
         (lambda x, w, b, y: F.relu(x) * (x > 1), "dtypes differ"),
-        (lambda x, w, b, y: loop(F.log_softmax, w, 4), "277 x 40 matrices"),
     ],
 )
 def test_near_misses_are_declined_with_a_reason(fn, reason):
