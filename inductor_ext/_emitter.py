@@ -13,8 +13,8 @@ from torch.fx.proxy import GraphAppendingTracer
 
 from . import _private
 from ._in_place import Writes
-from ._record import stand_in, storage_of, tensors_in
-from ._shadow import Shadow, example_of, name_of, run
+from ._record import stand_in, tensors_in
+from ._shadow import Shadow, example_of, name_of, run, storages_read
 from .patterns.calls import Call
 from .patterns.linear import PRODUCTS
 from .patterns.nodes import HOLDER, estimate, same
@@ -60,7 +60,7 @@ class Emitter(GraphAppendingTracer):
             return False
         if call.modes.grad != self._place.modes.grad and any(t.requires_grad for t in tensors_in(example)):
             return False
-        read = {storage_of(t) for t in tensors_in([example_of(node) for node in call.node.all_input_nodes])}
+        read = storages_read(call.node)
         skipped = self._shadow.calls[self._place.position : call.position]
         return not any(other.barrier or (other.writes | other.may_write) & (read | {None}) for other in skipped)
 

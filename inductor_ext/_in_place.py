@@ -3,14 +3,10 @@
 from torch import Tensor, fx
 
 from ._record import storage_of, tensors_in
-from ._shadow import Shadow, example_of, name_of
+from ._shadow import Shadow, example_of, name_of, storages_read
 from .patterns.base import Match
 from .patterns.calls import Call, call_of
 from .patterns.nodes import HOLDER, value
-
-
-def _touched(call: Call) -> set[int | None]:
-    return {storage_of(tensor) for tensor in tensors_in([example_of(node) for node in call.node.all_input_nodes])}
 
 
 def target_of(writer: Call) -> fx.Node:
@@ -55,17 +51,19 @@ class Writes:
         made_good = writers[-1] in map(call_of, self._match.outputs)
         calls = self._shadow.calls
         for call in calls[writers[0].position : writers[-1].position if made_good else None]:
-            if call not in self._inside and call.aten and storage in _touched(call):
+            if call not in self._inside and call.aten and storage in storages_read(call.node):
                 return call
         maker = next(call for call in calls if storage in map(storage_of, tensors_in(example_of(call.node))))
         return None if made_good or maker.pure else maker
 
     def rename(self, output: fx.Node, new: fx.Node) -> None:
         """Every name of a tensor that was written in place stands for the result from then on."""
+        if not self.calls or self.lands_in_input(output):
+            return
         writer = call_of(output)
         earlier = {call.node for call in self._shadow.calls[: writer.position + 1]}
         writers, name = {call.node for call in self.calls}, output.meta[HOLDER]
-        while name in writers and not self.lands_in_input(output):
+        while name in writers:
             name = name.all_input_nodes[0]
             name.replace_all_uses_with(new, lambda user: user not in earlier)
 

@@ -44,6 +44,10 @@ def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def storages_read(node: fx.Node) -> set[int | None]:
+    return {storage_of(tensor) for tensor in tensors_in([example_of(given) for given in node.all_input_nodes])}
+
+
 def name_of(node: fx.Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))
 

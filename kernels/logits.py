@@ -6,7 +6,7 @@ import triton.language as tl
 from .evaluation import in_triton, operand_count
 from .gemm import load_block, product, store_block, strips, tile_origin
 from .head import STATISTICS
-from .numerics import INF, LOG2_E, narrow
+from .numerics import INF, LOG2_E, finite_or_zero, narrow
 
 # The rows of a chunk's table: the statistics, their gradients, and what one kernel leaves for the next.
 TOP, LOG_SUM, PICKED, LOG_P, WEIGHTED, ENTROPY, GRAD = map(tl.constexpr, range(len(STATISTICS) + 1))
@@ -26,11 +26,6 @@ def planes_of(extras: list[str]) -> tuple[int, ...]:
 @triton.constexpr_function
 def scalar_count(transform: str) -> int:
     return int(operand_count(transform, -1)) - 2
-
-
-@triton.jit
-def finite_or_zero(top: tl.tensor) -> tl.tensor:
-    return tl.where(tl.abs(top) == INF, 0.0, top)
 
 
 @triton.jit

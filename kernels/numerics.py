@@ -32,6 +32,11 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def finite_or_zero(top: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(top) == INF, 0.0, top)
+
+
+@triton.jit
 def tanh(x: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     """Good to a few fp32 ulps, or with `HALF` to far less than the rounding of a 16-bit argument."""
     if HALF and INLINE_PTX:

@@ -26,7 +26,6 @@ from .logits import (
     TOP,
     WEIGHTED_AT,
     exponential,
-    finite_or_zero,
     is_near,
     padded,
     scalar_count,
@@ -34,7 +33,7 @@ from .logits import (
     statistics_gradients,
     transform,
 )
-from .numerics import INF, narrow
+from .numerics import INF, finite_or_zero, narrow
 
 ROWS = tl.constexpr(8)  # for each program
 COUNT_PITCH = tl.constexpr(4)  # keeps each chunk's count 16-byte aligned, so that one compiled kernel serves them all

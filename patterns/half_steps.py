@@ -96,6 +96,11 @@ class Formula:
     def is_step(self) -> bool:
         return self.weight < 0 and (self.applied is not None) == self.sums.normalises
 
+    @property
+    def unit(self) -> "Formula":
+        """A step with its weight scaled to -1, as the op takes it."""
+        return self.to_the(-1 / self.weight)
+
     def to_the(self, power: float) -> "Formula":
         """In the log domain, times `power`."""
         factors = tuple(replace(factor, power=factor.power * power) for factor in self.factors)

@@ -40,7 +40,7 @@ def _step(formula: Formula, labels: dict[int, int], views: Views) -> Step:
         source = views.key(factor.view.base) if factor.view else _private.expression_of(factor.number)
         return source, tuple((own, labels[label]) for own, label in factor.labels), _rounded(factor.power)
 
-    unit, sums = formula.to_the(-1 / formula.weight), formula.sums
+    unit, sums = formula.unit, formula.sums
     marginal = _rounded(unit.constant), tuple(map(describe, unit.factors))
     return Step(formula, labels, (labels[sums.axis], sums.log, sums.absolute, formula.guard, formula.eps, marginal))
 

@@ -137,7 +137,7 @@ class Sinkhorn(Match):
 
     def _recipe(self) -> Recipe:
         sums, order = self.steps[0].sums, self._order
-        units = [step.formula.to_the(-1 / step.formula.weight) for step in self.steps[:2]]
+        units = [step.formula.unit for step in self.steps[:2]]
         first, second = (Side(unit.constant, unit.guard, unit.eps) for unit in units)
         first_dim = -1 if order[-1] == self.steps[0].axis else -2
         factored = not (self._is_small() and sums.normalises)
@@ -158,9 +158,7 @@ class Sinkhorn(Match):
         x = arranged(graph.tensor(ends.x), labels, order)
         if sums.scale != 1 or (recipe.factored and value(ends.x).dtype != value(self.output).dtype == torch.float32):
             x = x.float() if sums.scale == 1 else x.float() * sums.scale
-        first, second = (
-            self._vector(graph, s.formula.to_the(-1 / s.formula.weight).factors, s) for s in self.steps[:2]
-        )
+        first, second = (self._vector(graph, s.formula.unit.factors, s) for s in self.steps[:2])
         start = None if sums.vector is None else self._vector(graph, [sums.vector], self.steps[1])
         scale = None if ends.scale is None else graph.tensor(ends.scale).reshape(())
         bias = None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..kernels.runtime import ceil_div, next_power_of_2
 from ..kernels.sinkhorn.problem import Recipe, fits_on_chip
-from ..kernels.sinkhorn.streamed import WIDEST, WIDEST_ACROSS
+from ..kernels.sinkhorn.streamed import WIDEST, is_better_transposed
 from .base import Region
 from .nodes import estimate
 
@@ -40,7 +40,7 @@ def _fused_us(recipe: Recipe, batch: int, rows: int, columns: int, trains: bool)
         padded = next_power_of_2(rows) * next_power_of_2(columns)
         step = SMALL_STEP if padded <= 4096 else SMALL_STEP_ACROSS_WARPS
         return batch * padded * (SMALL_ENDS[trains] + steps * step[trains]) / 1e6
-    if columns > WIDEST and rows <= WIDEST_ACROSS:
+    if is_better_transposed(rows, columns):
         rows, columns = columns, rows
     width = 2 * columns if columns > WIDEST else next_power_of_2(columns) + 16  # A row's own numbers count too.
     ends = LARGE_ENDS_VECTORS if not recipe.matrix else LARGE_ENDS_LOG if recipe.log else LARGE_ENDS_LINEAR

@@ -95,7 +95,8 @@ def forward(operands: Operands, recipe: Recipe, keep: bool) -> list[Tensor]:
     if not _is_streamed(x, recipe):
         resident.forward(operands, recipe, out)
         return results
-    return results + [streamed.forward(operands, recipe, out, keep)] * keep
+    history = streamed.forward(operands, recipe, out, keep)
+    return [*results, history] if keep else results
 
 
 def backward(

@@ -104,7 +104,7 @@ def balanced(recipe: Recipe, operands: Operands) -> Recipe:
 
     A normalised matrix does not depend on the constant of the side that goes last but one, so that is made to fit.
     """
-    free = recipe.matrix and recipe.half_steps > 1 and not any(side.guard for side in recipe.sides)
+    free = recipe.matrix and not any(side.guard for side in recipe.sides)
     if not free or operands.first is not None or operands.second is not None:
         return recipe
     last = (recipe.half_steps - 1) % 2

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from .. import runtime, tape
-from .problem import Operands, Recipe, form, numbers, per_marginal
+from .problem import Operands, Recipe, form, per_marginal
 from .small_backward import sinkhorn_backward
 from .small_forward import sinkhorn_forward
-from .tiles import Tile, longest_run, matrix_operand, vector_operand
+from .tiles import Tile, longest_run, matrix_operand, side_operands, vector_operand
 
 
 class Plan(NamedTuple):
@@ -52,13 +52,12 @@ def _launch(
         "logits": recipe.logits,
     }
     quick = {"log": False, "ranged": False, "checked": recipe.log or recipe.matrix}
-    marginals = operands.first, operands.second
     runtime.launch(
         kernel,
         programs,
         x.device,
         (matrix_operand(x, tile), operands.scale, matrix_operand(operands.bias, tile)),
-        tuple((vector_operand(m), *numbers(side)) for m, side in zip(marginals, recipe.sides, strict=True)),
+        side_operands(operands, recipe),
         vector_operand(operands.start),
         *tensors,
         outer * inner,

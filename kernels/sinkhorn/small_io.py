@@ -7,8 +7,7 @@ that its half-step sums over. Of a pair, the first is the side that goes first.
 import triton
 import triton.language as tl
 
-from ..numerics import INF
-from . import steps
+from ..numerics import INF, finite_or_zero
 from .steps import has
 from .tiles import addresses, folded, load_vector, places, store_tile
 
@@ -104,8 +103,8 @@ def prepare(
     x = padded_with(x + offset if has(FORM, "softmax") else x, -INF if has(FORM, "log") else 0.0, rules, FORM)
     shifts = 0.0, 0.0
     if has(FORM, "log"):
-        first = steps.finite(tl.max(x + start, AXIS, keep_dims=True))
+        first = finite_or_zero(tl.max(x + start, AXIS, keep_dims=True))
         x -= first
-        second = steps.finite(tl.max(x, 3 - AXIS, keep_dims=True))
+        second = finite_or_zero(tl.max(x, 3 - AXIS, keep_dims=True))
         x, start, shifts = x - second, start + second, (first, second)
     return x, start, shifts

@@ -27,7 +27,7 @@ An adjoint is otherwise the gradient with respect to `f`, or to `log(u)`.
 import triton
 import triton.language as tl
 
-from ..numerics import INF, LOG2_E, log, reciprocal
+from ..numerics import LOG2_E, finite_or_zero, log, reciprocal
 
 
 @triton.constexpr_function
@@ -49,11 +49,6 @@ def sign(x: tl.tensor) -> tl.tensor:
 def exp(x: tl.tensor) -> tl.tensor:
     """Flushes denormal results, which saves three instructions."""
     return tl.exp2(x * LOG2_E)
-
-
-@triton.jit
-def finite(peak: tl.tensor) -> tl.tensor:
-    return tl.where(tl.abs(peak) == INF, 0.0, peak)
 
 
 @triton.jit
@@ -93,11 +88,11 @@ def raised(factor: tl.tensor, level: tl.tensor, FORM: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def line_sums(x: tl.tensor, level: tl.tensor, other: tl.tuple, AXIS: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
-    """(peak, sum). In the log domain the sum is in units of `exp(finite(peak))`."""
+    """(peak, sum). In the log domain the sum is in units of `exp(finite_or_zero(peak))`."""
     if has(FORM, "log"):
         x += other[0]
         peak = tl.max(x, AXIS, keep_dims=True)
-        total = tl.sum(exp(x - finite(peak)), AXIS, keep_dims=True)
+        total = tl.sum(exp(x - finite_or_zero(peak)), AXIS, keep_dims=True)
     else:
         total = tl.sum(weights(x, level, other[0], FORM) * magnitude(other[1], FORM), AXIS, keep_dims=True)
         peak = tl.zeros_like(total)
@@ -112,7 +107,9 @@ def more_sums(
     if has(FORM, "log"):
         x += other[0]
         peak = tl.maximum(sums[0], tl.max(x, AXIS, keep_dims=True))
-        total = sums[1] * exp(sums[0] - finite(peak)) + tl.sum(exp(x - finite(peak)), AXIS, keep_dims=True)
+        total = sums[1] * exp(sums[0] - finite_or_zero(peak)) + tl.sum(
+            exp(x - finite_or_zero(peak)), AXIS, keep_dims=True
+        )
     else:
         peak, total = sums[0], sums[1] + line_sums(x, level, other, AXIS, FORM)[1]
     return peak, total
@@ -123,7 +120,7 @@ def merged(sums: tl.tuple, AXIS: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
     """The `line_sums` of whole lines, from those of their parts."""
     peak, total = tl.max(sums[0], AXIS, keep_dims=True), sums[1]
     if has(FORM, "log"):
-        total *= exp(sums[0] - finite(peak))
+        total *= exp(sums[0] - finite_or_zero(peak))
     return peak, tl.sum(total, AXIS, keep_dims=True)
 
 
@@ -146,7 +143,7 @@ def settle(sums: tl.tuple, before: tl.tuple, rule: tl.tuple, FORM: tl.constexpr)
     """A side's next state."""
     level, factor, ratio, _, strain = before
     if has(FORM, "log"):
-        total = unpadded(finite(sums[0]) + log(sums[1]), rule, FORM)
+        total = unpadded(finite_or_zero(sums[0]) + log(sums[1]), rule, FORM)
         level = rule[0] - total
     else:
         total = sums[1] * magnitude(factor, FORM) if has(FORM, "carried") else sums[1]

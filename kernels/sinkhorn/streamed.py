@@ -9,9 +9,9 @@ from .. import runtime, tape
 from ..runtime import ceil_div, next_power_of_2
 from .gradient import sinkhorn_gradient
 from .history import ADJOINT, Turns, book_operand, history_shape, new_pulls, padded, sinkhorn_begin, sinkhorn_read_out
-from .problem import Operands, Recipe, form, numbers, per_marginal
+from .problem import Operands, Recipe, form, per_marginal
 from .sweeps import sinkhorn_sweeps
-from .tiles import Tile, longest_run, matrix_operand, vector_operand
+from .tiles import Tile, longest_run, matrix_operand, side_operands, vector_operand
 
 T = TypeVar("T")
 
@@ -28,9 +28,9 @@ class Plan(NamedTuple):
     tiles: int  # in each one's strip
 
 
-def _is_better_transposed(x: Tensor) -> bool:
+def is_better_transposed(rows: int, columns: int) -> bool:
     """A tile spans the columns. Strides have no say, as they may differ in the backward, which reads the history."""
-    return x.shape[-1] > WIDEST and x.shape[-2] <= WIDEST_ACROSS
+    return columns > WIDEST and rows <= WIDEST_ACROSS
 
 
 def _shares(rows: int, width: int, programs: int) -> tuple[int, int]:
@@ -79,7 +79,7 @@ def _pass(
     runtime.launch(sinkhorn_begin, batch * blocks, x.device, *arguments, BLOCK=256, BACKWARD=backward, FORM=words)
 
     parts = tape.allocate(x, (batch, team, 2, padded(columns)), torch.float32)
-    first, second = ((vector_operand(m), *numbers(side)) for m, side in zip(operands[1:3], recipe.sides, strict=True))
+    first, second = side_operands(operands, recipe)
     matrices = matrix_operand(x.mT if across else x, tile)
     sizes = (rows // tile.run, columns) if across else (rows, columns // tile.run)
     fixed = matrices, _by_axis((first, second), recipe), both, parts, arrivals, inner, sizes, tuple(turns), team, tiles
@@ -107,7 +107,7 @@ def _pass(
 
 
 def _oriented(operands: Operands, recipe: Recipe) -> tuple[Operands, Recipe]:
-    if not _is_better_transposed(operands.x):
+    if not is_better_transposed(*operands.x.shape[-2:]):
         return operands, recipe
     return operands._replace(x=operands.x.mT), recipe._replace(first_dim=recipe.dim(1))
 
@@ -142,7 +142,7 @@ def _matrix_gradient(x: Tensor, dx: Tensor, books: tuple[Tensor, Tensor], recipe
 
 
 def backward(grads: list[Tensor], operands: Operands, recipe: Recipe, history: Tensor, out: Operands) -> None:
-    dx = out.x.mT if _is_better_transposed(operands.x) else out.x
+    dx = out.x.mT if is_better_transposed(*operands.x.shape[-2:]) else out.x
     operands, recipe = _oriented(operands, recipe)
     x, pulls = operands.x, new_pulls(history)
     words = form(recipe, operands, padded=True, per_marginal=per_marginal(recipe, out))

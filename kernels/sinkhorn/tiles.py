@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..numerics import narrow
+from .problem import Operands, Recipe, numbers
 
 # The order in which Triton deals out axes that are not contiguous.
 LAST_FIRST = tl.constexpr(not triton.__version__.startswith("3.6."))
@@ -67,6 +68,11 @@ def matrix_operand(x: Tensor | None, tile: Tile) -> tuple[object, ...] | None:
 def vector_operand(x: Tensor | None) -> tuple[object, ...] | None:
     """For [outer, inner, lines]."""
     return None if x is None else (x, *x.stride())
+
+
+def side_operands(operands: Operands, recipe: Recipe) -> tuple[tuple[object, ...], ...]:
+    """(marginal, constant, addend, floor) of the first side and of the second."""
+    return tuple((vector_operand(m), *numbers(side)) for m, side in zip(operands[1:3], recipe.sides, strict=True))
 
 
 @triton.jit
