@@ -19,7 +19,15 @@ from .measure import CONTENDERS, Result
 from .worker import work
 
 PACKAGES = ("torch", "triton", "transformers", "liger-kernel", "cut-cross-entropy", "hyper-connections")
-COLUMNS = {"wall_ms": ".3f", "device_ms": ".4f", "launches": "d", "peak_mib": ".1f", "compile_s": ".1f", "error": ".1e"}
+COLUMNS = {
+    "wall_ms": ".3f",
+    "device_ms": ".4f",
+    "launches": "d",
+    "peak_mib": ".1f",
+    "held_mib": ".1f",
+    "compile_s": ".1f",
+    "error": ".1e",
+}
 
 
 def show(results: list[Result], progress: str) -> None:

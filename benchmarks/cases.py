@@ -39,6 +39,8 @@ NAMED = {
     "mlp/gemma2-2b": "mlp:8192,2304,9216,gelu_tanh",
     "mlp/modernbert": "mlp:32768,768,1152,gelu",
     "mlp/sd-unet": "mlp:65536,320,1280,gelu",
+    "mlp/sd-unet-packed": "mlp:65536,320,1280,gelu,packed",
+    "mlp/gpt2": "mlp:16384,768,3072,gelu_tanh,ungated",
     "sinkhorn/mhc-4x4": "mhc:32768,4,4",
     "sinkhorn/log-4x4": "log:32768,4,4",
     "sinkhorn/log-64x64": "log:1024,64,64",
@@ -63,6 +65,16 @@ SWEEP = [
     *[f"8192,4096,128256,0,0,{form}" for form in ("logits", "frozen", "smoothed")],
     "8192,1024,128256,30.0,0,smoothed",
 ]
+# Likewise the arguments of `mlp`: tokens from 1 to 64k at four depths, odd widths, and the other layouts.
+MLP_SWEEP = [
+    *[f"{tokens},320,1280,gelu" for tokens in (1, 1024, 4096, 16384)],
+    *[f"{tokens},768,1152,gelu" for tokens in (64, 2048, 8192, 16384, 65536)],
+    *[f"{tokens},2048,8192" for tokens in (1, 256, 1024, 2048, 4096, 16384)],
+    *[f"{tokens},4096,14336" for tokens in (16, 1024, 2048, 4096)],
+    *("8192,5120,13824", "4096,8192,28672", "8191,896,4864", "12345,1000,2760", "8192,1024,2730", "65536,64,256"),
+    *[f"8192,2048,8192,silu,{layout}" for layout in ("transposed", "packed", "interleaved")],
+    *("8192,2048,8192,squared_relu,ungated", "8192,4096,16384,gelu,ungated", "32768,768,2048,mish"),
+]
 SLOW_TO_COMPILE = {"sinkhorn/match-1025"}  # Stock Inductor needs more than six minutes.
 
 
@@ -86,6 +98,7 @@ def select(wanted: list[str], modes: list[str]) -> list[Case]:
     """Each of `wanted` is a named case, the group before its slash, or `kind:arguments`."""
     specs = {} if wanted else dict(NAMED)
     sweep = {f"sweep/{arguments}": f"loss:{arguments}" for arguments in SWEEP}
+    sweep |= {f"mlp-sweep/{arguments}": f"mlp:{arguments}" for arguments in MLP_SWEEP}
     for text in wanted:
         found = {name: spec for name, spec in (NAMED | sweep).items() if text in (name, name.partition("/")[0])}
         if not found and (":" not in text or text.partition(":")[0] not in KINDS):

@@ -8,12 +8,18 @@ from torch import Tensor
 
 from .workload import Function, Workload, installed, normal
 
-ACTIVATIONS: dict[str, Function] = {"gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "silu": F.silu}
+ACTIVATIONS: dict[str, Function] = {
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+    "squared_relu": lambda a: F.relu(a).square(),
+    "mish": F.mish,
+}
 
 
 def _liger(activation: str) -> dict[str, Function]:
     """Liger has no erf GELU. Its tanh form stands in, and the error column shows the difference."""
-    if not installed("liger_kernel"):
+    if not installed("liger_kernel") or activation not in ("gelu", "gelu_tanh", "silu"):
         return {}
     from liger_kernel.ops.geglu import LigerGELUMulFunction
     from liger_kernel.ops.swiglu import LigerSiLUMulFunction
@@ -32,19 +38,35 @@ def gate(tokens: int, inner: int, activation: str = "gelu") -> Workload:
     return Workload(lambda a, b: ACTIVATIONS[activation](a) * b, (a, b), upstream, _liger(activation), traffic)
 
 
+def _liger_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    from liger_kernel.ops.mlp import LigerMLPFunction
+
+    tensors = (x[None], gate, up, down)  # It saves `a` and `b` for any input that has a gradient, whatever the mode.
+    out: Tensor = LigerMLPFunction.apply(*(t if torch.is_grad_enabled() else t.detach() for t in tensors))
+    return out[0]
+
+
+# `a` and `b`, given `x` and two tensors: a weight for each, or one weight and its bias.
+LAYOUTS: dict[str, Function] = {
+    "separate": lambda x, first, second: (x @ first.T, x @ second.T),
+    "transposed": lambda x, first, second: (x @ first, x @ second),
+    "packed": lambda x, weight, bias: F.linear(x, weight, bias).chunk(2, -1),
+    "interleaved": lambda x, weight, bias: F.linear(x, weight, bias).unflatten(-1, (-1, 2)).unbind(-1),
+    "ungated": lambda x, weight, bias: (F.linear(x, weight, bias), 1),
+}
+
+
 def mlp(tokens: int, hidden: int, inner: int, activation: str = "silu", layout: str = "separate") -> Workload:
-    """`layout` is "separate" for two up projections, or "packed" for one with a bias whose halves are `a` and `b`."""
     x, upstream = normal(tokens, hidden), normal(tokens, hidden, grad=False)
-    both, down = normal(2 * inner, hidden, std=hidden**-0.5), normal(hidden, inner, std=inner**-0.5)
-    halves = [half.detach().clone().requires_grad_() for half in both.chunk(2)]
-    first, second = (both, normal(2 * inner)) if layout == "packed" else halves
+    columns = inner if layout == "ungated" else 2 * inner
+    both, down = normal(columns, hidden, std=hidden**-0.5), normal(hidden, inner, std=inner**-0.5)
+    first, second = both, normal(columns)
+    if layout in ("separate", "transposed"):
+        halves = (half.T if layout == "transposed" else half for half in both.detach().chunk(2))
+        first, second = (half.clone(memory_format=torch.contiguous_format).requires_grad_() for half in halves)
 
     def around(gate: Function) -> Function:
-        def forward(x: Tensor, first: Tensor, second: Tensor, down: Tensor) -> Tensor:
-            a, b = F.linear(x, first, second).chunk(2, -1) if layout == "packed" else (x @ first.T, x @ second.T)
-            return gate(a, b) @ down.T
-
-        return forward
+        return lambda x, first, second, down: gate(*LAYOUTS[layout](x, first, second)) @ down.T
 
     @torch.no_grad()
     def gemms(train: bool) -> object:
@@ -52,7 +74,8 @@ def mlp(tokens: int, hidden: int, inner: int, activation: str = "silu", layout: 
         out = wide[:, :inner] @ down.T
         return (upstream @ down, upstream.T @ wide[:, :inner], wide @ both, wide.T @ x) if train else out
 
-    peers = {name: around(fn) for name, fn in _liger(activation).items()}
-    return Workload(
-        around(lambda a, b: ACTIVATIONS[activation](a) * b), (x, first, second, down), upstream, peers, gemms
-    )
+    peers = {name: around(fn) for name, fn in _liger(activation).items() if layout != "ungated"}
+    if peers and (activation, layout) == ("silu", "separate"):
+        peers["liger-mlp"] = _liger_mlp
+    plain = around(lambda a, b: ACTIVATIONS[activation](a) * b)
+    return Workload(plain, (x, first, second, down), upstream, peers, gemms, settings=("autotuned", "recomputed"))

@@ -6,7 +6,7 @@ import random
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -25,8 +25,14 @@ BACKENDS: dict[str, Any] = {
     "default": inductor_ext.backend,
     "forced": inductor_ext.Backend(force=True),
 }
-SETTINGS = {"smallest": inductor_ext.Backend(workspace=128 << 20), "dropped": inductor_ext.Backend(drop_logits=True)}
-CONTENDERS = ("eager", *BACKENDS, *SETTINGS, "floor", "liger", "liger-16", "cce", "hyper-connections")
+SETTINGS: dict[str, dict[str, Any]] = {  # arguments of `torch.compile`, for the cases that name them
+    "autotuned": {"mode": "max-autotune-no-cudagraphs"},
+    "smallest": {"backend": inductor_ext.Backend(workspace=128 << 20)},
+    "dropped": {"backend": inductor_ext.Backend(drop_logits=True)},
+    "recomputed": {"backend": inductor_ext.Backend(recompute_mlp=True)},
+}
+PEERS = ("liger", "liger-16", "liger-mlp", "cce", "hyper-connections")
+CONTENDERS = ("eager", *BACKENDS, *SETTINGS, "floor", *PEERS)
 TURN_SECONDS = 0.02
 
 
@@ -39,6 +45,7 @@ class Result:
     device_ms: float | None = None  # summed over kernels, so without the gaps between them
     launches: int | None = None
     peak_mib: float | None = None  # above the inputs
+    held_mib: float | None = None  # between the forward and the backward, besides the inputs and the output
     compile_s: float | None = None  # the first call, with cold caches
     error: float | None = None  # the largest relative error of the output and the gradients
     note: str = ""
@@ -67,6 +74,13 @@ def _kernel_times(step: Callable[[], object], repeats: int) -> tuple[float, int,
     for event in events:
         times[event.name()] += event.duration_ns() / 1e6 / repeats
     return sum(times.values()), len(events) // repeats, dict(times)
+
+
+def _held(fn: Callable[..., Any], inputs: Sequence[Tensor]) -> int:
+    before = torch.cuda.memory_allocated()
+    out = fn(*inputs)
+    results = out if isinstance(out, tuple) else (out,)
+    return torch.cuda.memory_allocated() - before - sum(t.nbytes for t in results if type(t) is Tensor)
 
 
 def _error(got: list[Tensor], want: list[Tensor]) -> float:
@@ -108,9 +122,11 @@ class Race:
         self._steps: dict[str, Callable[[], Any]] = {}
         self._results: dict[str, Result] = {}
         functions = {"eager": workload.plain}
-        backends = BACKENDS | {name: SETTINGS[name] for name in workload.settings}
-        functions |= {name: torch.compile(workload.plain, backend=b, dynamic=False) for name, b in backends.items()}
-        steps = {name: partial(workload.run, fn, self._train) for name, fn in (functions | workload.peers).items()}
+        options = {name: {"backend": backend} for name, backend in BACKENDS.items()}
+        options |= {name: SETTINGS[name] for name in workload.settings}
+        functions |= {name: torch.compile(workload.plain, dynamic=False, **given) for name, given in options.items()}
+        self._functions = functions | workload.peers
+        steps = {name: partial(workload.run, fn, self._train) for name, fn in self._functions.items()}
         if workload.floor is not None:
             steps["floor"] = partial(self._floor, workload.floor)
         for name in (name for name in CONTENDERS if name in contenders and name in steps):
@@ -123,7 +139,7 @@ class Race:
     def _compile(self, name: str) -> None:
         with self._reporting_failure(name), fresh_cache(delete=False), _reports() as reports:
             self._results[name].compile_s = _seconds(self._steps[name])
-            if name in ("default", "forced", *SETTINGS):
+            if reports:
                 self._results[name].note = f"{sum(len(report.rewrites) for report in reports)} rewritten"
             unpaid = any(d.reason.startswith("does not pay") for report in reports for d in report.declined)
             if name == "default" and not unpaid and "forced" in self._steps:  # It would compile the same graphs.
@@ -161,6 +177,8 @@ class Race:
                     before = torch.cuda.memory_allocated()
                     step()
                     self._results[name].peak_mib = (torch.cuda.max_memory_allocated() - before) / 2**20
+                    if self._train and name in self._functions:
+                        self._results[name].held_mib = _held(self._functions[name], self._workload.inputs) / 2**20
             self._restore_inputs()
 
     def measure(self, rounds: int, profiles: int) -> list[Result]:

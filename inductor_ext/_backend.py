@@ -23,25 +23,28 @@ class Backend:
             Default: `INDUCTOR_EXT_DROP_LOGITS`.
         workspace: the most temporary memory, in bytes, that a fused loss may use. Logits that are larger are rewritten
             whether or not that is faster. Default: `INDUCTOR_EXT_WORKSPACE`, or else 1 GiB and speed decides.
+        recompute_mlp: save only an MLP's input for the backward, which then runs the up projections again. MLPs in
+            training are rewritten whether or not that is faster. Default: `INDUCTOR_EXT_RECOMPUTE_MLP`.
     """
 
     force: bool | None = None
     dump: str | os.PathLike[str] | None = None
     drop_logits: bool | None = None
     workspace: int | None = None
+    recompute_mlp: bool | None = None
 
     __name__ = "inductor_ext"  # what Dynamo calls the backend in its logs and errors
 
     def __post_init__(self) -> None:
-        for name, flag in (("force", self.force), ("drop_logits", self.drop_logits)):
-            if not isinstance(flag, bool | None):
+        for name in ("force", "drop_logits", "recompute_mlp"):
+            if not isinstance(flag := getattr(self, name), bool | None):
                 raise TypeError(f"{name} must be True, False or None, not {flag!r}")
         if not isinstance(self.dump, str | os.PathLike | None):
             raise TypeError(f"dump must be a path or None, not {self.dump!r}")
         budgets.checked(self.workspace)
 
     def _resolved(self) -> _settings.Settings:
-        return _settings.resolve(self.force, self.dump, self.drop_logits, self.workspace)
+        return _settings.resolve(self.force, self.dump, self.drop_logits, self.workspace, self.recompute_mlp)
 
     def __call__(
         self,

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch._C._dynamo.eval_frame import reset_code
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import convert_frame, eval_frame, pgo
-from torch._inductor.ir import Pointwise
+from torch._inductor.ir import FallbackKernel, Pointwise, TensorBox
 from torch._inductor.lowering import register_lowering
 from torch._inductor.pattern_matcher import MULTIPLE, CallFunction, KeywordArg, PatternExpr, is_match
 from torch._inductor.virtualized import ops as inductor_ops
@@ -66,6 +66,7 @@ TO_COPY = aten._to_copy.default
 UNSAFE_VIEW = aten._unsafe_view.default
 LOG_SOFTMAX = aten._log_softmax.default
 SOFTMAX = aten._softmax.default
+PRELU = aten._prelu_kernel.default
 GROUPED_MM = aten._grouped_mm.default
 
 
@@ -115,6 +116,24 @@ def faking(example: Tensor) -> Iterator[None]:
     shapes = mode.shape_env
     with mode, enable_python_dispatcher(), shapes.suppress_guards(), shapes.ignore_fresh_unbacked_symbols():
         yield
+
+
+@functools.cache
+def bypass_dispatcher(op: OpOverload, run: Callable[..., Any]) -> None:
+    """Have Inductor's Python wrapper call `run` for an op with several results. It must take inputs of any strides."""
+    op.directly = run  # type: ignore[attr-defined]
+
+    def lowering(*arguments: Any) -> Any:
+        results = FallbackKernel.create(op, *arguments)
+        kernel = results[0].inputs[0]
+        kernel.python_kernel_name += ".directly"
+        return list(map(TensorBox.create, results))
+
+    register_lowering(op, type_promotion_kind=None)(lowering)
+
+
+def is_selective_checkpoint(module: torch.fx.GraphModule) -> bool:
+    return "_checkpoint_context_fn" in module.meta
 
 
 def stock_inductor(mode: str | None, options: Mapping[str, Any] | None, name: str | None) -> Any:

@@ -58,6 +58,13 @@ def _settle(match: Match, shadow: Shadow, force: bool) -> Splice | str:
     return reason if simpler is None else _settle(simpler, shadow, force)
 
 
+def _apart_from(recognised: set[fx.Node], found: Match | NearMiss | None) -> Match | NearMiss | None:
+    """An MLP's down projection may be a loss's head."""
+    while found is not None and found.output in recognised:
+        found = found.simpler("it ends in another pattern") if isinstance(found, Match) else None
+    return found
+
+
 def _plan(graph: fx.GraphModule, settings: Settings, splices: list[Splice]) -> Report:
     """Add to `splices`. Until they are committed, the graph computes what it did."""
     report = Report()
@@ -69,8 +76,8 @@ def _plan(graph: fx.GraphModule, settings: Settings, splices: list[Splice]) -> R
         claimed: set[fx.Node] = set()
         for family in FAMILIES:
             recognised = set(claimed)  # An earlier family's match is not reported again in parts.
-            for found in family.find(shadow.graph, settings):
-                if found.output in recognised:
+            for whole in family.find(shadow.graph, settings):
+                if (found := _apart_from(recognised, whole)) is None:
                     continue
                 source = _source(call_of(found.output).node)
                 if isinstance(found, NearMiss):

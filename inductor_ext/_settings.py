@@ -15,6 +15,7 @@ class Settings:
     dump: Path | None
     drop_logits: bool = False
     workspace: int | None = None
+    recompute_mlp: bool = False
 
 
 def _flag(given: bool | None, variable: str) -> bool:
@@ -27,7 +28,11 @@ def _flag(given: bool | None, variable: str) -> bool:
 
 
 def resolve(
-    force: bool | None, dump: str | os.PathLike[str] | None, drop_logits: bool | None, workspace: int | None
+    force: bool | None,
+    dump: str | os.PathLike[str] | None,
+    drop_logits: bool | None,
+    workspace: int | None,
+    recompute_mlp: bool | None,
 ) -> Settings:
     """Fill what was left as None from the environment."""
     if dump is None:
@@ -37,4 +42,5 @@ def resolve(
             raise ValueError(f"INDUCTOR_EXT_WORKSPACE must be a whole number of bytes, not {text!r}")
         workspace = budgets.checked(int(text))
     force, drop_logits = _flag(force, "INDUCTOR_EXT_FORCE"), _flag(drop_logits, "INDUCTOR_EXT_DROP_LOGITS")
-    return Settings(force, Path(dump) if dump else None, drop_logits, workspace)
+    recompute_mlp = _flag(recompute_mlp, "INDUCTOR_EXT_RECOMPUTE_MLP")
+    return Settings(force, Path(dump) if dump else None, drop_logits, workspace, recompute_mlp)

@@ -18,7 +18,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from . import _private
 from ._record import Recording, Slot, record, storage_of, tensors_in
-from .patterns.calls import CALL, FINAL, Call, Modes, call_of, opaque
+from .patterns.calls import CALL, FINAL, SELECTIVE, Call, Modes, call_of, opaque
 from .patterns.nodes import HOLDER, VALUE, Symbol
 
 log = logging.getLogger("inductor_ext")
@@ -159,7 +159,8 @@ class Shadow:
                     break
                 writer.unseen = call.stale = True
         if node.op == "output":
-            self._add(call, "output", ([cell.aten for cell in cells],)).meta[FINAL] = self._final
+            facts = {FINAL: self._final, SELECTIVE: _private.is_selective_checkpoint(self.module)}
+            self._add(call, "output", ([cell.aten for cell in cells],)).meta.update(facts)
             values = {given: self._values[given] for given in node.all_input_nodes}
             self.returned = {given: cell.aten for given, cell in values.items() if isinstance(cell, _Cell)}
             return None

@@ -1,63 +1,77 @@
-"""The gate's activations as formulas over any array type, for the PyTorch path and the Inductor lowering.
+"""Gates as formulas in `a` and `b`, and the activations that have a name. At a kink, each follows PyTorch."""
 
-`gate.py` has the same formulas in Triton. At a kink and at NaN each follows PyTorch's own function.
-"""
-
+import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-SQRT_HALF = math.sqrt(0.5)
-NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
-# 0.5 * (1 + tanh(u)) is sigmoid(2u), which does not cancel in the left tail. These give 2u.
-TANH_LINEAR = 2 * math.sqrt(2 / math.pi)
-TANH_CUBIC = TANH_LINEAR * 0.044715
+import sympy
 
+from . import expressions as e
+from .expressions import Expr
+from .programs import Program, flatten, with_gradients
 
-Math = Any  # a namespace with erf, exp, sigmoid and where, such as the `torch` module
-
-
-class Activation(NamedTuple):
-    value: Callable[[Math, Any, float], Any]  # (math, a, slope) -> f(a)
-    pull_back: Callable[[Math, Any, float, Any], Any]  # (math, a, slope, g) -> g * f'(a)
+OPERANDS = A, B = sympy.symbols("a b")
 
 
-def _normal_cdf(m: Math, a: Any) -> Any:
-    return 0.5 + 0.5 * m.erf(a * SQRT_HALF)
+def gelu(a: Expr, approximate: str = "none") -> Expr:
+    if approximate == "tanh":
+        return a * e.sigmoid(2 * math.sqrt(2 / math.pi) * (a + 0.044715 * a**3))
+    return a * e.ndtr(a)
 
 
-def _tanh_cdf(m: Math, a: Any) -> Any:
-    return m.sigmoid(a * (TANH_LINEAR + TANH_CUBIC * a * a))
+def silu(a: Expr) -> Expr:
+    return a * e.sigmoid(a)
 
 
-def _slope_of_self_gated(a: Any, sigmoid: Any, inner_slope: Any) -> Any:
-    """The derivative of a * sigmoid(u(a)), given sigmoid(u) and u'."""
-    return sigmoid + a * sigmoid * (1.0 - sigmoid) * inner_slope
+def relu(a: Expr) -> Expr:
+    return e.where(e.less_equal(a, 0), 0, a)
 
 
-ACTIVATIONS = {
-    "gelu": Activation(
-        lambda m, a, slope: a * _normal_cdf(m, a),
-        lambda m, a, slope, g: g * (_normal_cdf(m, a) + a * NORMAL_PEAK * m.exp(-0.5 * a * a)),
-    ),
-    "gelu_tanh": Activation(
-        lambda m, a, slope: a * _tanh_cdf(m, a),
-        lambda m, a, slope, g: g * _slope_of_self_gated(a, _tanh_cdf(m, a), TANH_LINEAR + 3 * TANH_CUBIC * a * a),
-    ),
-    "silu": Activation(
-        lambda m, a, slope: a * m.sigmoid(a),
-        lambda m, a, slope, g: g * _slope_of_self_gated(a, m.sigmoid(a), 1.0),
-    ),
-    "relu": Activation(
-        lambda m, a, slope: m.where(a <= 0.0, 0.0, a),
-        lambda m, a, slope, g: m.where(a <= 0.0, 0.0, g),
-    ),
-    "squared_relu": Activation(
-        lambda m, a, slope: m.where(a <= 0.0, 0.0, a * a),
-        lambda m, a, slope, g: m.where(a <= 0.0, 0.0, 2.0 * a * g),
-    ),
-    "leaky_relu": Activation(
-        lambda m, a, slope: m.where(a > 0.0, a, a * slope),
-        lambda m, a, slope, g: m.where(a > 0.0, g, g * slope),
-    ),
+def leaky_relu(a: Expr, slope: Expr) -> Expr:
+    return e.where(e.less(0, a), a, a * slope)
+
+
+NAMED: dict[str, Callable[[Expr], Expr]] = {  # given the negative slope
+    "gelu": lambda slope: gelu(A),
+    "gelu_tanh": lambda slope: gelu(A, "tanh"),
+    "silu": lambda slope: silu(A),
+    "relu": lambda slope: relu(A),
+    "squared_relu": lambda slope: relu(A) ** 2,
+    "leaky_relu": lambda slope: leaky_relu(A, slope),
 }
+
+
+@functools.cache
+def formula_of(activation: str, negative_slope: float) -> str:
+    """The gate with a named activation."""
+    return e.text(NAMED[activation](e.number(negative_slope)) * B)
+
+
+def _rounded(formula: Expr) -> Expr:
+    return formula.xreplace({number: e.number(float(f"{number:.5g}")) for number in formula.atoms(sympy.Float)})
+
+
+@functools.cache
+def in_words(formula: Expr) -> str:
+    """For the report."""
+    formula = _rounded(formula)
+    for name, activation in NAMED.items():
+        known = _rounded(activation(e.number(0.01)))
+        forms = {known: f"{name}(a)", known * B: f"{name}(a) * b", A * known.xreplace({A: B}): f"a * {name}(b)"}
+        if formula in forms:
+            return forms[formula]
+    text = e.text(formula)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+class Programs(NamedTuple):
+    forward: Program
+    backward: Program
+
+
+@functools.cache
+def programs_of(formula: str, half: bool, operands: int = 2, vectors: int = 0) -> Programs:
+    """The variables are `a`, then `b` if there are two operands, then v0, v1, ..."""
+    expression, variables = e.parse(formula), [*OPERANDS[:operands], *e.numbered("v", vectors)]
+    return Programs(flatten([expression], variables, half), with_gradients(expression, variables, half))

@@ -1,4 +1,4 @@
-"""Run an `expressions.Program` in PyTorch, or inside a Triton kernel, whose compiler unrolls it."""
+"""Run a `programs.Program` in PyTorch, or inside a Triton kernel, whose compiler unrolls it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import numerics
-from .expressions import Program
+from .programs import Program
 
 _IRREGULAR: dict[str, Callable[..., Tensor]] = {
     "lt": lambda a, b: (a < b).float(),
@@ -19,16 +19,19 @@ _IRREGULAR: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def in_torch(program: Program, variables: Sequence[Any], like: Tensor) -> list[Tensor]:
-    """Also runs on FX proxies. Constants take the dtype and device of `like`."""
+def run(program: Program, variables: Sequence[Any], apply: Callable[..., Any]) -> list[Any]:
+    """`apply` takes a step's name and its operands, or "const" and a number."""
     values = list(variables)
     *steps, (_, *results) = map(str.split, program.split(";"))
     for name, *operands in steps:
-        if name == "const":
-            values.append(like.new_full((), float(operands[0])))
-        else:
-            values.append((_IRREGULAR.get(name) or getattr(torch, name))(*(values[int(at)] for at in operands)))
+        values.append(apply(name, *(float(word) if name == "const" else values[int(word)] for word in operands)))
     return [values[int(at)] for at in results]
+
+
+def in_torch(program: Program, variables: Sequence[Any], like: Tensor) -> list[Tensor]:
+    """Also runs on FX proxies. Constants take the dtype and device of `like`."""
+    irregular = _IRREGULAR | {"const": lambda number: like.new_full((), number)}
+    return run(program, variables, lambda name, *operands: (irregular.get(name) or getattr(torch, name))(*operands))
 
 
 @triton.jit
@@ -37,6 +40,8 @@ def _unary(NAME: tl.constexpr, a: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
         a = 1 / a
     elif NAME == "exp":
         a = tl.exp(a)
+    elif NAME == "exp2":
+        a = tl.exp2(a)
     elif NAME == "expm1":
         a = numerics.expm1(a)
     elif NAME == "log":
@@ -48,7 +53,7 @@ def _unary(NAME: tl.constexpr, a: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     elif NAME == "tanh":
         a = numerics.tanh(a, HALF)
     elif NAME == "sigmoid":
-        a = 1 / (1 + tl.exp(-a))
+        a = numerics.reciprocal(1 + tl.exp2(a * -numerics.LOG2_E))
     elif NAME == "erf":
         a = tl.erf(a)
     elif NAME == "atan":

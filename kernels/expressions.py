@@ -1,14 +1,13 @@
-"""Scalar expressions: sympy in the compiler, text in an op's arguments, and a flat program in a kernel.
+"""Scalar expressions: sympy in the compiler, and text in an op's arguments.
 
 sympy sees sums, products and integer powers. Every other function is an opaque atom with PyTorch's derivative, so that
 no identity that fails in floating point, such as `exp(log(a)) = a`, is ever applied.
 """
 
 import ast
-import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import sympy
@@ -39,6 +38,7 @@ def _flat(name: str, arity: int) -> Any:
 
 
 exp = _smooth("exp", lambda f, a: f)
+exp2 = _smooth("exp2", lambda f, a: math.log(2) * f)
 expm1 = _smooth("expm1", lambda f, a: f + 1)
 log = _smooth("log", lambda f, a: 1 / a)
 log1p = _smooth("log1p", lambda f, a: 1 / (1 + a))
@@ -46,6 +46,7 @@ sqrt = _smooth("sqrt", lambda f, a: 0.5 / f)
 tanh = _smooth("tanh", lambda f, a: 1 - f**2)
 sigmoid = _smooth("sigmoid", lambda f, a: f * (1 - f))
 erf = _smooth("erf", lambda f, a: 2 / math.sqrt(math.pi) * exp(-(a**2)))
+ndtr = _smooth("ndtr", lambda f, a: exp2(-0.5 / math.log(2) * a**2) / math.sqrt(2 * math.pi))  # the normal CDF
 atan = _smooth("atan", lambda f, a: 1 / (1 + a**2))
 sin = _smooth("sin", lambda f, a: cos(a))
 cos: Any = _smooth("cos", lambda f, a: -sin(a))
@@ -66,6 +67,24 @@ def sign(a: Expr) -> Expr:
 
 def number(value: float) -> Expr:
     return sympy.Integer(int(value)) if float(value).is_integer() and abs(value) < 2**24 else sympy.Float(value)
+
+
+def numbered(prefix: str, count: int) -> list[Expr]:
+    return [sympy.Symbol(f"{prefix}{at}") for at in range(count)]
+
+
+def without_cancellation(expression: Expr) -> Expr:
+    """`1 + erf` and `1 + tanh` lose their digits in the left tail. These equal forms do not, and cost less."""
+
+    def whole(total: Expr) -> Expr:
+        constant, rest = total.as_coeff_Add()
+        factor, f = rest.as_coeff_Mul()
+        if abs(factor) != abs(constant) or f.func not in (erf, tanh):
+            return total
+        a = f.args[0] if factor == constant else -f.args[0]
+        return 2 * constant * (ndtr(math.sqrt(2) * a) if f.func is erf else sigmoid(2 * a))
+
+    return expression.replace(lambda part: part.is_Add, whole)
 
 
 class _Printer(StrPrinter):  # type: ignore[misc]
@@ -109,41 +128,3 @@ def parse(source: str) -> Expr:
         return build(ast.parse(source.strip(), mode="eval").body)
     except SyntaxError:
         raise ValueError(f"{source!r} is not an expression") from None
-
-
-# Text, since Triton cannot take nested tuples as constants: "const 0.5;mul 0 1;tanh 2;return 3". Each step but the last
-# appends a value to a list that starts with the variables. An operand is a position in that list.
-Program = str
-
-
-def flatten(expressions: Sequence[Expr], variables: Sequence[Expr]) -> Program:
-    """A program that computes shared subexpressions once."""
-    steps: dict[tuple[Any, ...], int] = {}
-
-    def emit(*step: Any) -> int:
-        return steps.setdefault(step, len(variables) + len(steps))
-
-    def chain(name: str, operands: Sequence[int]) -> int:
-        return functools.reduce(functools.partial(emit, name), operands)
-
-    @functools.cache
-    def visit(e: Expr) -> int:
-        if e in variables:
-            return variables.index(e)
-        if e.is_Number:
-            return emit("const", float(e))
-        if e.is_Add:
-            return chain("add", [visit(term) for term in e.args])
-        if e.is_Mul:  # `cap * (1 / cap)` leaves a factor that is 1 but for its last bit.
-            return chain("mul", [visit(f) for f in e.args if not (f.is_Number and abs(float(f) - 1) < 1e-12)])
-        if e.is_Pow and e.exp.is_Integer:
-            if e.exp < 0:
-                return emit("reciprocal", visit(e.base**-e.exp))
-            half = visit(e.base ** (e.exp // 2))
-            return chain("mul", [half, half] + [visit(e.base)] * int(e.exp % 2))
-        if ATOMS.get(type(e).__name__) is type(e):
-            return emit(type(e).__name__, *map(visit, e.args))
-        raise ValueError(f"{e} is neither a known function nor one of the variables {list(variables)}")
-
-    results = tuple(map(visit, expressions))
-    return ";".join(" ".join(map(str, step)) for step in (*steps, ("return", *results)))

@@ -1,43 +1,18 @@
-"""`activation(a) * b` and its gradients, for operands of one shape and any strides."""
+"""A formula in `a` and `b`, and its gradients, for operands of one shape and any strides."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import activations, runtime
+from . import runtime
+from .activations import programs_of
+from .evaluation import in_torch, in_triton
 from .numerics import narrow
-
-SQRT_HALF = tl.constexpr(activations.SQRT_HALF)
-NORMAL_PEAK = tl.constexpr(activations.NORMAL_PEAK)
-TANH_LINEAR = tl.constexpr(activations.TANH_LINEAR)
-TANH_CUBIC = tl.constexpr(activations.TANH_CUBIC)
-
-
-@triton.jit
-def activate(a: tl.tensor, g: tl.tensor, slope: float, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """f(a) and g * f'(a). The compiler drops whichever goes unused."""
-    if ACTIVATION == "gelu":
-        cdf = 0.5 + 0.5 * tl.erf(a * SQRT_HALF)
-        value, pulled = a * cdf, g * (cdf + a * NORMAL_PEAK * tl.exp(-0.5 * a * a))
-    elif ACTIVATION == "gelu_tanh":
-        s = tl.sigmoid(a * (TANH_LINEAR + a * a * TANH_CUBIC))
-        value, pulled = a * s, g * (s + a * s * (1 - s) * (a * a * (3 * TANH_CUBIC) + TANH_LINEAR))
-    elif ACTIVATION == "silu":
-        s = tl.sigmoid(a)
-        value, pulled = a * s, g * (s + a * s * (1 - s))
-    elif ACTIVATION == "relu":
-        value, pulled = tl.where(a <= 0, 0.0, a), tl.where(a <= 0, 0.0, g)
-    elif ACTIVATION == "squared_relu":
-        value, pulled = tl.where(a <= 0, 0.0, a * a), tl.where(a <= 0, 0.0, 2 * a * g)
-    else:
-        tl.static_assert(ACTIVATION == "leaky_relu")
-        value, pulled = tl.where(a > 0, a, a * slope), tl.where(a > 0, g, g * slope)
-    return value, pulled
+from .programs import Program
 
 
 @triton.jit
@@ -62,44 +37,25 @@ def read(operand: tl.tuple, inner_sizes: tl.tuple, row: tl.tensor, column: tl.te
 
 
 @triton.jit(do_not_specialize=["rows"])
-def gate_forward(
+def gate_elements(
     inputs: tl.tuple,
     outputs: tl.tuple,
     inner_sizes: tl.tuple,
     rows: tl.int64,
     columns: tl.int64,
-    slope: float,
-    ACTIVATION: tl.constexpr,
+    PROGRAM: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Store the last of a program's results."""
     row, column, inside = locate(rows, columns, ROWS, COLUMNS)
-    a = read(inputs[0], inner_sizes, row, column, inside)
-    b = read(inputs[1], inner_sizes, row, column, inside)
-    value, _ = activate(a, b, slope, ACTIVATION)
-    tl.store(outputs[0] + row * columns + column, narrow(value * b, outputs[0].dtype.element_ty), inside)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def gate_backward(
-    inputs: tl.tuple,
-    outputs: tl.tuple,
-    inner_sizes: tl.tuple,
-    rows: tl.int64,
-    columns: tl.int64,
-    slope: float,
-    ACTIVATION: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    row, column, inside = locate(rows, columns, ROWS, COLUMNS)
-    grad = read(inputs[0], inner_sizes, row, column, inside)
-    a = read(inputs[1], inner_sizes, row, column, inside)
-    b = read(inputs[2], inner_sizes, row, column, inside)
-    value, grad_a = activate(a, grad * b, slope, ACTIVATION)
-    at = row * columns + column
-    tl.store(outputs[0] + at, narrow(grad_a, outputs[0].dtype.element_ty), inside)
-    tl.store(outputs[1] + at, narrow(grad * value, outputs[1].dtype.element_ty), inside)
+    DTYPE: tl.constexpr = outputs[0].dtype.element_ty
+    variables = ()
+    for i in tl.static_range(len(inputs)):
+        variables += (read(inputs[i], inner_sizes, row, column, inside),)  # type: ignore[assignment]
+    results = in_triton(PROGRAM, variables, tl.float32 != DTYPE)
+    for i in tl.static_range(len(outputs)):
+        tl.store(outputs[i] + row * columns + column, narrow(results[len(results) - len(outputs) + i], DTYPE), inside)
 
 
 def _merge_dimensions(tensors: Sequence[Tensor]) -> tuple[list[int], list[tuple[int, ...]]]:
@@ -120,14 +76,14 @@ def _merge_dimensions(tensors: Sequence[Tensor]) -> tuple[list[int], list[tuple[
     return sizes, list(zip(*steps, strict=True))
 
 
-def _launch(kernel: Any, inputs: Sequence[Tensor], outputs: tuple[Tensor, ...], activation: str, slope: float) -> None:
+def _launch(program: Program, inputs: Sequence[Tensor], outputs: tuple[Tensor, ...]) -> None:
     (columns, *row_sizes), strides = _merge_dimensions(inputs)
     rows = math.prod(row_sizes)
     transposed = any(0 < stride[1] < stride[0] for stride in strides)
     tile_columns = min(runtime.next_power_of_2(columns), 32 if transposed else 1024)
     tile_rows = 1024 // tile_columns
     runtime.launch(
-        kernel,
+        gate_elements,
         runtime.ceil_div(rows, tile_rows) * runtime.ceil_div(columns, tile_columns),
         outputs[0].device,
         tuple(zip(inputs, strides, strict=True)),
@@ -135,28 +91,26 @@ def _launch(kernel: Any, inputs: Sequence[Tensor], outputs: tuple[Tensor, ...], 
         tuple(row_sizes[:-1]),
         rows,
         columns,
-        slope,
-        ACTIVATION=activation,
+        PROGRAM=program,
         ROWS=tile_rows,
         COLUMNS=tile_columns,
     )
 
 
-def forward(a: Tensor, b: Tensor, activation: str, slope: float) -> Tensor:
-    out = a.new_empty(a.shape)
-    if runtime.runs_triton(a.device):
-        _launch(gate_forward, (a, b), (out,), activation, slope)
+def _evaluate(program: Program, inputs: Sequence[Tensor], count: int) -> tuple[Tensor, ...]:
+    outputs = tuple(inputs[0].new_empty(inputs[0].shape) for _ in range(count))
+    if runtime.runs_triton(inputs[0].device):
+        _launch(program, inputs, outputs)
     else:
-        out.copy_(activations.ACTIVATIONS[activation].value(torch, a.float(), slope) * b)
-    return out
+        wide = [tensor.float() for tensor in inputs]
+        for output, result in zip(outputs, in_torch(program, wide, wide[0])[-count:], strict=True):
+            output.copy_(result)
+    return outputs
 
 
-def backward(grad: Tensor, a: Tensor, b: Tensor, activation: str, slope: float) -> tuple[Tensor, Tensor]:
-    grad_a, grad_b = a.new_empty(a.shape), b.new_empty(b.shape)
-    if runtime.runs_triton(a.device):
-        _launch(gate_backward, (grad, a, b), (grad_a, grad_b), activation, slope)
-    else:
-        value, pull_back = activations.ACTIVATIONS[activation]
-        grad_a.copy_(pull_back(torch, a.float(), slope, grad.float() * b))
-        grad_b.copy_(value(torch, a.float(), slope) * grad)
-    return grad_a, grad_b
+def forward(a: Tensor, b: Tensor, formula: str) -> Tensor:
+    return _evaluate(programs_of(formula, a.dtype != torch.float32).forward, (a, b), 1)[0]
+
+
+def backward(grad: Tensor, a: Tensor, b: Tensor, formula: str) -> tuple[Tensor, ...]:
+    return _evaluate(programs_of(formula, a.dtype != torch.float32).backward, (a, b, grad), 2)

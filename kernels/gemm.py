@@ -7,6 +7,10 @@ A matrix reaches a kernel as two arguments, since a descriptor cannot be passed 
 | a TMA descriptor of the matrix | `()` |
 | a TMA descriptor of its transpose | `(0,)` |
 | a pointer | `(rows, columns, row stride, column stride)` |
+
+Two matrices of one shape and strides can be read as a stack: the upper half of a block is the first's, and the lower
+half the same rows of the second. One product of twice the width keeps the tensor cores busier than two do. A stack's
+descriptor has a leading axis whose stride is the distance between the two; its pointer layout ends in a second pointer.
 """
 
 from typing import Any, NamedTuple
@@ -17,12 +21,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from . import runtime
+from . import runtime, tape
 from .numerics import INTERPRETED, narrow, round_significand
 
 GROUP = tl.constexpr(16)  # row tiles that sweep the columns together, so that both operands are reused from L2
 
-Matrix = tuple[object, tuple[int, ...]]
+Matrix = tuple[object, tuple[object, ...]]
 
 
 @triton.jit
@@ -38,8 +42,11 @@ def tile_origin(tile: int, rows: int, columns: int, TILE: tl.constexpr) -> tuple
 @triton.jit
 def _addresses(matrix: tl.tuple, row: int, column: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     source, layout = matrix
-    rows, columns, row_stride, column_stride = layout
-    i, j = row + tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
+    rows, columns, row_stride, column_stride = layout[:4]
+    i, j = tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
+    if len(layout) == 5:
+        source, i = tl.where(i < ROWS // 2, source, layout[4]), i % (ROWS // 2)
+    i += row
     return source + i.to(tl.int64) * row_stride + j.to(tl.int64) * column_stride, (i < rows) & (j < columns)
 
 
@@ -47,13 +54,15 @@ def _addresses(matrix: tl.tuple, row: int, column: int, ROWS: tl.constexpr, COLU
 def load_block(matrix: tl.tuple, row: int, column: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     """A block of a matrix, with zeros beyond its edges."""
     source, layout = matrix
-    if len(layout) == 0:
-        block = source.load([row, column])
-    elif len(layout) == 1:
-        block = source.load([column, row]).T
-    else:
+    if len(layout) > 1:
         at, inside = _addresses(matrix, row, column, ROWS, COLUMNS)
         block = tl.load(at, inside, other=0.0)
+    elif len(source.block_shape) == 2:
+        block = source.load([row, column]) if len(layout) == 0 else source.load([column, row]).T
+    elif len(layout) == 0:
+        block = source.load([0, row, column]).reshape(ROWS, COLUMNS)
+    else:
+        block = source.load([0, column, row]).permute(1, 0, 2).reshape(COLUMNS, ROWS).T
     return block
 
 
@@ -65,6 +74,19 @@ def strips(block: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
         return strips(left, WIDTH) + strips(right, WIDTH)
     else:
         return (block,)
+
+
+@triton.jit
+def per_column(
+    vector: "tl.tensor | None", first: tl.tensor, end: int, WIDTH: tl.constexpr, STEP: tl.constexpr = 1
+) -> tl.tensor:
+    """A strip's part of a vector, where None stands for ones."""
+    if vector is None:
+        values = tl.full((), 1.0, tl.float32)
+    else:  # Loaded in two dimensions, it would make the compiler move the whole strip to the load's layout.
+        column = first + tl.arange(0, WIDTH)
+        values = tl.load(vector + column * STEP, column < end, other=0.0).to(tl.float32)[None, :]
+    return values
 
 
 @triton.jit
@@ -116,7 +138,17 @@ def tma_can_read(matrix: Tensor) -> bool:
     """Whether the rows are dense and 16-byte aligned."""
     pitch, step = matrix.stride()
     aligned = pitch * matrix.element_size() % 16 == 0 and matrix.data_ptr() % 16 == 0
-    return aligned and step == 1 and pitch >= matrix.shape[1] > 0
+    return aligned and step == 1 and pitch >= matrix.shape[1] and matrix.numel() > 0
+
+
+def tma_can_multiply(matrix: Tensor) -> bool:
+    return tma_can_read(matrix) or tma_can_read(matrix.T)
+
+
+def can_stack(first: Tensor, second: Tensor) -> bool:
+    """A descriptor's strides are positive, and below a terabyte."""
+    in_place = not (runtime.INTERPRETED and first.is_cuda)  # The interpreter works on copies of a GPU's tensors.
+    return in_place and first.stride() == second.stride() and 0 < second.data_ptr() - first.data_ptr() < 1 << 40
 
 
 def by_pointer(matrix: Tensor) -> Matrix:
@@ -134,16 +166,22 @@ class Plan(NamedTuple):
     precision: str = "ieee"
     store_bytes: int = 0  # of each row, in one TMA store. A wider store takes more shared memory from the stages.
     strip: int = 128  # columns that an epilogue takes at a time
+    registers: int | None = None  # the most for a thread, so that two programs fit a processor
 
-    def _operand(self, matrix: Tensor, tile_rows: int) -> Matrix:
+    def _operand(self, tile_rows: int, matrix: Tensor, below: Tensor | None = None) -> Matrix:
         if not self.tma:
-            return by_pointer(matrix)
-        if tma_can_read(matrix):
-            return TensorDescriptor.from_tensor(matrix, [tile_rows, self.tile[2]]), ()
-        return TensorDescriptor.from_tensor(matrix.T, [self.tile[2], tile_rows]), (0,)
+            return matrix, (*by_pointer(matrix)[1], *([] if below is None else [below]))
+        block = [tile_rows if below is None else tile_rows // 2, self.tile[2]]
+        source, block, layout = (matrix, block, ()) if tma_can_read(matrix) else (matrix.T, block[::-1], (0,))
+        if below is None:
+            return TensorDescriptor.from_tensor(source, block), layout
+        descriptor = TensorDescriptor(matrix, [2, *source.shape], [0, *source.stride()], [2, *block])
+        tape.span(descriptor, below)
+        return descriptor, layout
 
-    def operands(self, a: Tensor, b: Tensor) -> tuple[object, ...]:
-        return *self._operand(a, self.tile[0]), *self._operand(b, self.tile[1])
+    def operands(self, a: Tensor, *b: Tensor) -> tuple[object, ...]:
+        """Two of `b` are a stack."""
+        return *self._operand(self.tile[0], a), *self._operand(self.tile[1], *b)
 
     def result(self, matrix: Tensor) -> Matrix:
         if not (self.tma and tma_can_read(matrix)):
@@ -155,6 +193,8 @@ class Plan(NamedTuple):
 
     def launch(self, kernel: object, device: torch.device, *args: object, **options: Any) -> None:
         options.update(TILE=self.tile, PRECISION=self.precision, FLATTEN=self.tma)
+        if self.registers:
+            options.update(maxnreg=self.registers)
         try:
             runtime.launch(
                 kernel, self.programs, device, *args, num_warps=self.warps, num_stages=self.stages, **options

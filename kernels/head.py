@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from . import expressions
-from .expressions import Expr, Program
+from .expressions import numbered
+from .programs import Program, flatten
 from .tape import allocate
 
 # The rows of the statistics' table. A row's logsumexp is `top + log_sum`: adding the two first would round at the size
@@ -23,10 +24,6 @@ STATISTICS = (
 )
 DIFFERENTIABLE = ("x", "weight", "bias", "scalars")
 PRODUCT = sympy.Symbol("u")  # `x @ weight.T + bias` in a transform, whose other variables are s0, s1, ...
-
-
-def numbered(prefix: str, count: int) -> list[Expr]:
-    return [sympy.Symbol(f"{prefix}{at}") for at in range(count)]
 
 
 class Head(NamedTuple):
@@ -79,13 +76,13 @@ class Programs(NamedTuple):
 def _programs(recipe: Recipe, scalars: int, terms: int) -> Programs:
     variables = [PRODUCT, *numbered("s", scalars)]
     z = expressions.parse(recipe.transform)
-    transform = expressions.flatten([z, *map(z.diff, variables)], variables)
-    logits = expressions.flatten([expressions.parse(recipe.logits)], variables) if recipe.logits else None
+    transform = flatten([z, *map(z.diff, variables)], variables)
+    logits = flatten([expressions.parse(recipe.logits)], variables) if recipe.logits else None
     if not recipe.objective:
         return Programs(transform, logits, None, False)
     statistics = sympy.symbols(STATISTICS)
     slopes = [sympy.S.Zero, *map(expressions.parse(recipe.objective).diff, statistics[1:])]
-    objective = expressions.flatten(slopes, [*statistics, *numbered("t", terms)])
+    objective = flatten(slopes, [*statistics, *numbered("t", terms)])
     return Programs(transform, logits, objective, any(slope != 0 for slope in slopes[-2:]))
 
 

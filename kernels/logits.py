@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .evaluation import in_triton, operand_count
-from .gemm import load_block, product, store_block, strips, tile_origin
+from .gemm import load_block, per_column, product, store_block, strips, tile_origin
 from .head import STATISTICS
 from .numerics import INF, LOG2_E, finite_or_zero, narrow
 
@@ -41,17 +41,6 @@ def transform(
     for i in tl.static_range(SCALARS):
         variables += (tl.load(scalars + i),)  # type: ignore[assignment]
     return in_triton(PROGRAM, variables, HALF)
-
-
-@triton.jit
-def _per_column(vector: "tl.tensor | None", first: tl.tensor, end: int, WIDTH: tl.constexpr) -> tl.tensor:
-    """A strip's part of a vector, where None stands for ones."""
-    if vector is None:
-        values = tl.full((), 1.0, tl.float32)
-    else:  # Loaded in two dimensions, it would make the compiler move the whole strip to the load's layout.
-        column = first + tl.arange(0, WIDTH)
-        values = tl.load(vector + column, column < end, other=0.0).to(tl.float32)[None, :]
-    return values
 
 
 @triton.jit
@@ -95,7 +84,7 @@ def _reduce_strip(
     slot, plane = partials + first_column // u.shape[1] * pitch + row, strip_count * pitch
 
     if bias is not None:
-        u += _per_column(bias, first_column, columns, u.shape[1])
+        u += per_column(bias, first_column, columns, u.shape[1])
     if KEEP == "products":  # The gradient is computed from the rounded product, so the statistics must be too.
         store_block(kept, first_row, first_column, u, False)
         u = narrow(u, DTYPE).to(tl.float32)
@@ -111,7 +100,7 @@ def _reduce_strip(
         sums, which = tl.sum(tl.where(row[:, None] < active, z, 0.0), 0), first_column + tl.arange(0, u.shape[1])
         tl.store(column_sums + (first_row // u.shape[0]).to(tl.int64) * columns + which, sums, which < columns)
     if PLANE[WEIGHTED_AT]:
-        weights = _per_column(class_weight, first_column, columns, u.shape[1])
+        weights = per_column(class_weight, first_column, columns, u.shape[1])
         tl.store(slot + PLANE[WEIGHTED_AT] * plane, tl.sum(tl.where(real, z * weights, 0.0), 1))
     if PLANE[STEEPEST_AT]:
         tl.store(slot + PLANE[STEEPEST_AT] * plane, tl.max(tl.where(real, tl.abs(slope), tl.zeros_like(z)), 1))
@@ -226,7 +215,7 @@ def gradient_tiles(
         for i in tl.static_range(len(parts)):
             u, first = parts[i], left + i * STRIP
             if x is not None and bias is not None:
-                u += _per_column(bias, offset + first, offset + columns, STRIP)
+                u += per_column(bias, offset + first, offset + columns, STRIP)
             values = transform(TRANSFORM, u, scalars, SCALARS, tl.float32 != DTYPE)
             shifted, factor = values[0] - top, soft
             if PLANE[ENTROPY_AT]:  # An entropy that is only logged may be NaN, which must not reach the gradient.
@@ -237,7 +226,7 @@ def gradient_tiles(
                 factor -= tl.where(by_entropy == 0, 0.0, by_entropy * (shifted - log_sum + entropy))
             grad = tl.exp2(shifted * LOG2_E - log_sum * LOG2_E) * factor + tl.where(lane == (index - first), hard, 0.0)
             if PLANE[WEIGHTED_AT]:
-                weights = _per_column(class_weight, offset + first, offset + columns, STRIP)
+                weights = per_column(class_weight, offset + first, offset + columns, STRIP)
                 grad += tl.load(of + (GRAD + WEIGHTED) * pitch)[:, None] * weights
             if scalar_sums is not None:
                 real = live & (lane < columns - first)

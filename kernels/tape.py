@@ -35,6 +35,12 @@ def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
+def span(descriptor: TensorDescriptor, other: Tensor | _Address) -> None:
+    """Make a descriptor's first stride the distance from its base to `other`, wherever the two lie in a replay."""
+    descriptor.spans_to = other
+    descriptor.strides[0] = (other.data_ptr() - descriptor.base.data_ptr()) // other.dtype.itemsize
+
+
 class _Tape:
     """Its buffers are the inputs and then the allocations."""
 
@@ -43,12 +49,14 @@ class _Tape:
         self._bases = [tensor.data_ptr() for tensor in self._held]
         self._allocations: list[tuple[Callable[..., Tensor], Sequence[int], torch.dtype]] = []
         self._launches: list[tuple[Callable[..., None], list[Any]]] = []
+        self._spans: list[TensorDescriptor] = []
         self._results: list[int | None] = []
         self._lock = threading.Lock()
         self.faithful = True
 
     def _buffer_of(self, tensor: Tensor) -> int:
-        found = [at for at, buffer in enumerate(self._held) if _storage(buffer) == _storage(tensor)]
+        found = [at for at, buffer in enumerate(self._held) if buffer is tensor]
+        found = found or [at for at, buffer in enumerate(self._held) if _storage(buffer) == _storage(tensor)]
         self.faithful &= len(found) == 1  # Inputs that share memory now may not the next time.
         return found[0] if found else 0
 
@@ -59,6 +67,9 @@ class _Tape:
         if isinstance(argument, TensorDescriptor):
             argument = copy.copy(argument)
             argument.base = self._relative(argument.base)
+            if hasattr(argument, "spans_to"):
+                argument.spans_to = self._relative(argument.spans_to)
+                self._spans.append(argument)
         return tuple(map(self._relative, argument)) if isinstance(argument, tuple) else argument
 
     def allocated(self, make: Callable[..., Tensor], tensor: Tensor) -> None:
@@ -78,6 +89,8 @@ class _Tape:
         buffers += [make(shape, dtype=dtype, device=device) for make, shape, dtype in self._allocations]
         with self._lock, torch.cuda.device(device):
             self._bases[:] = map(Tensor.data_ptr, buffers)
+            for descriptor in self._spans:
+                span(descriptor, descriptor.spans_to)
             stream = triton.runtime.driver.active.get_current_stream(device.index)
             for runner, arguments in self._launches:
                 runner(*arguments, stream=stream)
@@ -103,11 +116,16 @@ def spoil() -> None:
 
 
 def run(launcher: Callable[[], Tensors], constants: Hashable, inputs: Tensors, device: torch.device) -> Tensors:
-    """`launcher` must depend on `constants` and the inputs' layouts alone, and return tensors that it allocates."""
+    """`launcher` must depend on `constants` and the inputs' layouts alone, and return tensors that it allocates.
+
+    A replay skips the launcher's checks too, which is safe where they depend on no more than that.
+    """
     if device.type != "cuda" or triton.knobs.runtime.interpret:
         return launcher()
-    layouts = (None if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() % 16) for t in inputs)
-    key = constants, device, *layouts
+    key = (
+        constants,
+        *[None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16) for t in inputs],
+    )
     seen = key in _tapes
     tape = _tapes[key] = _tapes.pop(key, None)
     if len(_tapes) > REMEMBERED:

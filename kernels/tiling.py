@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from . import runtime
-from .gemm import Plan, tma_can_read
+from .gemm import Plan, tma_can_multiply
 from .head import Head, Recipe, programs
 
 SHALLOW = 1536  # the depth up to which an epilogue takes a noticeable share of a tile's time
@@ -44,7 +44,7 @@ def plans(head: Head, recipe: Recipe) -> Plans:
     pointwise = Plan((16, 512, 1), 8, 1, 16 * device.processors, tma=False, strip=512)
     if weight.dtype == torch.float32:
         plan = Plan((64, 64, 32), 4, 3, 4 * device.processors, False, precision(weight), strip=64)
-    elif device.hopper and (tma_can_read(weight) or tma_can_read(weight.T)):
+    elif device.hopper and tma_can_multiply(weight):
         wide = Plan((128, 256, 64), 8, 4, device.processors, tma=True, store_bytes=256)
         bare = wide._replace(stages=3, store_bytes=512)
         return Plans(_hopper_forward(wide, head, recipe), wide, bare, bare, pointwise)

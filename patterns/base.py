@@ -52,6 +52,11 @@ class Region:
             self.assumptions.append(condition)
         return bool(condition.node.hint)
 
+    def is_read_before(self, output: fx.Node) -> bool:
+        """Whether anything outside the region reads a node of it other than `output`."""
+        outside = {user for node in self.nodes - {output} for user in node.users} - self.nodes
+        return any(user.users or user.target is not getitem for user in outside)  # An op's spare results are no use.
+
     def merge(self, other: "Region") -> None:
         self.nodes |= other.nodes
         self.assumptions += other.assumptions
@@ -150,9 +155,7 @@ class Match(ABC):
 
     def shares_intermediates(self) -> bool:
         """Whether part of the region has to be computed anyway, for another user."""
-        inner = self.region.nodes
-        outside = {user for node in inner - {self.output} for user in node.users} - inner
-        return any(user.users or user.target is not getitem for user in outside)  # An op's spare results are no use.
+        return self.region.is_read_before(self.output)
 
     def lossy_cast(self, dtype: torch.dtype) -> str | None:
         """A kernel with inputs of `dtype` computes in fp32. Skipping a cast to anything else is more than rounding."""

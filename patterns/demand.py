@@ -12,8 +12,9 @@ from torch import Tensor, fx
 
 from .._settings import Settings
 from ..kernels import evaluation, expressions, workspace
-from ..kernels.expressions import Expr
-from ..kernels.head import DIFFERENTIABLE, PRODUCT, Head, Recipe, numbered
+from ..kernels.expressions import Expr, numbered
+from ..kernels.head import DIFFERENTIABLE, PRODUCT, Head, Recipe
+from ..kernels.programs import flatten
 from ..ops._returned import Projection
 from ..ops._statistics import linear_statistics
 from .base import Builder, Replacement, Returned
@@ -120,7 +121,7 @@ class Demand:
     def _value(self, graph: Builder, rows: Rows, statistics: dict[Expr, Tensor]) -> Tensor:
         terms = self.lifting.terms
         known = statistics | {term: terms[term].make(graph) for term in terms.used_in(rows.formula)}
-        program = expressions.flatten([rows.formula], list(known))
+        program = flatten([rows.formula], list(known))
         (result,) = evaluation.in_torch(program, list(known.values()), known[STATISTICS[0]])
         if not rows.formula.has(*statistics):
             result = result.expand(graph.numbers(self.sizes[:1]))

@@ -1,83 +1,121 @@
-"""Gated activations: `activation(a) * b`."""
+"""A gate on its own: `f(a) * g(b)`, for chains of elementwise ops of which one at least is not linear."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from operator import getitem
+from typing import NamedTuple
 
 import torch
 from torch import fx
 
-from .. import _private, ops
+from .. import _private
 from .._settings import Settings
+from ..kernels import expressions
+from ..kernels.activations import A, B, in_words
+from ..kernels.expressions import Expr
+from . import pointwise
 from .base import Builder, Match, Region, Replacement
-from .nodes import aten, call, is_cast, named, same, source_of, summary, value
+from .elementwise import comes_from_memory, goes_to_memory, is_curved, lift, operands_of
+from .nodes import aten, is_held, same, summary, value
 
-_A = named("a")
-_RELU = call(aten.relu.default, _A)
-_ACTIVATIONS = [
-    ("gelu", call(aten.gelu.default, _A, approximate="none")),
-    ("gelu_tanh", call(aten.gelu.default, _A, approximate="tanh")),
-    ("silu", call(aten.silu.default, _A)),
-    ("relu", _RELU),
-    ("squared_relu", call(aten.pow.Tensor_Scalar, _RELU, named("exponent"))),
-    ("squared_relu", call(aten.mul.Tensor, _RELU, _RELU)),
-    ("leaky_relu", call(aten.leaky_relu.default, _A, named("slope"))),
-]
-_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default, _private.GROUPED_MM)
+_LONGEST = 32  # nodes between one tensor of a chain and the next
 
 
-def _is_view(node: fx.Node) -> bool:
-    return node.target in (getitem, _private.UNSAFE_VIEW) or getattr(node.target, "is_view", False)
+class _Chain(NamedTuple):
+    """A factor of the product, as a function of `A`, which stands for `source`."""
+
+    source: fx.Node
+    formula: Expr
+    region: Region
+
+    def longer(self) -> "_Chain | None":
+        """From the nearest earlier tensor that `source` depends on alone."""
+        frontier: set[fx.Node] = {self.source}
+        passed: list[fx.Node] = []
+        while len(frontier) > 1 or not passed:
+            passed.append(node := max(frontier))
+            operands = operands_of(node)
+            if not operands or len(passed) > _LONGEST:
+                return None
+            if not all(same(value(given).shape, value(node).shape) for given in operands):
+                return None
+            frontier = frontier - {node} | set(operands)
+        (source,), region = frontier, Region()
+        formulas = {source: A}
+        for node in reversed(passed):
+            if (formula := lift(region, node, formulas.__getitem__)) is None:
+                return None
+            formulas[node] = formula
+        region.merge(self.region)
+        formula = self.formula.xreplace({A: formulas[self.source]})
+        return _Chain(source, formula, region) if pointwise.is_usable(formula) else None
+
+    def longest(self, product: fx.Node) -> "_Chain":
+        """As far back as nothing else needs what is taken in, ending on a tensor that the op can read."""
+        best = chain = self
+        while (longer := chain.longer()) is not None:
+            inside = longer.region.nodes | {product}
+            if any(not node.users.keys() <= inside for node in longer.region.nodes - self.region.nodes):
+                break
+            chain = longer
+            if is_held(chain.source) and value(chain.source).dtype == value(product).dtype:
+                best = chain
+        return best
 
 
-def _comes_from_memory(node: fx.Node) -> bool:
-    """Whether stock Inductor, too, has to write this value out."""
-    while _is_view(node):
-        node = source_of(node)
-    return node.op == "placeholder" or node.target in _PRODUCTS
-
-
-def _goes_to_memory(node: fx.Node) -> bool:
-    return all(
-        _goes_to_memory(user) if _is_view(user) else user.op == "output" or user.target in _PRODUCTS
-        for user in node.users
-    )
+def _activation(factor: fx.Node) -> _Chain | None:
+    """The shortest chain that is not linear."""
+    chain: _Chain | None = _Chain(factor, A, Region())
+    while chain is not None and not (is_held(chain.source) and is_curved(chain.formula, A)):
+        chain = chain.longer()
+    return chain
 
 
 @dataclass
 class Gate(Match):
     family = "gate"
 
-    activation: str
-    slope: float
+    formula: Expr
+    halves: int | None = None  # the axis along which the one input is cut into `a` and `b`
+    shortest: "Gate | None" = None
 
     @classmethod
     def find(cls, graph: fx.Graph, settings: Settings) -> Iterator[Match]:
-        for product in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
-            if len(product.all_input_nodes) == 2:
-                left, right = product.all_input_nodes
-                if gate := cls._match(product, left, right) or cls._match(product, right, left):
-                    yield gate
+        gates: list[Gate] = []
+        taken: set[fx.Node] = set()
+        for node in reversed(graph.nodes):  # An activation that is written out has products of its own.
+            if node not in taken and (gate := cls.at(node)):
+                gates.append(gate)
+                taken |= gate.region.nodes
+        return reversed(gates)
 
     @classmethod
-    def _match(cls, product: fx.Node, activated: fx.Node, b: fx.Node) -> "Gate | None":
-        for activation, pattern in _ACTIVATIONS:
-            region = Region({product})
-            found = region.take(pattern, region.skip(activated, is_cast))
-            if found is None or region.number(found.get("exponent", 2)) != 2:
-                continue
-            if (slope := region.number(found.get("slope", 0.0))) is None:
-                continue
-            # `silu(a.float()).to(a.dtype) * b` asks for the fp32 arithmetic that the kernel does anyway.
-            a = found["a"]
-            if value(a).dtype != value(b).dtype and is_cast(a) and value(a).dtype == torch.float32:
-                region.nodes.add(a)
-                a = source_of(a)
-            return cls(product, (a, b), region, activation, float(slope))
+    def at(cls, node: fx.Node) -> "Gate | None":
+        if node.target is aten.glu.default:
+            whole, dim = node.args
+            return cls(node, (whole,), Region({node}), A * expressions.sigmoid(B), dim)  # type: ignore[arg-type]
+        if node.target is not aten.mul.Tensor or len(factors := operands_of(node)) != 2:
+            return None
+        for activated, other in (factors, factors[::-1]):
+            if same(value(activated).shape, value(node).shape) and (f := _activation(activated)):
+                g = _Chain(other, A, Region())
+                shortest, gate = cls._of(node, f, g), cls._of(node, f.longest(node), g.longest(node))
+                gate.shortest = None if gate.inputs == shortest.inputs else shortest
+                return gate
         return None
 
+    @classmethod
+    def _of(cls, product: fx.Node, f: _Chain, g: _Chain) -> "Gate":
+        region = Region({product})
+        region.merge(f.region)
+        region.merge(g.region)
+        formula = expressions.without_cancellation(f.formula * g.formula.xreplace({A: B}))
+        return cls(product, (f.source, g.source), region, formula)
+
+    def simpler(self, objection: str) -> Match | None:
+        return self.shortest
+
     def unsupported(self) -> str | None:
-        a, b = self.inputs
+        a, b = self.inputs[0], self.inputs[-1]
         if not same(value(a).shape, value(b).shape):
             return f"the operands are broadcast: {summary(a)} and {summary(b)}"
         if not value(a).dtype == value(b).dtype == value(self.output).dtype:
@@ -91,15 +129,19 @@ class Gate(Match):
         if not self.needs_grad:
             return None
         # Inductor's partitioner recomputes pointwise chains in the backward, but never through a custom op.
-        if not all(map(_comes_from_memory, self.inputs)) or not _goes_to_memory(self.output):
+        if not all(map(comes_from_memory, self.inputs)) or not goes_to_memory(self.output):
             return "stock Inductor can recompute the ops around this gate, where the fused op would have to save them"
         if not _private.known_contiguous(value(self.output)):
             return "the gradients would be written in another layout than the operands have"
         return None
 
     def replace(self, graph: Builder) -> Replacement:
-        a, b = map(graph.tensor, self.inputs)
-        return Replacement({self.output: ops.gate(a, b, self.activation, negative_slope=self.slope)})
+        operands = [graph.tensor(node) for node in self.inputs]
+        if self.halves is not None:
+            both = operands[0].chunk(2, self.halves)
+            operands = [both[0], both[1]]
+        formula = f"({expressions.text(self.formula)})"
+        return Replacement({self.output: torch.ops.inductor_ext.gate.default(*operands, formula, 0.0)})
 
     def describe(self) -> str:
-        return f"{self.activation}(a) * b on {summary(self.output)}"
+        return f"{in_words(self.formula)} on {summary(self.output)}, with no GEMM to join"

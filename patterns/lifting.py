@@ -58,8 +58,8 @@ class Lifting(Context):
         if node.target is getitem and isinstance(first, tuple):
             if (result := first[node.args[1]]) is None:  # type: ignore[index]
                 raise Unsupported("a loss's total weight is used")
-        elif rule := pointwise.rule_of(node):
-            result = self._pointwise(node, rule)
+        elif pointwise.rule_of(node):
+            result = self._pointwise(node)
         elif not isinstance(first, Logits | Rows):
             raise Unsupported(f"the logits pass through {node.target}, which the kernel does not cover")
         elif is_cast(node) or node.target is aten.detach.default:
@@ -121,21 +121,14 @@ class Lifting(Context):
             return self.total(source)
         return replace(source, layout=source.layout.summed_over(sizes, dims))
 
-    def _pointwise(self, node: fx.Node, rule: Callable[..., Expr | None]) -> Value:
+    def _pointwise(self, node: fx.Node) -> Value:
         operands = {given: self.values[given] for given in node.all_input_nodes if given in self.values}
         if logits := next((operand for operand in operands.values() if isinstance(operand, Logits)), None):
-            return self._with_bias(node, logits, operands) or self._pointwise_logits(node, rule, logits, operands)
-        return self._pointwise_rows(node, rule, operands)
+            return self._with_bias(node, logits, operands) or self._pointwise_logits(node, logits, operands)
+        return self._pointwise_rows(node, operands)
 
-    def _apply(self, node: fx.Node, rule: Callable[..., Expr | None], tensor: Callable[[fx.Node], Expr]) -> Expr:
-        def convert(argument: Any) -> Any:
-            if isinstance(argument, fx.Node):
-                fill = pointwise.constant(argument)
-                return tensor(argument) if fill is None else fill
-            return self.number(_plain(argument)) if isinstance(argument, int | float | Symbol) else argument
-
-        formula = rule(*map(convert, node.args), **{name: convert(given) for name, given in node.kwargs.items()})
-        if formula is None or not pointwise.is_usable(formula) or not pointwise.is_real_arithmetic(node):
+    def _apply(self, node: fx.Node, tensor: Callable[[fx.Node], Expr]) -> Expr:
+        if (formula := pointwise.formula_of(node, tensor, lambda number: self.number(_plain(number)))) is None:
             raise Unsupported(f"the logits pass through a form of {node.target} that the kernel does not cover")
         return formula
 
@@ -149,9 +142,7 @@ class Lifting(Context):
             return None
         return replace(logits, columns=Columns(self.independent(bias)))
 
-    def _pointwise_logits(
-        self, node: fx.Node, rule: Callable[..., Expr | None], logits: Logits, operands: dict[fx.Node, Value]
-    ) -> Logits:
+    def _pointwise_logits(self, node: fx.Node, logits: Logits, operands: dict[fx.Node, Value]) -> Logits:
         shape, differentiable = value(node).shape, call_of(node).modes.grad
         group = next((operand.group for operand in operands.values() if operand.group), None)
         live = differentiable and logits.live
@@ -179,9 +170,9 @@ class Lifting(Context):
                 raise Unsupported(f"the operands of {node.target} come from the logits in different ways")
             return operand.formula if live or group is None else without_detach(operand.formula)
 
-        return replace(logits, formula=self._apply(node, rule, tensor), group=group)
+        return replace(logits, formula=self._apply(node, tensor), group=group)
 
-    def _pointwise_rows(self, node: fx.Node, rule: Callable[..., Expr | None], operands: dict[fx.Node, Any]) -> Rows:
+    def _pointwise_rows(self, node: fx.Node, operands: dict[fx.Node, Any]) -> Rows:
         first, shape = next(iter(operands.values())), value(node).shape
         for given, operand in operands.items():
             alike = operand.group is first.group and operand.layout.matches(first.layout)
@@ -195,7 +186,7 @@ class Lifting(Context):
                 raise Unsupported("the gradient of the largest logit is needed")
             return stand_ins[given] if given in operands else self.per_row(given, shape, first.layout)
 
-        formula = self._apply(node, rule, tensor)
+        formula = self._apply(node, tensor)
         if first.layout.summed:
             slopes = [formula.diff(stand_in) for stand_in in stand_ins.values()]
             if any(slope.has(*stand_ins.values()) for slope in slopes) or not value(node).is_floating_point():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, fx
 
-from .base import Region
+from .base import Builder, Region
 from .nodes import TRANSPOSES, aten, call, is_cast, is_held, keeps_order, long_axes_order, named, same, source_of, value
 
 PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
@@ -23,13 +23,23 @@ class Linear:
     bias: fx.Node | None
     dtype: torch.dtype
 
+    def cast(self, node: fx.Node, proxy: Tensor) -> Tensor:
+        return proxy if value(node).dtype == self.dtype else proxy.to(self.dtype)
+
     def operands(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         """Bring proxies of `x` and `weight` to the form that `F.linear` takes."""
-        if value(self.x).dtype != self.dtype:
-            x = x.to(self.dtype)
-        if value(self.weight).dtype != self.dtype:
-            weight = weight.to(self.dtype)
-        return x, weight.t() if self.transposed else weight
+        return self.cast(self.x, x), self._oriented(weight)
+
+    def parameters(self, graph: Builder) -> tuple[Tensor, Tensor | None]:
+        """The weight and the bias, likewise."""
+        bias = None if self.bias is None else self.cast(self.bias, graph.tensor(self.bias))
+        if bias is not None and value(self.bias).ndim != 1:  # type: ignore[arg-type]
+            bias = bias.reshape(-1)
+        return self._oriented(graph.tensor(self.weight)), bias
+
+    def _oriented(self, weight: Tensor) -> Tensor:
+        weight = self.cast(self.weight, weight)
+        return weight.t() if self.transposed else weight
 
 
 def is_row_vector(node: object, columns: int) -> bool:
@@ -43,7 +53,7 @@ def _long_sizes(node: fx.Node) -> list[int]:
     return [size for size in value(node).shape if not same(size, 1)]
 
 
-def _held_source(region: Region, node: fx.Node) -> fx.Node:
+def held_source(region: Region, node: fx.Node) -> fx.Node:
     return region.skip(node, lambda n: not is_held(n) and (is_cast(n) or keeps_order(n)))
 
 
@@ -77,10 +87,10 @@ def match_linear(region: Region, product: fx.Node) -> Linear | str:
     depth, columns = value(found["w"]).shape[-2:]
     if (weight := _weight(region, found["w"])) is None:
         return "the product's right operand is not a single matrix"
-    x = _held_source(region, found["x"])
+    x = held_source(region, found["x"])
     if value(x).ndim == 0 or not same(value(x).shape[-1], depth):
         return "the product does not run along the last axis of its left operand"
-    bias = _held_source(region, found["bias"]) if "bias" in found else None
+    bias = held_source(region, found["bias"]) if "bias" in found else None
     if bias is not None and not is_row_vector(bias, columns):
         return "what is added to the product is not one value for each column"
     return Linear(x, *weight, bias, value(product).dtype)

@@ -1,16 +1,14 @@
 """When the fused loss pays. `docs/patterns.md` gives the reasons, and `python -m benchmarks sweep` the evidence."""
 
-import functools
-import operator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from ..kernels import runtime, workspace
 from .base import Region
+from .conditions import all_of, first_unmet, is_aligned
 from .demand import Demand
-from .nodes import estimate, same, value
+from .nodes import estimate, value
 
 CROWDED = 4  # Stock holds up to three tensors of the logits' size, so a quarter of the card's memory is too much.
 MAX_DEPTH = 4096
@@ -33,15 +31,6 @@ FORWARD = Limits(traffic=512, work=5 << 37, logits=1 << 28, side=1024, rows=512,
 TRAINING = Limits(traffic=256, work=3 << 38, logits=1 << 29, side=2048, rows=2048, columns=16384)
 
 
-def _all(*conditions: Any) -> Any:
-    return functools.reduce(operator.and_, conditions)
-
-
-def _is_aligned(weight: Tensor) -> Any:
-    *pitches, step = sorted(weight.stride(), key=lambda stride: same(stride, 1))
-    return _all(same(step, 1), *(pitch % 8 == 0 for pitch in (*pitches, weight.storage_offset())))
-
-
 def _size_conditions(demand: Demand, second_pass: bool) -> dict[str, Any]:
     (rows, columns, depth), trained = demand.sizes, demand.trained
     limits, logits = TRAINING if trained else FORWARD, f"{estimate(rows)} x {estimate(columns)} logits"
@@ -53,9 +42,9 @@ def _size_conditions(demand: Demand, second_pass: bool) -> dict[str, Any]:
             depth <= (MAX_SECOND_PASS_DEPTH if second_pass else MAX_DEPTH)
         ),
         f"{logits} may be too few to repay the cost of calling the op": (
-            _all(rows * columns >= limits.logits, rows * columns * (depth + limits.traffic) >= work)
+            all_of(rows * columns >= limits.logits, rows * columns * (depth + limits.traffic) >= work)
         ),
-        f"{logits} are so narrow that the passes over x and the weight may cost too much": _all(
+        f"{logits} are so narrow that the passes over x and the weight may cost too much": all_of(
             *(rows >= limits.side, rows * 1024 >= limits.rows * depth),
             *(columns >= limits.side, columns * 1024 >= limits.columns * depth),
         ),
@@ -83,11 +72,9 @@ def objection(demand: Demand, region: Region, recomputes: str | None, sharing: s
             linear.dtype != torch.float32 and device.hopper
         ),
         "in fp16 the gradients need a second pass and fp32 sums": not trained or linear.dtype != torch.float16,
-        "the weight's rows are not contiguous and 16-byte aligned": _is_aligned(weight),
+        "the weight's rows are not contiguous and 16-byte aligned": is_aligned(weight),
         **_size_conditions(demand, dense or "scalars" in demand.trained),
     }
     room, (rows, columns, _) = device.memory // CROWDED, demand.sizes
     crowded = frees and saves and rows * columns * linear.dtype.itemsize > min(room, demand.settings.workspace or room)
-    if region.assume(_all(*conditions.values()) | crowded):  # One guard: only a new verdict recompiles.
-        return None
-    return next(reason for reason, holds in conditions.items() if not Region().assume(holds))
+    return first_unmet(region, conditions, unless=crowded)

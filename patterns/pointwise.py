@@ -10,9 +10,10 @@ import sympy
 import torch
 
 from .. import _private
+from ..kernels import activations
 from ..kernels import expressions as e
 from ..kernels.expressions import Expr, less, less_equal, where
-from .nodes import aten, value
+from .nodes import Symbol, aten, source_of, value
 
 
 @functools.cache
@@ -50,21 +51,25 @@ def _power(a: Expr, n: Expr) -> Expr | None:
     return a**n if n.is_Integer else e.sqrt(a) if n == 0.5 else e.power(a, n)
 
 
-def _gelu(a: Expr, approximate: str) -> Expr:
-    if approximate == "tanh":
-        return a * e.sigmoid(2 * math.sqrt(2 / math.pi) * (a + 0.044715 * a**3))
-    return a * (0.5 + 0.5 * e.erf(a * math.sqrt(0.5)))
+# A branch that is not taken is given a harmless argument, or its gradient of 0 could be multiplied by infinity.
+def _softplus(a: Expr, beta: Expr = 1, threshold: Expr = 20) -> Expr:
+    linear = less(threshold, a * beta)
+    return where(linear, a, e.log1p(e.exp(where(linear, 0, a * beta))) / beta)
 
 
-def _softplus(a: Expr, beta: Expr, threshold: Expr) -> Expr:
-    return where(less(threshold, a * beta), a, e.log1p(e.exp(a * beta)) / beta)
+def _elu(a: Expr, alpha: Expr, scale: Expr, inner: Expr) -> Expr:
+    return scale * where(less(0, a), a, alpha * e.expm1(where(less(0, a), 0, a * inner)))
 
 
 def _asinh(a: Expr) -> Expr:
     def of_positive(b: Expr) -> Expr:
         return e.log1p(b + b**2 / (1 + e.sqrt(1 + b**2)))
 
-    return where(less(a, 0), -of_positive(-a), of_positive(a))
+    return where(less(a, 0), -of_positive(where(less(a, 0), -a, 0)), of_positive(where(less(a, 0), 0, a)))
+
+
+def _shrink(a: Expr, bound: Expr, by: Expr) -> Expr:
+    return where(less_equal(e.absolute(a), bound), 0, a - by * e.sign(a))
 
 
 _COMPARISONS: dict[Any, Callable[..., Expr]] = {
@@ -82,6 +87,8 @@ RULES: dict[Any, Callable[..., Expr | None]] = {
     aten.rsub: lambda a, b, alpha=1: b - alpha * a,
     aten.mul: operator.mul,
     aten.div: lambda a, b, rounding_mode=None: None if rounding_mode or b == 0 else a / b,
+    aten.addcmul: lambda a, b, c, value=1: a + value * b * c,
+    aten.lerp: lambda a, b, weight: a + weight * (b - a),
     aten.neg: operator.neg,
     aten.reciprocal: lambda a: 1 / a,
     aten.pow: _power,
@@ -96,18 +103,27 @@ RULES: dict[Any, Callable[..., Expr | None]] = {
     aten.tanh: e.tanh,
     aten.sigmoid: e.sigmoid,
     aten.erf: e.erf,
+    aten.erfc: lambda a: 2 * e.ndtr(-math.sqrt(2) * a),
     aten.atan: e.atan,
     aten.asinh: _asinh,
     aten.sin: e.sin,
     aten.cos: e.cos,
     aten.abs: e.absolute,
     aten.sign: e.sign,
-    aten.relu: lambda a: where(less_equal(a, 0), 0, a),
-    aten.leaky_relu: lambda a, slope: where(less(0, a), a, a * slope),
-    aten.elu: lambda a, alpha, scale, inner: scale * where(less(0, a), a, alpha * e.expm1(a * inner)),
-    aten.silu: lambda a: a * e.sigmoid(a),
-    aten.gelu: _gelu,
+    aten.relu: activations.relu,
+    aten.leaky_relu: activations.leaky_relu,
+    _private.PRELU: activations.leaky_relu,
+    aten.threshold: lambda a, bound, fill: where(less_equal(a, bound), fill, a),
+    aten.elu: _elu,
+    aten.celu: lambda a, alpha: _elu(a, alpha, 1, 1 / alpha),
+    aten.silu: activations.silu,
+    aten.gelu: activations.gelu,
     aten.softplus: _softplus,
+    aten.mish: lambda a: a * e.tanh(_softplus(a)),
+    aten.hardsigmoid: lambda a: _hardtanh(a + 3, 0, 6) / 6,
+    aten.hardswish: lambda a: a * _hardtanh(a + 3, 0, 6) / 6,
+    aten.hardshrink: lambda a, bound: _shrink(a, bound, 0),
+    aten.softshrink: lambda a, bound: _shrink(a, bound, bound),
     aten.clamp: _clamp,
     aten.clamp_min: _clamp,
     aten.clamp_max: lambda a, high: _clamp(a, None, high),
@@ -131,6 +147,8 @@ def reads_only_the_shape(node: torch.fx.Node) -> bool:
 
 def constant(node: torch.fx.Node) -> Expr | None:
     """The value that fills a tensor, if the graph says so."""
+    if node.target is aten.detach.default:  # A trace has one after each factory.
+        return constant(source_of(node))
     fill = _FILLED.get(node.target)
     if node.target in (aten.full_like.default, aten.scalar_tensor.default):
         fill = node.args[-1]
@@ -149,3 +167,20 @@ def is_real_arithmetic(node: torch.fx.Node) -> bool:
 
 def is_usable(expression: Expr) -> bool:
     return sympy.count_ops(expression) <= LARGEST and not expression.has(sympy.zoo, sympy.nan, sympy.I)
+
+
+def formula_of(
+    node: torch.fx.Node, tensor: Callable[[torch.fx.Node], Expr], number: Callable[[Any], Expr]
+) -> Expr | None:
+    """A node with a rule, given what stands for its tensors and its numbers. None for a form that is not covered."""
+
+    def convert(argument: Any) -> Any:
+        if isinstance(argument, torch.fx.Node):
+            fill = constant(argument)
+            return tensor(argument) if fill is None else fill
+        return number(argument) if isinstance(argument, int | float | Symbol) else argument
+
+    rule = rule_of(node)
+    assert rule is not None
+    formula = rule(*map(convert, node.args), **{name: convert(given) for name, given in node.kwargs.items()})
+    return formula if formula is not None and is_usable(formula) and is_real_arithmetic(node) else None

@@ -14,9 +14,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from inductor_ext.kernels import activations, gate, logsumexp, runtime, sinkhorn
+from inductor_ext.kernels import activations, gate, logsumexp, mlp, runtime, sinkhorn
 from inductor_ext.kernels.expressions import ATOMS
 from inductor_ext.kernels.head import Head, Recipe
+from inductor_ext.kernels.mlp import problem
 from inductor_ext.kernels.sinkhorn.problem import Operands, Side
 from inductor_ext.kernels.sinkhorn.problem import Recipe as Steps
 
@@ -69,6 +70,7 @@ def compile_instead_of_launching(capability):
                 "kernel": compiled.name,
                 "tma": "cp.async.bulk.tensor" in ptx,
                 "mma": "wgmma" if "wgmma" in ptx else "mma" if "mma.sync" in ptx else None,
+                "two_fit": options.get("maxnreg") is None or 2 * (compiled.metadata.shared + 1024) <= 228 << 10,
                 "fp64": ".f64" in ptx,
                 "shuffles": "shfl.sync" in ptx,
                 "scattered": has_scattered_threads(compiled),
@@ -83,12 +85,25 @@ def compile_instead_of_launching(capability):
 
 
 def call_every_launcher():
-    for activation, dtype in zip(activations.ACTIVATIONS, runtime.DTYPES * 2, strict=True):
+    for activation, dtype in zip(activations.NAMED, runtime.DTYPES * 2, strict=True):
         a, b = torch.zeros(2, 8, 128, dtype=dtype).chunk(2, -1)
         if dtype == torch.float16:
             a = torch.zeros(64, 2, 8, dtype=dtype).permute(1, 2, 0)
-        gate.forward(a, b, activation, 0.1)
-        gate.backward(b, a, b, activation, 0.1)
+        gate.forward(a, b, activations.formula_of(activation, 0.1))
+        gate.backward(b, a, b, activations.formula_of(activation, 0.1))
+
+    for packing, dtype, depth, extras in [
+        ("separate", torch.bfloat16, 2048, False),
+        ("interleaved", torch.float16, 128, True),
+        ("halves", torch.bfloat16, 37, False),
+        ("single", torch.float32, 128, False),
+    ]:
+        recipe = problem.Recipe(packing, "a*ndtr(a)" + "*b" * (packing != "single") + "*v0" * extras)
+        x, w = torch.zeros(130, depth, dtype=dtype), torch.zeros(256 + 256 * recipe.packed, depth, dtype=dtype)
+        bias, vectors = (w[:, 0], torch.ones(1, 256)) if extras else (None, None)
+        up = problem.Up(x, w, bias, w.clone() if packing == "separate" else None, None, vectors)
+        saved = mlp.forward(up, recipe, True)[1]
+        mlp.backward(problem.Down(x, w[:256].T.contiguous(), saved, vectors), recipe, True, extras)
 
     log, guarded = Side(0.0), (Side(1.0, "add", 1e-6), Side(0.5, "clamp", 1e-6))
     for shape, dtype, steps, vectors in [

@@ -5,8 +5,8 @@ import torch
 # Triton reads this when the kernels are defined. With a GPU they run there, and the CPU takes the plain PyTorch path.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-for name in ("INDUCTOR_EXT_FORCE", "INDUCTOR_EXT_DUMP", "INDUCTOR_EXT_DROP_LOGITS", "INDUCTOR_EXT_WORKSPACE"):
-    os.environ.pop(name, None)
+for name in ("FORCE", "DUMP", "DROP_LOGITS", "WORKSPACE", "RECOMPUTE_MLP"):
+    os.environ.pop(f"INDUCTOR_EXT_{name}", None)
 
 import hypothesis
 import pytest

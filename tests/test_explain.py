@@ -42,7 +42,7 @@ def test_the_table():
     assert str(report).splitlines() == [
         "inductor_ext: 2 rewritten, 2 declined",
         "result     family  times  source              detail",
-        f"rewritten  gate    2      test_explain.py:{rewritten}  gelu(a) * b on float32[3, 5]",
+        f"rewritten  gate    2      test_explain.py:{rewritten}  gelu(a) * b on float32[3, 5], with no GEMM to join",
         "                                              > x = self.activation(x) * x",
         f"declined   gate    2      test_explain.py:{declined}  {reason}",
         "                                              > return F.silu(x) * x[:, :1]",

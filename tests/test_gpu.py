@@ -43,6 +43,46 @@ def test_a_gate_of_over_2_31_elements():
     assert error(grad[-3:], torch.autograd.grad(want, tail, want)[0]) < 8e-3
 
 
+def swiglu(x, gate, up, down):
+    return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+
+
+@pytest.mark.usefixtures("large_card")
+def test_an_mlp_of_over_2_31_elements():
+    x, weights = large(80000, 64), [large(28672, 64, std=0.2), large(28672, 64, std=0.2), large(64, 28672, std=0.01)]
+    out = torch.compile(swiglu, backend=FORCED)(x, *weights)
+    (grad,) = torch.autograd.grad(out, x, out)
+    tail = x[-3:].detach().double().requires_grad_()
+    want = swiglu(tail, *(weight.double() for weight in weights))
+    assert error(out[-3:].detach(), want.detach()) < 8e-3
+    assert error(grad[-3:], torch.autograd.grad(want, tail, want)[0]) < 8e-3
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_layers_of_mlps_by_default(mode):
+    """Alike layers replay one recording, with their weights at other distances. Each step gives the same bits."""
+
+    def layers(x, *weights):
+        for at in range(0, len(weights), 3):
+            x = x + swiglu(x, *weights[at : at + 3])
+        return x
+
+    shapes = [(2048, 512), (2048, 512), (512, 2048)] * 4
+    x, weights = large(32768, 512), [large(*shape, std=0.5 * shape[1] ** -0.5) for shape in shapes]
+    weights[3:5] = weights[4], weights[3]
+    if runtime.hardware(x.device).hopper:
+        assert [it.detail.endswith("down projection") for it in inductor_ext.explain(layers, x, *weights).rewrites] == [
+            True
+        ] * 4
+    compiled = torch.compile(layers, backend=inductor_ext.backend, mode=mode)
+    assert_agrees(compiled, layers, x, *weights)
+    steps = []
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        steps.append([grad.clone() for grad in torch.autograd.grad(compiled(x, *weights), (x, *weights), x.detach())])
+    torch.testing.assert_close(steps[1:], steps[:-1], rtol=0, atol=0)
+
+
 @pytest.mark.usefixtures("large_card")
 @pytest.mark.parametrize("shape", [(2**23 + 5, 256), (256, 2**23 + 5), (46400, 46400)], ids=str)
 def test_one_sinkhorn_matrix_of_over_2_31_elements(shape):

@@ -44,23 +44,25 @@ def graphs(fn, *inputs):
 
 
 def test_gate():
-    def mlp(x, gate, up):
-        return F.gelu(x @ gate) * (x @ up)
+    def mlp(x, gate, up, down):
+        return F.linear(F.gelu(F.linear(x, gate)) * F.linear(x, up), down)
 
     assert_expected_inline(
-        graphs(mlp, normal(3, 4), normal(4, 8, grad=False), normal(4, 8, grad=False)),
+        graphs(mlp, normal(3, 4), normal(8, 4, grad=False), normal(8, 4, grad=False), normal(4, 8, grad=False)),
         """\
 forward
-t0 = mm(in[3,4], in[4,8])
-t1 = mm(in[3,4], in[4,8])
-t2 = inductor_ext.gate(t0, t1, 'gelu', 0.0)
-t3 = t(in[4,8])
-t4 = t(in[4,8])
+t0 = view(in[3,4], [3, 4])
+t1 = inductor_ext.mlp_up(t0, in[8,4], None, in[8,4], None, None, 'separate: a*b*ndtr(a)', True)
+t2 = t(in[4,8])
+t3 = mm(t1[0], t2)
 backward
-t0 = inductor_ext.gate_backward(grad[3,8], in[3,8], in[3,8], 'gelu', 0.0)
-t1 = mm(t0[1], in[8,4])
-t2 = mm(t0[0], in[8,4])
-t3 = add.Tensor(t1, t2)""",
+t0 = inductor_ext.mlp_up_backward(grad[3,4], in[4,8], in[128,256], None, 'separate: a*b*ndtr(a)', False, False)
+t1 = slice.Tensor(t0[0], 1, 0, 8)
+t2 = slice.Tensor(t0[0], 1, 8, 16)
+t3 = mm(t1, in[8,4])
+t4 = mm(t2, in[8,4])
+t5 = add.Tensor(t3, t4)
+t6 = view(t5, [3, 4])""",
     )
 
 

@@ -112,3 +112,49 @@ def test_what_deepseek_gets_by_default():
     report = inductor_ext.explain(model, **batch)
     assert [rewrite.family for rewrite in report.rewrites] == ["sinkhorn", "sinkhorn"]
     assert [declined.reason.startswith("does not pay") for declined in report.declined] == [True] * 3
+
+
+SIZES = {"hidden_size": 32, "intermediate_size": 72, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 99}
+TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
+T5 = {"d_model": 32, "d_ff": 72, "d_kv": 16, "num_heads": 2, "num_layers": 1, "vocab_size": 99, "dropout_rate": 0.0}
+FEED_FORWARDS = {  # the model, and its gate
+    "gemma": (lambda: transformers.GemmaConfig(num_key_value_heads=2, head_dim=16, **SIZES), "gelu_tanh(a) * b"),
+    "llama": (lambda: transformers.LlamaConfig(mlp_bias=True, **SIZES), "silu(a) * b"),
+    "phi3": (lambda: transformers.Phi3Config(**SIZES, **TOKENS), "silu(a) * b"),
+    "t5": (lambda: transformers.T5Config(feed_forward_proj="gated-gelu", **T5), "gelu_tanh(a) * b"),
+    "modernbert": (lambda: transformers.ModernBertConfig(**SIZES, **TOKENS), "gelu(a) * b"),
+    "gpt2": (lambda: transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2, vocab_size=99, **TOKENS), "gelu_tanh(a)"),
+}
+
+
+def assert_whole_mlp(model, call, given, gate):
+    done = Probe()
+    compiled, wide = torch.compile(model, backend=done), copy.deepcopy(model).double()
+    upstream = torch.randn_like(call(model(given)))
+    got, eager, exact = (
+        [out := call(run(x)), *torch.autograd.grad(out, list(net.parameters()), upstream.to(out), allow_unused=True)]
+        for run, net, x in (
+            (compiled, model, given),
+            (model, model, given),
+            (wide, wide, given.double() if given.is_floating_point() else given),
+        )
+    )
+    for ours, plain, want in zip(got, eager, exact, strict=True):
+        assert ours is want is None or error(ours, want) <= max(FLOOR[torch.float32], 2 * error(plain, want))
+    (rewrite,) = done.rewrites
+    assert rewrite.detail.startswith(f"{gate} on") and rewrite.detail.endswith("and the down projection")
+
+
+@pytest.mark.parametrize("name", FEED_FORWARDS)
+def test_the_whole_mlp_is_fused(name):
+    configuration, gate = FEED_FORWARDS[name]
+    build = transformers.T5EncoderModel if name == "t5" else transformers.AutoModel.from_config
+    ids = torch.randint(1, 99, (2, 12), device=DEVICE)
+    assert_whole_mlp(build(configuration()).to(DEVICE).eval(), lambda out: out.last_hidden_state, ids, gate)
+
+
+def test_the_geglu_of_diffusers():
+    from diffusers.models.attention import FeedForward
+
+    model = FeedForward(32, activation_fn="geglu").to(DEVICE).train()
+    assert_whole_mlp(model, lambda out: out, torch.randn(2, 12, 32, device=DEVICE), "a * gelu(b)")

@@ -19,6 +19,11 @@ GATES = {
     "relu to the power 2.0": lambda a, b: F.relu(a) ** 2.0 * b,
     "relu times itself": lambda a, b: (r := a.relu()) * r * b,
     "leaky relu": lambda a, b: F.leaky_relu(a, 0.2) * b,
+    "nearly gelu": lambda a, b: 0.5 * a * (1 + torch.tanh(0.7978845608 * (a + 0.05 * a**3))) * b,
+    "erf gelu by hand": lambda a, b: a * 0.5 * (1 + torch.erf(a / math.sqrt(2))) * b,
+    "both are curved": lambda a, b: a.relu() ** 3 * b.cos(),
+    "a mask": lambda a, b: F.relu(a) * (b > 1) + b,
+    "glu": lambda a, b: F.glu(a + b, 0),
     "aten ops": lambda a, b: torch.ops.aten.mul.Tensor(torch.ops.aten.silu(a), b),
     "halves of one tensor": lambda a, b: F.gelu((h := a + b).chunk(2, -1)[1]) * h.chunk(2, -1)[0],
     "interleaved": lambda a, b: F.silu(a[..., ::2]) * a[..., 1::2] + b[..., ::2],
@@ -37,6 +42,26 @@ def test_gates(fn, dtype, dynamic):
     done = probe(fn, normal(2, 19, 72, std=3, dtype=dtype), normal(2, 19, 72, dtype=dtype), dynamic=dynamic)
     assert done.families == ["gate"]
     assert {"inductor_ext.gate.default", "inductor_ext.gate_backward.default"} <= set(done.ops)
+
+
+def test_both_chains_are_taken_in_whole():
+    def clamped(a, b):
+        return ((c := a.clamp(max=2)) * torch.sigmoid(1.702 * c)) * (b.clamp(-2, 2) + 1)
+
+    done = probe(clamped, normal(5, 7, std=3), normal(5, 7, std=3))
+    assert {op for op in done.ops if op.startswith("aten")} <= {"aten.detach.default"}
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("erf gelu by hand", "gelu(a) * b"),
+        ("relu times itself", "squared_relu(a) * b"),
+        ("nearly gelu", "a*b*sigmoid("),
+    ],
+)
+def test_the_report_names_what_it_knows(name, words):
+    assert probe(GATES[name], normal(4, 6), normal(4, 6)).rewrites[0].detail.startswith(words)
 
 
 def test_a_gate_that_feeds_a_gate():
@@ -99,8 +124,8 @@ def test_a_loop_on_a_product_is_one_rewrite():
 
 
 UNRELATED = {
-    "nearly gelu": lambda z: 0.5 * z * (1 + torch.tanh(0.7978845608 * (z + 0.05 * z**3))) * z.cos(),
-    "cubed relu": lambda z: z.relu() ** 3 * z.cos(),
+    "linear factors": lambda z: (2 * z + 1) * z.flip(0) * (z > 0),
+    "a norm": lambda z: z * z.square().mean(-1, keepdim=True).rsqrt() * z[0, 0],
     "activation times a number": lambda z: F.gelu(z) * 2,
     "attention": lambda z: (z @ z.mT).softmax(-1) @ z,
     "logsumexp of no product": lambda z: z.logsumexp(-1),
@@ -124,7 +149,7 @@ def test_lookalikes_are_left_alone(fn):
     ("fn", "reason"),
     [
         (lambda x, w, b, y: F.gelu(x) * x[..., :1], "broadcast"),
-        (lambda x, w, b, y: F.relu(x) * (x > 1), "dtypes differ"),
+        (lambda x, w, b, y: F.relu(x) * x.flip(0).half(), "dtypes differ"),
     ],
 )
 def test_near_misses_are_declined_with_a_reason(fn, reason):

@@ -30,3 +30,15 @@ def check_device(op: str, **tensors: Tensor | None) -> None:
 def check_shape(op: str, name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
     if tensor.shape != shape:
         raise ValueError(f"{op}: {name} must have shape {list(shape)}, not {list(tensor.shape)}")
+
+
+def check_projection(op: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    check_floating(op, x=x)
+    check_same_dtype(op, x=x, weight=weight)
+    check_device(op, x=x, weight=weight, bias=bias)
+    if x.ndim < 1 or weight.ndim != 2 or x.shape[-1] != weight.shape[1]:
+        shapes = f"{list(x.shape)} and {list(weight.shape)}"
+        raise ValueError(f"{op}: x must be [..., hidden] and weight [vocabulary, hidden], not {shapes}")
+    if bias is not None:
+        check_floating(op, bias=bias)
+        check_shape(op, "bias", bias, weight.shape[:1])

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..kernels import workspace as budgets
 from ..kernels.head import DIFFERENTIABLE, Head, Recipe
-from ._checks import check_device, check_floating, check_shape
-from ._statistics import Outputs, check_projection, linear_statistics
+from ._checks import check_device, check_floating, check_projection, check_shape
+from ._statistics import Outputs, linear_statistics
 
 
 class CrossEntropy(NamedTuple):

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..kernels import evaluation, expressions
-from ..kernels.head import PRODUCT, numbered
+from ..kernels.head import PRODUCT
+from ..kernels.programs import Program, flatten
 
 
 class Projection(NamedTuple):
@@ -22,11 +23,11 @@ class Projection(NamedTuple):
 
 
 @functools.cache
-def _slopes(transform: str, scalars: int) -> tuple[expressions.Program, bool]:
+def _slopes(transform: str, scalars: int) -> tuple[Program, bool]:
     """The derivatives by the product and each scalar, and whether any depends on the product."""
-    variables = [PRODUCT, *numbered("s", scalars)]
+    variables = [PRODUCT, *expressions.numbered("s", scalars)]
     slopes = [expressions.parse(transform).diff(variable) for variable in variables]
-    return expressions.flatten(slopes, variables), any(slope.has(PRODUCT) for slope in slopes)
+    return flatten(slopes, variables), any(slope.has(PRODUCT) for slope in slopes)
 
 
 class _Link(torch.autograd.Function):

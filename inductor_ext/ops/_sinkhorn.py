@@ -45,9 +45,8 @@ def _check_op(operands: Operands, recipe: Recipe) -> None:
 
 
 def _taped(launcher: Callable[[], list[Tensor]], constants: Hashable, inputs: tape.Tensors) -> list[Tensor]:
-    """The checks too depend only on what a tape is looked up by, so a replay skips them."""
-    devices = tuple(tensor.device for tensor in inputs if tensor is not None)
-    return [result for result in tape.run(launcher, (constants, devices), inputs, devices[0]) if result is not None]
+    device = next(tensor.device for tensor in inputs if tensor is not None)
+    return [result for result in tape.run(launcher, constants, inputs, device) if result is not None]
 
 
 @torch.library.custom_op("inductor_ext::sinkhorn", mutates_args=())

@@ -13,21 +13,9 @@ from torch import Tensor
 
 from ..kernels import logsumexp, plain, runtime
 from ..kernels.head import STATISTICS, Head, Recipe, decode, early_dtype, new_gradients, new_results
-from ._checks import check_device, check_floating, check_same_dtype, check_shape
+from ._checks import check_device, check_projection, check_shape
 
 _NAME = "linear_statistics"
-
-
-def check_projection(op: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    check_floating(op, x=x)
-    check_same_dtype(op, x=x, weight=weight)
-    check_device(op, x=x, weight=weight, bias=bias)
-    if x.ndim < 1 or weight.ndim != 2 or x.shape[-1] != weight.shape[1]:
-        shapes = f"{list(x.shape)} and {list(weight.shape)}"
-        raise ValueError(f"{op}: x must be [..., hidden] and weight [vocabulary, hidden], not {shapes}")
-    if bias is not None:
-        check_floating(op, bias=bias)
-        check_shape(op, "bias", bias, weight.shape[:1])
 
 
 def _checked(head: Head) -> Head:

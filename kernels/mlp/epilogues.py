@@ -1,0 +1,169 @@
+"""The gate as an epilogue: of the up projections, and of the GEMM for the down projection's input gradient."""
+
+import triton
+import triton.language as tl
+
+from ..evaluation import in_triton
+from ..gemm import load_block, per_column, product, store_block, strips, tile_origin
+from .fragments import fetch, restore, save, store_rows
+from .problem import SUMMED_ROWS
+
+_SUMMED_ROWS = tl.constexpr(SUMMED_ROWS)
+
+
+@triton.jit
+def _vectors(
+    vectors: "tl.tensor | None", first: int, STRIP: tl.constexpr, WIDTH: tl.constexpr, COUNT: tl.constexpr
+) -> tl.tuple:
+    values = ()
+    for i in tl.static_range(COUNT):
+        values += (per_column(vectors + i * WIDTH, first, WIDTH, STRIP),)  # type: ignore[assignment,operator]
+    return values
+
+
+@triton.jit(do_not_specialize=["rows"])
+def gate_tiles(
+    x: tl.tensor,
+    x_layout: tl.tuple,
+    w: tl.tensor,
+    w_layout: tl.tuple,
+    hidden: tl.tensor,
+    hidden_layout: tl.tuple,
+    saved: "tl.tensor | None",
+    biases: tl.tuple,
+    vectors: "tl.tensor | None",
+    rows: int,
+    depth: int,
+    PROGRAM: tl.constexpr,
+    HALF: tl.constexpr,
+    SHAPE: tl.constexpr,
+    VECTORS: tl.constexpr,
+    BIAS_STEP: tl.constexpr,
+    SWAPPED: tl.constexpr,
+    STRIP: tl.constexpr,
+    TILE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    FLATTEN: tl.constexpr,
+) -> None:
+    """With two operands `w` is a stack, in which `b`'s weight comes first if `SWAPPED`. `SHAPE` is as for `save`."""
+    WIDTH: tl.constexpr = SHAPE[0]
+    OPERANDS: tl.constexpr = SHAPE[1]
+    COUNT: tl.constexpr = TILE[1] // OPERANDS // STRIP
+    tiles = tl.cdiv(rows, TILE[0]) * tl.cdiv(OPERANDS * WIDTH, TILE[1])
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=FLATTEN):
+        row, left = tile_origin(tile, rows, OPERANDS * WIDTH, TILE)
+        left //= OPERANDS
+        total = product((x, x_layout), (w, w_layout), row, left, 0, tl.cdiv(depth, TILE[2]), TILE, PRECISION)
+        parts = strips(total, STRIP)
+        for i in tl.static_range(COUNT):
+            column, operands = left + i * STRIP, ()
+            for j in tl.static_range(OPERANDS):
+                operand = parts[(j ^ SWAPPED) * COUNT + i]
+                if biases[j] is not None:
+                    operand += per_column(biases[j], column, WIDTH, STRIP, BIAS_STEP)
+                if saved is not None:
+                    save(saved, (row, column, j), operand, SHAPE)
+                operands += (operand,)  # type: ignore[assignment]
+            result = in_triton(PROGRAM, operands + _vectors(vectors, column, STRIP, WIDTH, VECTORS), HALF)[0]
+            store_block((hidden, hidden_layout), row, column, result.broadcast_to(TILE[0], STRIP), False)
+
+
+@triton.jit
+def _fetch_strips(
+    saved: tl.tensor,
+    row: int,
+    column: int,
+    COUNT: tl.constexpr,
+    ROWS: tl.constexpr,
+    STRIP: tl.constexpr,
+    SHAPE: tl.constexpr,
+) -> tl.tuple:
+    OPERANDS: tl.constexpr = SHAPE[1]
+    words = ()
+    for i in tl.static_range(COUNT * OPERANDS):
+        place = row, column + i // OPERANDS * STRIP, i % OPERANDS
+        words += (fetch(saved, place, ROWS, STRIP, SHAPE),)  # type: ignore[assignment]
+    return words
+
+
+@triton.jit
+def _store_sums(sums: tl.tensor, place: tl.tuple, grad: tl.tensor, WIDTH: tl.constexpr, PITCH: tl.constexpr) -> None:
+    row, column, rows = place
+    GROUPS: tl.constexpr = grad.shape[0] // _SUMMED_ROWS
+    grad = tl.where((tl.arange(0, grad.shape[0]) < rows - row)[:, None], grad, 0.0)
+    total = tl.sum(grad.reshape(GROUPS, _SUMMED_ROWS, grad.shape[1]), 1)
+    group, column = row // _SUMMED_ROWS + tl.arange(0, GROUPS)[:, None], column + tl.arange(0, grad.shape[1])[None, :]
+    tl.store(sums + group.to(tl.int64) * PITCH + column, total, (group * _SUMMED_ROWS < rows) & (column < WIDTH))
+
+
+@triton.jit
+def _store_gradients(
+    outputs: tl.tuple, place: tl.tuple, results: tl.tuple, SHAPE: tl.constexpr, INTERLEAVED: tl.constexpr
+) -> None:
+    packed, hidden, sums = outputs
+    row, column, rows = place
+    WIDTH: tl.constexpr = SHAPE[0]
+    OPERANDS: tl.constexpr = SHAPE[1]
+    if hidden is not None:
+        store_rows(hidden, place, results[0], WIDTH, WIDTH, SHAPE[2])
+    if INTERLEAVED:
+        both = tl.interleave(results[1], results[2])
+        store_rows(packed, (row, 2 * column, rows), both, 2 * WIDTH, 2 * WIDTH, SHAPE[2])
+    else:
+        for j in tl.static_range(OPERANDS):
+            store_rows(packed + j * WIDTH, place, results[1 + j], WIDTH, OPERANDS * WIDTH, SHAPE[2])
+    if sums is not None:
+        for j in tl.static_range(len(results) - 1):
+            _store_sums(sums + j * WIDTH, place, results[1 + j], WIDTH, (len(results) - 1) * WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def gate_gradient_tiles(
+    grad: tl.tensor,
+    grad_layout: tl.tuple,
+    w: "tl.tensor | None",
+    w_layout: tl.tuple,
+    saved: tl.tensor,
+    vectors: "tl.tensor | None",
+    outputs: tl.tuple,
+    rows: int,
+    depth: int,
+    PROGRAM: tl.constexpr,
+    HALF: tl.constexpr,
+    SHAPE: tl.constexpr,
+    VECTORS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    AHEAD: tl.constexpr,
+    STRIP: tl.constexpr,
+    TILE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    FLATTEN: tl.constexpr,
+) -> None:
+    """Without `w`, `grad` is that of `hidden` already. The saved operands are read `AHEAD` strips before their turn."""
+    WIDTH: tl.constexpr = SHAPE[0]
+    OPERANDS: tl.constexpr = SHAPE[1]
+    tiles = tl.cdiv(rows, TILE[0]) * tl.cdiv(WIDTH, TILE[1])
+    row, left = tile_origin(tl.program_id(0), rows, WIDTH, TILE)
+    early = _fetch_strips(saved, row, left, AHEAD, TILE[0], STRIP, SHAPE)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=FLATTEN):
+        row, left = tile_origin(tile, rows, WIDTH, TILE)
+        if w is None:
+            total = load_block((grad, grad_layout), row, left, TILE[0], TILE[1]).to(tl.float32)
+        else:
+            total = product((grad, grad_layout), (w, w_layout), row, left, 0, tl.cdiv(depth, TILE[2]), TILE, PRECISION)
+        parts, words = strips(total, STRIP), early
+        for i in tl.static_range(len(parts)):
+            column, variables, results = left + i * STRIP, (), ()
+            if i + AHEAD < len(parts):
+                words += _fetch_strips(saved, row, column + AHEAD * STRIP, 1, TILE[0], STRIP, SHAPE)
+            for j in tl.static_range(OPERANDS):
+                operand = restore(words[i * OPERANDS + j], saved.dtype.element_ty, TILE[0], STRIP, SHAPE[2])
+                variables += (operand,)  # type: ignore[assignment]
+            variables += _vectors(vectors, column, STRIP, WIDTH, VECTORS) + (parts[i],)  # noqa: RUF005
+            values = in_triton(PROGRAM, variables, HALF)
+            for j in tl.static_range(len(values)):
+                results += (values[j].broadcast_to(TILE[0], STRIP),)  # type: ignore[assignment]
+            _store_gradients(outputs, (row, column, rows), results, SHAPE, INTERLEAVED)
+        # Here, and not before the product, where the compiler would pipeline the loads and run out of registers.
+        next_row, next_left = tile_origin(tl.minimum(tile + tl.num_programs(0), tiles - 1), rows, WIDTH, TILE)
+        early = _fetch_strips(saved, next_row, next_left, AHEAD, TILE[0], STRIP, SHAPE)

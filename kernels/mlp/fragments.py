@@ -1,0 +1,85 @@
+"""Move blocks between an accumulator's registers and memory, with as little as possible passing between threads.
+
+On Hopper a warp holds 16 rows. Of each 16 x 16 square of them, a thread has two neighbours in each of the four
+quarters. The operands are saved square by square, in the order of the threads, so a thread writes and reads its eight
+entries in one access. With any other layout the compiler makes up the difference.
+"""
+
+import triton
+import triton.language as tl
+
+from ..numerics import narrow
+from .problem import PADDING
+
+_PADDING = tl.constexpr(PADDING)
+
+
+@triton.jit
+def _offsets(
+    place: tl.tuple, SHAPE: tl.constexpr, ROWS: tl.constexpr, STRIP: tl.constexpr, SIZE: tl.constexpr
+) -> tl.tuple:
+    """Where a block starts, and where its elements are from there, if a square has `SIZE` of them."""
+    row, column, operand = place
+    WIDTH: tl.constexpr = SHAPE[0]
+    OPERANDS: tl.constexpr = SHAPE[1]
+    WARPS: tl.constexpr = SHAPE[2]
+    PITCH: tl.constexpr = (WIDTH + _PADDING - 1) // _PADDING * _PADDING // 16 * OPERANDS * SIZE
+    i = tl.arange(0, ROWS * STRIP // 256 * SIZE)
+    square = i // SIZE
+    down, across = square // (WARPS * STRIP // 16) * WARPS + square % WARPS, square // WARPS % (STRIP // 16)
+    start = (row // 16).to(tl.int64) * PITCH + (column // 16 * OPERANDS + operand) * SIZE
+    return start, down * PITCH + across * (OPERANDS * SIZE) + i % SIZE
+
+
+@triton.jit
+def save(saved: tl.tensor, place: tl.tuple, block: tl.tensor, SHAPE: tl.constexpr) -> None:
+    """`place` is a row, a column and an operand. `SHAPE` is the width, the operands and the program's warps."""
+    ROWS: tl.constexpr = block.shape[0]
+    STRIP: tl.constexpr = block.shape[1]
+    squares = narrow(block, saved.dtype.element_ty).reshape(
+        ROWS // (16 * SHAPE[2]), SHAPE[2], 2, 8, STRIP // 16, 2, 4, 2
+    )
+    start, offsets = _offsets(place, SHAPE, ROWS, STRIP, 256)
+    inside = place[1] < (SHAPE[0] + _PADDING - 1) // _PADDING * _PADDING
+    tl.store(saved + start + offsets, squares.permute(0, 4, 1, 3, 6, 5, 2, 7).reshape(ROWS * STRIP), inside)
+
+
+@triton.jit
+def fetch(saved: tl.tensor, place: tl.tuple, ROWS: tl.constexpr, STRIP: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
+    """A saved block, in 32-bit words: 16-bit values that wait for a product would take a register each."""
+    start, offsets = _offsets(place, SHAPE, ROWS, STRIP, 8 * saved.dtype.element_ty.primitive_bitwidth)
+    return tl.load(saved.to(tl.pointer_type(tl.int32)) + start + offsets)
+
+
+@triton.jit
+def restore(
+    words: tl.tensor, DTYPE: tl.constexpr, ROWS: tl.constexpr, STRIP: tl.constexpr, WARPS: tl.constexpr
+) -> tl.tensor:
+    """What `fetch` read, as an fp32 block."""
+    if tl.float32 == DTYPE:
+        values = words.to(tl.float32, bitcast=True)
+    elif tl.bfloat16 == DTYPE:
+        values = tl.join(words << 16, words >> 16 << 16).to(tl.float32, bitcast=True)
+    else:
+        values = tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)).to(DTYPE, bitcast=True).to(tl.float32)
+    squares = values.reshape(ROWS // (16 * WARPS), STRIP // 16, WARPS, 8, 4, 2, 2, 2)
+    return squares.permute(0, 2, 6, 3, 1, 5, 4, 7).reshape(ROWS, STRIP)
+
+
+@triton.jit
+def store_rows(
+    matrix: tl.tensor, place: tl.tuple, block: tl.tensor, END: tl.constexpr, PITCH: tl.constexpr, WARPS: tl.constexpr
+) -> None:
+    """Write to a row-major matrix, each warp its own rows. `place` is a row, a column and the number of rows."""
+    ROWS: tl.constexpr = block.shape[0]
+    STRIP: tl.constexpr = block.shape[1]
+    row, column, rows = place
+    runs = narrow(block, matrix.dtype.element_ty).reshape(ROWS // (16 * WARPS), WARPS, 2, 8, STRIP // 32, 32)
+    i = tl.arange(0, ROWS * STRIP)
+    run = i // 256
+    down = run // (WARPS * STRIP // 16) * (16 * WARPS) + run % WARPS * 16 + run // WARPS % 2 * 8 + i // 32 % 8
+    across = run // (2 * WARPS) % (STRIP // 32) * 32 + i % 32
+    column = column // 32 * 32
+    at = matrix + (row.to(tl.int64) * PITCH + column) + (down * PITCH + across)
+    inside = (down < rows - row) & (across < END - column)
+    tl.store(at, runs.permute(0, 4, 2, 1, 3, 5).reshape(ROWS * STRIP), inside)

@@ -1,0 +1,44 @@
+"""Tile shapes for the MLP's GEMMs. They follow from the weights alone, so a new sequence length compiles nothing."""
+
+import torch
+from torch import Tensor
+
+from .. import runtime
+from ..gemm import Plan, tma_can_multiply
+from ..tiling import precision
+
+SHALLOW = 1024  # the depth up to which the forward's epilogue needs another program's product to hide under
+VERY_SHALLOW = 384  # the depth up to which the backward is bound by memory
+
+
+def _portable(like: Tensor, processors: int) -> Plan:
+    if like.dtype == torch.float32:
+        return Plan((64, 64, 32), 4, 3, 4 * processors, False, precision(like), strip=32)
+    return Plan((128, 128, 32), 8, 3, 2 * processors, tma=False, strip=32)
+
+
+def _suits_tma(*matrices: Tensor) -> bool:
+    hopper = runtime.hardware(matrices[0].device).hopper
+    return hopper and matrices[0].dtype != torch.float32 and all(map(tma_can_multiply, matrices))
+
+
+def forward(x: Tensor, *weights: Tensor) -> Plan:
+    processors = runtime.hardware(x.device).processors
+    if not _suits_tma(x, *weights):
+        return _portable(x, processors)
+    # Shared memory holds a transposed block in runs of 64 columns, so only a stack of two such is laid out as one.
+    if x.shape[1] <= SHALLOW or (len(weights) == 2 and weights[0].stride(1) != 1):
+        return Plan((128, 128, 64), 8, 3, 2 * processors, tma=True, store_bytes=128, strip=64, registers=128)
+    return Plan((128, 256, 64), 8, 4, processors, tma=True, store_bytes=256)
+
+
+def backward(grad: Tensor, weight: Tensor | None) -> tuple[Plan, int]:
+    """Also how many strips of the saved operands to read ahead. The epilogue is long, so two programs take turns."""
+    processors = runtime.hardware(grad.device).processors
+    if weight is None:
+        return Plan((64, 128, 1), 4, 1, 4 * processors, tma=False, strip=32), 1
+    if not _suits_tma(grad, weight):
+        return _portable(grad, processors), 1
+    if grad.shape[1] <= VERY_SHALLOW:
+        return Plan((64, 128, 64), 4, 4, 2 * processors, tma=True, strip=32), 3
+    return Plan((128, 128, 64), 8, 3, 2 * processors, tma=True, strip=32, registers=128), 1

@@ -1,0 +1,140 @@
+"""A gate or an activation together with the linear layers around it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from .._settings import Settings
+from ..kernels import expressions
+from ..kernels.activations import OPERANDS, in_words
+from ..kernels.mlp.problem import Recipe, Up
+from ..ops._mlp import mlp
+from . import mlp_cost
+from .base import Builder, Match, Replacement
+from .elementwise import goes_to_memory, is_curved
+from .gate import Gate
+from .linear import Linear
+from .nodes import estimate, is_held, summary, value
+from .projections import Derived, Operand, Projections
+
+
+def _is_whole(hidden: Derived) -> bool:
+    """A packed projection's other half would still have to be computed."""
+    return (len(hidden.operands) == 2 or not hidden.first.packing) and is_curved(
+        hidden.formula, *hidden.operands.values()
+    )
+
+
+def _results(values: dict[fx.Node, Derived]) -> dict[fx.Node, fx.Node]:
+    """For the input of a linear layer, the layer's result as the program has it."""
+    results: dict[fx.Node, fx.Node] = {}
+    for node, derived in values.items():
+        if derived.is_bare and is_held(node):
+            results.setdefault(derived.first.linear.x, node)
+    return results
+
+
+@dataclass
+class Mlp(Match):
+    family = "gate"
+
+    settings: Settings
+    last: fx.Node  # of the elementwise part
+    hidden: Derived  # its value
+    down: Linear | None
+
+    @classmethod
+    def find(cls, graph: fx.Graph, settings: Settings) -> Iterator[Match]:
+        values = Projections(graph).values
+        results, matches = _results(values), []
+        taken: set[fx.Node] = set()
+        # From the end: in a deeper network, a layer is better joined to the activation after it than to that before.
+        for node, hidden in reversed(values.items()):
+            if not is_held(node) or taken & hidden.region.nodes or hidden.region.is_read_before(node):
+                continue
+            if not _is_whole(hidden):
+                continue
+            match = cls._of(settings, node, hidden)
+            if (result := results.get(node)) is not None and result not in taken and len(node.users) == 1:
+                match = match._joined_to(result, values[result])
+            fits = value(node).dtype == hidden.first.linear.dtype
+            if match.down is not None or (fits and (match.is_gated or goes_to_memory(node))):
+                matches.append(match)
+                taken |= match.region.nodes
+        return reversed(matches)
+
+    @classmethod
+    def _of(cls, settings: Settings, last: fx.Node, hidden: Derived) -> "Mlp":
+        linears = [operand.linear for operand in hidden.operands]
+        inputs = (node for linear in linears for node in (linear.x, linear.weight, linear.bias) if node is not None)
+        return cls(last, (*inputs, *hidden.vectors), hidden.through().region, settings, last, hidden, None)
+
+    def _joined_to(self, result: fx.Node, projected: Derived) -> "Mlp":
+        down, region = projected.first.linear, projected.through().region
+        region.merge(self.region)
+        fits = down.dtype == self.up.linear.dtype and region.assume(value(self.last).shape[-1] == self.up.width)
+        if not fits or value(result).dtype != down.dtype or region.is_read_before(result):
+            return self
+        inputs = *self.inputs, down.weight, *([] if down.bias is None else [down.bias])
+        return Mlp(result, inputs, region, self.settings, self.last, self.hidden, down)
+
+    @property
+    def operands(self) -> list[Operand]:
+        """`a` and `b`."""
+        return sorted(self.hidden.operands, key=lambda operand: (operand.product, operand.part))
+
+    @property
+    def up(self) -> Operand:
+        return self.operands[0]
+
+    @property
+    def is_gated(self) -> bool:
+        return len(self.operands) == 2
+
+    @property
+    def linears(self) -> list[Linear]:
+        """The up projections."""
+        return [operand.linear for operand in self.operands if not operand.part]
+
+    @property
+    def formula(self) -> expressions.Expr:
+        names = dict(zip(map(self.hidden.operands.__getitem__, self.operands), OPERANDS, strict=False))
+        names |= zip(self.hidden.vectors.values(), expressions.numbered("v", len(self.hidden.vectors)), strict=True)
+        return expressions.without_cancellation(self.hidden.formula.xreplace(names))
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(self.up.packing or ("separate" if self.is_gated else "single"), expressions.text(self.formula))
+
+    def simpler(self, objection: str) -> Match | None:
+        if self.down is not None:
+            return self._of(self.settings, self.last, self.hidden)
+        gates = map(Gate.at, sorted(self.region.nodes, reverse=True))
+        return next(filter(None, gates), None)
+
+    def unsupported(self) -> str | None:
+        dtype = self.up.linear.dtype
+        if value(self.output).dtype != dtype:
+            return f"the dtypes differ: {summary(self.up.product)} gives {summary(self.output)}"
+        return self.lossy_cast(dtype)
+
+    def unprofitable(self) -> str | None:
+        return mlp_cost.objection(self)
+
+    def replace(self, graph: Builder) -> Replacement:
+        first, rows, width = self.up.linear, estimate(self.up.rows), estimate(self.up.width)
+        up = Up(first.cast(first.x, graph.tensor(first.x)), *(t for it in self.linears for t in it.parameters(graph)))
+        if self.hidden.vectors:
+            columns = graph.number(self.up.width)
+            vectors = [graph.tensor(node).float().reshape(-1).expand(columns) for node in self.hidden.vectors]
+            up = up._replace(vectors=torch.stack(vectors))
+        down = (None, None) if self.down is None else self.down.parameters(graph)
+        joined = rows is not None and width is not None and rows >= mlp_cost.MANY_ROWS * width
+        result = mlp(up, *down, self.recipe, recompute=self.settings.recompute_mlp, joined=joined)
+        return Replacement({self.output: result})
+
+    def describe(self) -> str:
+        gemms = "the up projection" + "s" * (len(self.linears) - 1) + (" and the down projection" if self.down else "")
+        return f"{in_words(self.formula)} on {summary(self.last)}, with {gemms}"
