@@ -8,9 +8,9 @@ A matrix reaches a kernel as two arguments, since a descriptor cannot be passed 
 | a TMA descriptor of its transpose | `(0,)` |
 | a pointer | `(rows, columns, row stride, column stride)` |
 
-Two matrices of one shape and strides can be read as a stack: the upper half of a block is the first's, and the lower
-half the same rows of the second. One product of twice the width keeps the tensor cores busier than two do. A stack's
-descriptor has a leading axis whose stride is the distance between the two; its pointer layout ends in a second pointer.
+Two matrices can be read as a stack, by a descriptor whose leading axis has the distance between them as its stride. The
+upper half of a block is then the first's, and the lower half the same rows of the second. One product of twice the
+width reads less shared memory than two do.
 """
 
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ from .numerics import INTERPRETED, narrow, round_significand
 
 GROUP = tl.constexpr(16)  # row tiles that sweep the columns together, so that both operands are reused from L2
 
-Matrix = tuple[object, tuple[object, ...]]
+Matrix = tuple[object, tuple[int, ...]]
 
 
 @triton.jit
@@ -42,11 +42,8 @@ def tile_origin(tile: int, rows: int, columns: int, TILE: tl.constexpr) -> tuple
 @triton.jit
 def _addresses(matrix: tl.tuple, row: int, column: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     source, layout = matrix
-    rows, columns, row_stride, column_stride = layout[:4]
-    i, j = tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
-    if len(layout) == 5:
-        source, i = tl.where(i < ROWS // 2, source, layout[4]), i % (ROWS // 2)
-    i += row
+    rows, columns, row_stride, column_stride = layout
+    i, j = row + tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
     return source + i.to(tl.int64) * row_stride + j.to(tl.int64) * column_stride, (i < rows) & (j < columns)
 
 
@@ -57,12 +54,12 @@ def load_block(matrix: tl.tuple, row: int, column: int, ROWS: tl.constexpr, COLU
     if len(layout) > 1:
         at, inside = _addresses(matrix, row, column, ROWS, COLUMNS)
         block = tl.load(at, inside, other=0.0)
-    elif len(source.block_shape) == 2:
-        block = source.load([row, column]) if len(layout) == 0 else source.load([column, row]).T
-    elif len(layout) == 0:
+    elif len(layout) == 1:
+        block = source.load([column, row]).T
+    elif len(source.block_shape) == 3:
         block = source.load([0, row, column]).reshape(ROWS, COLUMNS)
     else:
-        block = source.load([0, column, row]).permute(1, 0, 2).reshape(COLUMNS, ROWS).T
+        block = source.load([row, column])
     return block
 
 
@@ -120,18 +117,43 @@ def widen(operand: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if INTERPRETED or PRECISION == "tf32":  # The interpreter multiplies bf16 as integers.
+        left, right = widen(left, PRECISION), widen(right, PRECISION)
+    return tl.dot(left, right.T, total, input_precision=PRECISION)
+
+
+@triton.jit
+def products(
+    a: tl.tuple,
+    bs: tl.tuple,
+    row: int,
+    column: int,
+    first: int,
+    steps: int,
+    TILE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tuple:
+    """An fp32 tile of `a @ b.T` for each `b`, over `steps` blocks of the depth from the `first`. They share `TILE`."""
+    COLUMNS: tl.constexpr = TILE[1] // len(bs)
+    totals = ()
+    for _ in tl.static_range(len(bs)):
+        totals += (tl.full((TILE[0], COLUMNS), 0.0, tl.float32),)  # type: ignore[assignment]
+    for step in range(steps):
+        left, rights, sums = load_block(a, row, (first + step) * TILE[2], TILE[0], TILE[2]), (), ()
+        for i in tl.static_range(len(bs)):
+            rights += (load_block(bs[i], column, (first + step) * TILE[2], COLUMNS, TILE[2]),)  # type: ignore[assignment]
+        for i in tl.static_range(len(bs)):
+            sums += (_multiply_add(left, rights[i], totals[i], PRECISION),)  # type: ignore[assignment]
+        totals = sums
+    return totals
+
+
+@triton.jit
 def product(
     a: tl.tuple, b: tl.tuple, row: int, column: int, first: int, steps: int, TILE: tl.constexpr, PRECISION: tl.constexpr
 ) -> tl.tensor:
-    """One fp32 tile of `a @ b.T`, over `steps` blocks of the depth from the `first`."""
-    total = tl.full((TILE[0], TILE[1]), 0.0, tl.float32)
-    for step in range(steps):
-        left = load_block(a, row, (first + step) * TILE[2], TILE[0], TILE[2])
-        right = load_block(b, column, (first + step) * TILE[2], TILE[1], TILE[2])
-        if INTERPRETED or PRECISION == "tf32":  # The interpreter multiplies bf16 as integers.
-            left, right = widen(left, PRECISION), widen(right, PRECISION)
-        total = tl.dot(left, right.T, total, input_precision=PRECISION)
-    return total
+    return products(a, (b,), row, column, first, steps, TILE, PRECISION)[0]
 
 
 def tma_can_read(matrix: Tensor) -> bool:
@@ -146,7 +168,7 @@ def tma_can_multiply(matrix: Tensor) -> bool:
 
 
 def can_stack(first: Tensor, second: Tensor) -> bool:
-    """A descriptor's strides are positive, and below a terabyte."""
+    """Given that TMA can read each. A descriptor's strides are positive, and below a terabyte."""
     in_place = not (runtime.INTERPRETED and first.is_cuda)  # The interpreter works on copies of a GPU's tensors.
     return in_place and first.stride() == second.stride() and 0 < second.data_ptr() - first.data_ptr() < 1 << 40
 
@@ -166,22 +188,24 @@ class Plan(NamedTuple):
     precision: str = "ieee"
     store_bytes: int = 0  # of each row, in one TMA store. A wider store takes more shared memory from the stages.
     strip: int = 128  # columns that an epilogue takes at a time
+    flatten: bool = True  # whether the next tile's loads start before the epilogue
     registers: int | None = None  # the most for a thread, so that two programs fit a processor
 
-    def _operand(self, tile_rows: int, matrix: Tensor, below: Tensor | None = None) -> Matrix:
+    def operand(self, matrix: Tensor, tile_rows: int) -> Matrix:
         if not self.tma:
-            return matrix, (*by_pointer(matrix)[1], *([] if below is None else [below]))
-        block = [tile_rows if below is None else tile_rows // 2, self.tile[2]]
-        source, block, layout = (matrix, block, ()) if tma_can_read(matrix) else (matrix.T, block[::-1], (0,))
-        if below is None:
-            return TensorDescriptor.from_tensor(source, block), layout
-        descriptor = TensorDescriptor(matrix, [2, *source.shape], [0, *source.stride()], [2, *block])
-        tape.span(descriptor, below)
-        return descriptor, layout
+            return by_pointer(matrix)
+        if tma_can_read(matrix):
+            return TensorDescriptor.from_tensor(matrix, [tile_rows, self.tile[2]]), ()
+        return TensorDescriptor.from_tensor(matrix.T, [self.tile[2], tile_rows]), (0,)
 
-    def operands(self, a: Tensor, *b: Tensor) -> tuple[object, ...]:
-        """Two of `b` are a stack."""
-        return *self._operand(self.tile[0], a), *self._operand(self.tile[1], *b)
+    def operands(self, a: Tensor, b: Tensor) -> tuple[object, ...]:
+        return *self.operand(a, self.tile[0]), *self.operand(b, self.tile[1])
+
+    def stack(self, first: Tensor, second: Tensor) -> Matrix:
+        block = [2, self.tile[1] // 2, self.tile[2]]
+        descriptor = TensorDescriptor(first, [2, *first.shape], [0, *first.stride()], block)
+        tape.span(descriptor, second)
+        return descriptor, ()
 
     def result(self, matrix: Tensor) -> Matrix:
         if not (self.tma and tma_can_read(matrix)):
@@ -192,7 +216,7 @@ class Plan(NamedTuple):
         return runtime.ceil_div(rows, self.tile[0]) * runtime.ceil_div(columns, self.tile[1])
 
     def launch(self, kernel: object, device: torch.device, *args: object, **options: Any) -> None:
-        options.update(TILE=self.tile, PRECISION=self.precision, FLATTEN=self.tma)
+        options.update(TILE=self.tile, PRECISION=self.precision, FLATTEN=self.tma and self.flatten)
         if self.registers:
             options.update(maxnreg=self.registers)
         try:

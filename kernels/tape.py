@@ -85,9 +85,12 @@ class _Tape:
         self._held.clear()
 
     def replay(self, inputs: Tensors, device: torch.device) -> Tensors:
+        if torch.cuda.current_device() != device.index:
+            with torch.cuda.device(device):
+                return self.replay(inputs, device)
         buffers = [tensor for tensor in inputs if tensor is not None]
         buffers += [make(shape, dtype=dtype, device=device) for make, shape, dtype in self._allocations]
-        with self._lock, torch.cuda.device(device):
+        with self._lock:
             self._bases[:] = map(Tensor.data_ptr, buffers)
             for descriptor in self._spans:
                 span(descriptor, descriptor.spans_to)

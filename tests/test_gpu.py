@@ -14,6 +14,7 @@ from inductor_ext import ops
 from inductor_ext.kernels import runtime, tape
 from inductor_ext.kernels.sinkhorn.problem import Operands, Recipe, Side
 from inductor_ext.ops import _sinkhorn
+from inductor_ext.ops._mlp_up import mlp_up
 
 pytestmark = pytest.mark.gpu
 
@@ -56,6 +57,15 @@ def test_an_mlp_of_over_2_31_elements():
     want = swiglu(tail, *(weight.double() for weight in weights))
     assert error(out[-3:].detach(), want.detach()) < 8e-3
     assert error(grad[-3:], torch.autograd.grad(want, tail, want)[0]) < 8e-3
+
+
+@pytest.mark.usefixtures("large_card")
+def test_an_mlp_whose_weights_lie_gigabytes_apart():
+    room = torch.empty(5 << 24, 64, device="cuda", dtype=BF16)
+    given = large(300, 64).detach(), room[:256].normal_(std=0.2), room[-256:].normal_(std=0.2)
+    x, gate, up = (tensor.double() for tensor in given)
+    hidden, _ = mlp_up(given[0], given[1], None, given[2], None, None, "separate: a*sigmoid(a)*b", False)
+    assert error(hidden, F.silu(x @ gate.T) * (x @ up.T)) < 4e-3
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])

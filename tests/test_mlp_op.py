@@ -1,10 +1,10 @@
 """The MLP's kernels, through their op."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support import DEVICE, DTYPES, assert_agrees, normal
 
 from inductor_ext.kernels import runtime
@@ -58,11 +58,10 @@ def test_every_packing(packing, dtype, device):
 
 
 @pytest.mark.parametrize("packing", ["single", "separate"])
-@pytest.mark.parametrize("deep", [False, True])
-def test_every_tile_shape_with_more_tiles_than_programs(packing, deep, monkeypatch):
-    if deep:
-        monkeypatch.setattr(plans, "SHALLOW", 0)
-        monkeypatch.setattr(plans, "VERY_SHALLOW", 0)
+@pytest.mark.parametrize("limits", ["", "VERY_SHALLOW", "VERY_SHALLOW SHALLOW DEEP"])
+def test_every_tile_shape_with_more_tiles_than_programs(packing, limits, monkeypatch):
+    for limit in limits.split():
+        monkeypatch.setattr(plans, limit, 0)
     rows = 300 if runtime.INTERPRETED else 20000
     assert_agrees(*pair(packing), *tensors(packing, rows, 72, 264, outputs=80, dtype=BF16))
 
@@ -81,10 +80,9 @@ def laid_out(tensor, how):
     return values.requires_grad_()
 
 
-@settings(max_examples=16 if runtime.INTERPRETED else 40)
-@given(st.randoms(use_true_random=False), st.integers(0, 2**16))
-def test_random_problems(choices, seed):
-    torch.manual_seed(seed)
+@pytest.mark.parametrize("seed", range(16 if runtime.INTERPRETED else 40))
+def test_random_problems(seed):
+    choices = random.Random(seed)
     packing, dtype = choices.choice(PACKINGS), choices.choice([BF16, *DTYPES])
     sizes = [choices.choice(options) for options in ([5, 64, 131], [7, 64, 72], [9, 64, 136], [0, 11, 64])]
     inputs = tensors(packing, *sizes, bias=choices.random() < 0.5, vectors=choices.random() < 0.3, dtype=dtype)

@@ -200,9 +200,9 @@ def test_frozen_tensors_skip_their_gemms(trained, count, fused):
     assert (gemms(done), done.ops.count(BACKWARD)) == (count, fused)
 
 
-def test_many_tokens_take_one_gemm_for_the_inputs_gradient():
+def test_with_many_tokens_the_backward_joins_the_weights():
     done = probe(swiglu, normal(8 * 24, 16), *inputs()[1:])
-    assert gemms(done) == 5
+    assert gemms(done) == 4
     assert [any("cat" in str(node.target) for node in graph.nodes) for graph in done.graphs] == [False, True]
 
 

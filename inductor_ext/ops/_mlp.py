@@ -25,9 +25,12 @@ def _up_gradients(up: Up, recipe: Recipe, packed: Tensor, sums: Tensor, needed: 
             grads["x"] = packed @ torch.cat([up.weight, up.other_weight])
         else:
             grads["x"] = parts[0] @ up.weight + parts[1] @ up.other_weight
+    together = joined and needed.weight and needed.other_weight and up.weight.is_contiguous()
+    both = recipe.unpack(packed.t() @ up.x, 0) if together else None
     for at, (prefix, part) in enumerate(zip(("", "other_"), parts, strict=False)):
         if getattr(needed, prefix + "weight"):
-            grads[prefix + "weight"] = _weight_gradient(part, up.x, getattr(up, prefix + "weight"))
+            weight = getattr(up, prefix + "weight")
+            grads[prefix + "weight"] = _weight_gradient(part, up.x, weight) if both is None else both[at]
         if getattr(needed, prefix + "bias"):
             total = recipe.pack(sums[:, :2].sum(0), 0) if recipe.packed else sums[:, at].sum(0)
             grads[prefix + "bias"] = total.to(packed.dtype)
@@ -87,7 +90,7 @@ def mlp(
 
     Args:
         recompute: save only `x`, and run the up projections again in the backward.
-        joined: in the backward, copy two separate weights into one, so that the input's gradient is a single GEMM.
+        joined: in the backward, copy two separate weights into one, so that their GEMMs are not split.
     """
     result: Tensor = torch.ops.inductor_ext.mlp.default(*up, down, down_bias, recipe.encode(), recompute, joined)
     return result

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import tape
-from ..gemm import Plan, by_pointer, can_stack, tma_can_multiply
+from ..gemm import Plan, by_pointer, can_stack, tma_can_multiply, tma_can_read
 from . import plans
 from .epilogues import gate_gradient_tiles, gate_tiles
 from .problem import Down, Recipe, Up, new_gradients, new_results
@@ -25,14 +25,16 @@ def _aligned(matrix: Tensor) -> Tensor:
     return matrix.clone(memory_format=torch.contiguous_format)
 
 
-def _stack(weights: list[Tensor]) -> tuple[list[Tensor], bool]:
-    """The weights in an order in which they can be read as one, and whether that is the reverse of theirs."""
-    if len(weights) == 1 or can_stack(*weights):
-        return weights, False
-    if can_stack(*weights[::-1]):
-        return weights[::-1], True
-    tape.spoil()
-    return list(torch.stack(weights)), False
+def _weights(x: Tensor, weights: list[Tensor]) -> tuple[Plan, tuple[object, ...], bool]:
+    """A plan, the kernel's `w` and `other`, and whether `b`'s weight lies first in a stack."""
+    if len(weights) == 2 and plans.suits_tma(x) and all(map(tma_can_read, weights)):
+        for swapped in (False, True):
+            if can_stack(*(pair := weights[::-1] if swapped else weights)):
+                plan = plans.forward(x, weights, stacked=True)
+                return plan, (*plan.stack(*pair), None, ()), swapped
+    plan = plans.forward(x, weights, stacked=False)
+    first, *other = (plan.operand(weight, plan.tile[1] // len(weights)) for weight in weights)
+    return plan, (*first, *(other[0] if other else (None, ()))), False
 
 
 def _constants(plan: Plan, recipe: Recipe, like: Tensor, width: int, vectors: Tensor | None) -> dict[str, object]:
@@ -48,12 +50,12 @@ def forward(up: Up, recipe: Recipe, save: bool) -> tuple[Tensor, Tensor]:
     hidden, saved = new_results(up, recipe, save)
     up = up._replace(x=_aligned(up.x), bias=_dense(up.bias), other_bias=_dense(up.other_bias))
     weights, biases = up.parts(recipe)
-    weights, swapped = _stack(weights)
-    plan = plans.forward(up.x, *weights)
+    plan, sources, swapped = _weights(up.x, weights)
     plan.launch(
         gate_tiles,
         up.x.device,
-        *plan.operands(up.x, *weights),
+        *plan.operand(up.x, plan.tile[0]),
+        *sources,
         *plan.result(hidden),
         saved if save else None,
         tuple(biases),

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..evaluation import in_triton
-from ..gemm import load_block, per_column, product, store_block, strips, tile_origin
+from ..gemm import load_block, per_column, product, products, store_block, strips, tile_origin
 from .fragments import fetch, restore, save, store_rows
 from .problem import SUMMED_ROWS
 
@@ -27,6 +27,8 @@ def gate_tiles(
     x_layout: tl.tuple,
     w: tl.tensor,
     w_layout: tl.tuple,
+    other: "tl.tensor | None",
+    other_layout: tl.tuple,
     hidden: tl.tensor,
     hidden_layout: tl.tuple,
     saved: "tl.tensor | None",
@@ -45,7 +47,7 @@ def gate_tiles(
     PRECISION: tl.constexpr,
     FLATTEN: tl.constexpr,
 ) -> None:
-    """With two operands `w` is a stack, in which `b`'s weight comes first if `SWAPPED`. `SHAPE` is as for `save`."""
+    """`b`'s weight is `other`, or else the second of the stack `w`; if `SWAPPED`, the first."""
     WIDTH: tl.constexpr = SHAPE[0]
     OPERANDS: tl.constexpr = SHAPE[1]
     COUNT: tl.constexpr = TILE[1] // OPERANDS // STRIP
@@ -53,8 +55,9 @@ def gate_tiles(
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=FLATTEN):
         row, left = tile_origin(tile, rows, OPERANDS * WIDTH, TILE)
         left //= OPERANDS
-        total = product((x, x_layout), (w, w_layout), row, left, 0, tl.cdiv(depth, TILE[2]), TILE, PRECISION)
-        parts = strips(total, STRIP)
+        weights = ((w, w_layout),) if other is None else ((w, w_layout), (other, other_layout))
+        totals = products((x, x_layout), weights, row, left, 0, tl.cdiv(depth, TILE[2]), TILE, PRECISION)
+        parts = strips(totals[0], STRIP) if other is None else strips(totals[0], STRIP) + strips(totals[1], STRIP)
         for i in tl.static_range(COUNT):
             column, operands = left + i * STRIP, ()
             for j in tl.static_range(OPERANDS):

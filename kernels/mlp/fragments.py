@@ -47,6 +47,8 @@ def save(saved: tl.tensor, place: tl.tuple, block: tl.tensor, SHAPE: tl.constexp
 @triton.jit
 def fetch(saved: tl.tensor, place: tl.tuple, ROWS: tl.constexpr, STRIP: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
     """A saved block, in 32-bit words: 16-bit values that wait for a product would take a register each."""
+    row, column, operand = place
+    place = row, tl.minimum(column, (SHAPE[0] - 1) // STRIP * STRIP), operand  # A wide tile may pass the padding.
     start, offsets = _offsets(place, SHAPE, ROWS, STRIP, 8 * saved.dtype.element_ty.primitive_bitwidth)
     return tl.load(saved.to(tl.pointer_type(tl.int32)) + start + offsets)
 

@@ -7,7 +7,8 @@ from .. import runtime
 from ..gemm import Plan, tma_can_multiply
 from ..tiling import precision
 
-SHALLOW = 1024  # the depth up to which the forward's epilogue needs another program's product to hide under
+SHALLOW = 1024  # the depth up to which an ungated epilogue needs another program's product to hide under
+DEEP = 2048  # the depth beyond which the backward gains more from a wide tile than from two programs
 VERY_SHALLOW = 384  # the depth up to which the backward is bound by memory
 
 
@@ -17,28 +18,32 @@ def _portable(like: Tensor, processors: int) -> Plan:
     return Plan((128, 128, 32), 8, 3, 2 * processors, tma=False, strip=32)
 
 
-def _suits_tma(*matrices: Tensor) -> bool:
+def suits_tma(*matrices: Tensor) -> bool:
     hopper = runtime.hardware(matrices[0].device).hopper
     return hopper and matrices[0].dtype != torch.float32 and all(map(tma_can_multiply, matrices))
 
 
-def forward(x: Tensor, *weights: Tensor) -> Plan:
+def forward(x: Tensor, weights: list[Tensor], stacked: bool) -> Plan:
     processors = runtime.hardware(x.device).processors
-    if not _suits_tma(x, *weights):
+    if not suits_tma(x, *weights):
         return _portable(x, processors)
-    # Shared memory holds a transposed block in runs of 64 columns, so only a stack of two such is laid out as one.
-    if x.shape[1] <= SHALLOW or (len(weights) == 2 and weights[0].stride(1) != 1):
-        return Plan((128, 128, 64), 8, 3, 2 * processors, tma=True, store_bytes=128, strip=64, registers=128)
+    in_turns = Plan((128, 128, 64), 8, 3, 2 * processors, tma=True, store_bytes=128, strip=64, registers=128)
+    if len(weights) == 2 and not stacked:  # Flattened, a loop with two accumulators waits for every product.
+        return in_turns._replace(warps=4, flatten=False, registers=None)
+    if x.shape[1] <= SHALLOW and not stacked:
+        return in_turns
     return Plan((128, 256, 64), 8, 4, processors, tma=True, store_bytes=256)
 
 
 def backward(grad: Tensor, weight: Tensor | None) -> tuple[Plan, int]:
-    """Also how many strips of the saved operands to read ahead. The epilogue is long, so two programs take turns."""
+    """Also how many strips of the saved operands to read ahead."""
     processors = runtime.hardware(grad.device).processors
     if weight is None:
         return Plan((64, 128, 1), 4, 1, 4 * processors, tma=False, strip=32), 1
-    if not _suits_tma(grad, weight):
+    if not suits_tma(grad, weight):
         return _portable(grad, processors), 1
     if grad.shape[1] <= VERY_SHALLOW:
         return Plan((64, 128, 64), 4, 4, 2 * processors, tma=True, strip=32), 3
-    return Plan((128, 128, 64), 8, 3, 2 * processors, tma=True, strip=32, registers=128), 1
+    if grad.shape[1] <= DEEP:
+        return Plan((128, 128, 64), 8, 3, 2 * processors, tma=True, strip=32, registers=128), 1
+    return Plan((128, 256, 64), 8, 4, processors, tma=True, strip=32), 2
