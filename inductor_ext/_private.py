@@ -124,7 +124,7 @@ def bypass_dispatcher(op: OpOverload, run: Callable[..., Any]) -> None:
     op.directly = run  # type: ignore[attr-defined]
 
     def lowering(*arguments: Any) -> Any:
-        results = FallbackKernel.create(op, *arguments)
+        results: Any = FallbackKernel.create(op, *arguments)
         kernel = results[0].inputs[0]
         kernel.python_kernel_name += ".directly"
         return list(map(TensorBox.create, results))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -125,14 +126,15 @@ class Mlp(Match):
 
     def replace(self, graph: Builder) -> Replacement:
         first, rows, width = self.up.linear, estimate(self.up.rows), estimate(self.up.width)
-        up = Up(first.cast(first.x, graph.tensor(first.x)), *(t for it in self.linears for t in it.parameters(graph)))
+        parameters: list[Any] = [tensor for linear in self.linears for tensor in linear.parameters(graph)]
+        up = Up(first.cast(first.x, graph.tensor(first.x)), *parameters)
         if self.hidden.vectors:
             columns = graph.number(self.up.width)
             vectors = [graph.tensor(node).float().reshape(-1).expand(columns) for node in self.hidden.vectors]
             up = up._replace(vectors=torch.stack(vectors))
-        down = (None, None) if self.down is None else self.down.parameters(graph)
+        down, bias = (None, None) if self.down is None else self.down.parameters(graph)
         joined = rows is not None and width is not None and rows >= mlp_cost.MANY_ROWS * width
-        result = mlp(up, *down, self.recipe, recompute=self.settings.recompute_mlp, joined=joined)
+        result = mlp(up, down, bias, self.recipe, recompute=self.settings.recompute_mlp, joined=joined)
         return Replacement({self.output: result})
 
     def describe(self) -> str:

@@ -14,7 +14,7 @@ from ._gate import formula_for
 
 def _step(name: str, *operands: Any) -> Any:
     if name == "const":
-        return inductor_ops.constant(*operands, torch.float32)
+        return inductor_ops.constant(operands[0], torch.float32)
     if name == "where":
         operands = inductor_ops.ne(operands[0], _step("const", 0.0)), *operands[1:]
     result = getattr(inductor_ops, name)(*operands)
