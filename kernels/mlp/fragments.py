@@ -40,7 +40,7 @@ def save(saved: tl.tensor, place: tl.tuple, block: tl.tensor, SHAPE: tl.constexp
         ROWS // (16 * SHAPE[2]), SHAPE[2], 2, 8, STRIP // 16, 2, 4, 2
     )
     start, offsets = _offsets(place, SHAPE, ROWS, STRIP, 256)
-    inside = place[1] < (SHAPE[0] + _PADDING - 1) // _PADDING * _PADDING
+    inside = place[1] + tl.zeros_like(offsets) < (SHAPE[0] + _PADDING - 1) // _PADDING * _PADDING
     tl.store(saved + start + offsets, squares.permute(0, 4, 1, 3, 6, 5, 2, 7).reshape(ROWS * STRIP), inside)
 
 
