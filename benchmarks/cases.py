@@ -67,11 +67,11 @@ SWEEP = [
 ]
 # Likewise the arguments of `mlp`: tokens from 1 to 64k at four depths, odd widths, and the other layouts.
 MLP_SWEEP = [
-    *[f"{tokens},320,1280,gelu" for tokens in (1, 1024, 4096, 16384)],
-    *[f"{tokens},768,1152,gelu" for tokens in (64, 2048, 8192, 16384, 65536)],
-    *[f"{tokens},2048,8192" for tokens in (1, 256, 1024, 2048, 4096, 16384)],
-    *[f"{tokens},4096,14336" for tokens in (16, 1024, 2048, 4096)],
-    *("8192,5120,13824", "4096,8192,28672", "8191,896,4864", "12345,1000,2760", "8192,1024,2730", "65536,64,256"),
+    *[f"{tokens},320,1280,gelu" for tokens in (1024, 16384, 50000)],
+    *[f"{tokens},768,1152,gelu" for tokens in (2048, 16384, 65536)],
+    *[f"{tokens},2048,8192" for tokens in (1, 256, 1024, 2100, 4096, 16384)],
+    *[f"{tokens},4096,14336" for tokens in (1024, 2400, 3600)],
+    *("8192,5120,13824", "4096,8192,28672", "8191,896,4864", "12345,1000,2760", "12345,992,2784", "16384,1024,2624"),
     *[f"8192,2048,8192,silu,{layout}" for layout in ("transposed", "packed", "interleaved")],
     *("8192,2048,8192,squared_relu,ungated", "8192,4096,16384,gelu,ungated", "32768,768,2048,mish"),
 ]

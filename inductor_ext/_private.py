@@ -61,6 +61,8 @@ FUNCTION_MODULES = frozenset(
     | {"torch._C._nn", "torch._C._linalg", "torch._C._special"}
 )
 
+EMPTY_ON_GPU = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
 # Targets in ATen traces.
 TO_COPY = aten._to_copy.default
 UNSAFE_VIEW = aten._unsafe_view.default

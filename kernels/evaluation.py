@@ -19,10 +19,15 @@ _IRREGULAR: dict[str, Callable[..., Tensor]] = {
 }
 
 
+def steps_of(program: Program) -> list[list[str]]:
+    """The words of each."""
+    return [step.split() for step in program.split(";")]
+
+
 def run(program: Program, variables: Sequence[Any], apply: Callable[..., Any]) -> list[Any]:
     """`apply` takes a step's name and its operands, or "const" and a number."""
     values = list(variables)
-    *steps, (_, *results) = map(str.split, program.split(";"))
+    *steps, (_, *results) = steps_of(program)
     for name, *operands in steps:
         values.append(apply(name, *(float(word) if name == "const" else values[int(word)] for word in operands)))
     return [values[int(at)] for at in results]

@@ -167,10 +167,13 @@ def tma_can_multiply(matrix: Tensor) -> bool:
     return tma_can_read(matrix) or tma_can_read(matrix.T)
 
 
-def can_stack(first: Tensor, second: Tensor) -> bool:
-    """Given that TMA can read each. A descriptor's strides are positive, and below a terabyte."""
-    in_place = not (runtime.INTERPRETED and first.is_cuda)  # The interpreter works on copies of a GPU's tensors.
-    return in_place and first.stride() == second.stride() and 0 < second.data_ptr() - first.data_ptr() < 1 << 40
+def stacking(first: Tensor, second: Tensor) -> int:
+    """1 or -1, the order in which two matrices of one layout can be a stack, or else 0.
+
+    A descriptor's strides are positive and below a terabyte. The interpreter works on copies of a GPU's tensors.
+    """
+    distance = second.data_ptr() - first.data_ptr()
+    return 0 if abs(distance) >= 1 << 40 or (runtime.INTERPRETED and first.is_cuda) else (distance > 0) - (distance < 0)
 
 
 def by_pointer(matrix: Tensor) -> Matrix:

@@ -64,7 +64,7 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: object, **op
         with torch.cuda.device(device):
             compiled = kernel[(programs,)](*args, enable_fp_fusion=True, **options)
             if (recorder := tape.recording.get()) is not None:
-                recorder.launched(compiled[programs, 1, 1], [*args, *map(options.get, kernel.arg_names[len(args) :])])
+                recorder.launched(compiled, programs, [*args, *map(options.get, kernel.arg_names[len(args) :])])
 
 
 # Triton's own versions are JIT-aware wrappers that cost microseconds a call on the host.

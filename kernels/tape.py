@@ -17,8 +17,17 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 REMEMBERED = 64  # signatures
+_INTERPRETED = triton.knobs.runtime.interpret
 
 Tensors = Sequence[Tensor | None]
+
+
+def _public_empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+
+
+# Allocates on the current GPU. Once Inductor is loaded, its own, which skips the dispatcher, can take this place.
+empty: Callable[..., Tensor] = _public_empty
 
 
 class _Address:
@@ -47,8 +56,8 @@ class _Tape:
     def __init__(self, inputs: Tensors) -> None:
         self._held = [tensor for tensor in inputs if tensor is not None]  # only while recording
         self._bases = [tensor.data_ptr() for tensor in self._held]
-        self._allocations: list[tuple[Callable[..., Tensor], Sequence[int], torch.dtype]] = []
-        self._launches: list[tuple[Callable[..., None], list[Any]]] = []
+        self._allocations: list[tuple[bool, tuple[Any, ...]]] = []
+        self._launches: list[tuple[Any, int, list[Any]]] = []
         self._spans: list[TensorDescriptor] = []
         self._results: list[int | None] = []
         self._lock = threading.Lock()
@@ -72,13 +81,14 @@ class _Tape:
                 self._spans.append(argument)
         return tuple(map(self._relative, argument)) if isinstance(argument, tuple) else argument
 
-    def allocated(self, make: Callable[..., Tensor], tensor: Tensor) -> None:
-        self._allocations.append((make, tensor.shape, tensor.dtype))
+    def allocated(self, zeroed: bool, tensor: Tensor) -> None:
+        self._allocations.append((zeroed, (tuple(tensor.shape), tensor.stride(), tensor.dtype)))
         self._held.append(tensor)
         self._bases.append(tensor.data_ptr())
 
-    def launched(self, runner: Callable[..., None], arguments: Sequence[Any]) -> None:
-        self._launches.append((runner, list(map(self._relative, arguments))))
+    def launched(self, kernel: Any, programs: int, arguments: Sequence[Any]) -> None:
+        preamble = [kernel.function, kernel.packed_metadata, None, None, None]  # no launch hooks
+        self._launches.append((kernel, programs, preamble + list(map(self._relative, arguments))))
 
     def finish(self, results: Tensors) -> None:
         self._results = [None if tensor is None else self._buffer_of(tensor) for tensor in results]
@@ -89,14 +99,14 @@ class _Tape:
             with torch.cuda.device(device):
                 return self.replay(inputs, device)
         buffers = [tensor for tensor in inputs if tensor is not None]
-        buffers += [make(shape, dtype=dtype, device=device) for make, shape, dtype in self._allocations]
+        buffers += [empty(*layout).zero_() if zeroed else empty(*layout) for zeroed, layout in self._allocations]
         with self._lock:
             self._bases[:] = map(Tensor.data_ptr, buffers)
             for descriptor in self._spans:
                 span(descriptor, descriptor.spans_to)
             stream = triton.runtime.driver.active.get_current_stream(device.index)
-            for runner, arguments in self._launches:
-                runner(*arguments, stream=stream)
+            for kernel, programs, arguments in self._launches:
+                kernel.run(programs, 1, 1, stream, *arguments)
         return [None if at is None else buffers[at] for at in self._results]
 
 
@@ -108,7 +118,7 @@ def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype, zeroed: boo
     make = torch.zeros if zeroed else torch.empty
     tensor = make(shape, dtype=dtype, device=like.device)
     if (tape := recording.get()) is not None:
-        tape.allocated(make, tensor)
+        tape.allocated(zeroed, tensor)
     return tensor
 
 
@@ -123,18 +133,18 @@ def run(launcher: Callable[[], Tensors], constants: Hashable, inputs: Tensors, d
 
     A replay skips the launcher's checks too, which is safe where they depend on no more than that.
     """
-    if device.type != "cuda" or triton.knobs.runtime.interpret:
+    if _INTERPRETED or device.type != "cuda":
         return launcher()
-    key = (
-        constants,
-        *[None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16) for t in inputs],
-    )
-    seen = key in _tapes
-    tape = _tapes[key] = _tapes.pop(key, None)
-    if len(_tapes) > REMEMBERED:
-        _tapes.popitem(last=False)
-    if tape is not None or not seen:  # Recording waits for a second call, as sizes may never recur.
-        return tape.replay(inputs, device) if tape is not None and tape.faithful else launcher()
+    layouts = [None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16) for t in inputs]
+    key = constants, *layouts
+    if (tape := _tapes.get(key)) is not None:
+        _tapes.move_to_end(key)
+        return tape.replay(inputs, device) if tape.faithful else launcher()
+    if key not in _tapes:  # Recording waits for a second call, as sizes may never recur.
+        _tapes[key] = None
+        if len(_tapes) > REMEMBERED:
+            _tapes.popitem(last=False)
+        return launcher()
     token = recording.set(tape := _Tape(inputs))
     try:
         results = launcher()

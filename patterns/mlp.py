@@ -1,7 +1,7 @@
 """A gate or an activation together with the linear layers around it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -45,6 +45,7 @@ class Mlp(Match):
     last: fx.Node  # of the elementwise part
     hidden: Derived  # its value
     down: Linear | None
+    surrounding_work: int = 0  # the graph's products, shared out among its MLPs
 
     @classmethod
     def find(cls, graph: fx.Graph, settings: Settings) -> Iterator[Match]:
@@ -64,7 +65,8 @@ class Mlp(Match):
             if match.down is not None or (fits and (match.is_gated or goes_to_memory(node))):
                 matches.append(match)
                 taken |= match.region.nodes
-        return reversed(matches)
+        work = mlp_cost.work_in(graph) // len(matches) if matches else 0
+        return (replace(match, surrounding_work=work) for match in reversed(matches))
 
     @classmethod
     def _of(cls, settings: Settings, last: fx.Node, hidden: Derived) -> "Mlp":
@@ -111,7 +113,7 @@ class Mlp(Match):
 
     def simpler(self, objection: str) -> Match | None:
         if self.down is not None:
-            return self._of(self.settings, self.last, self.hidden)
+            return replace(self._of(self.settings, self.last, self.hidden), surrounding_work=self.surrounding_work)
         gates = map(Gate.at, sorted(self.region.nodes, reverse=True))
         return next(filter(None, gates), None)
 

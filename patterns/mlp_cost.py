@@ -1,47 +1,89 @@
 """When the fused MLP pays. `docs/patterns.md` gives the reasons, and `python -m benchmarks mlp-sweep` the evidence."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch import fx
 
-from ..kernels import expressions, runtime
+from ..kernels import evaluation, runtime
 from ..kernels.activations import programs_of
+from ..kernels.mlp import plans
 from .calls import SELECTIVE
 from .conditions import all_of, first_unmet, is_aligned
 from .elementwise import goes_to_memory
+from .linear import PRODUCTS
 from .nodes import estimate, value
 
 if TYPE_CHECKING:
     from .mlp import Mlp
 
 MANY_ROWS = 8  # times the width. From there, joining two weights moves less than adding two input gradients does.
-MAX_DEPTH = 4096
-MAX_STEPS = 64  # of the gate's program, gradients included
-MIN_WORK = 1 << 35
+TRAFFIC = 220  # Stock's time goes as a product's entries times `depth + TRAFFIC`, which is called the work.
+GRAIN = 32  # Sides that are multiples of this are read and written in whole sectors.
+DEEPEST = 8192
+DEEPEST_SLIGHT = 2048  # where the gain is slight: with two accumulators, or ungated in training
+
+# About how many instructions a step of a 16-bit program takes, if not one.
+INSTRUCTIONS = {"const": 0, "abs": 0, "exp": 2, "exp2": 2, "tanh": 2, "sqrt": 3, "reciprocal": 4, "sigmoid": 5}
+INSTRUCTIONS |= {"expm1": 12, "log": 25, "erf": 25, "log1p": 32, "pow": 32, "atan": 32, "sin": 60, "cos": 60}
+MOST_INSTRUCTIONS = 32  # Stock's pass hides about forty behind its memory traffic; an epilogue does not.
 
 
-def _layout_conditions(match: "Mlp") -> dict[str, Any]:
-    linears = match.linears + ([] if match.down is None else [match.down])
-    weights = [value(linear.weight) for linear in linears]
-    sizes = match.up.width, *(size for weight in weights for size in weight.shape)
-    first, last = (value(it.weight).stride()[:: -1 if it.transposed else 1] for it in (linears[0], match.linears[-1]))
+class Limits(NamedTuple):
+    work: int  # The least that keeps the GPU busy for longer than a slow host takes.
+    deep_work: int  # the same beyond `plans.SHALLOW`
+    entries: int  # The least of `a` and `b`, so that the last wave of tiles wastes less than the epilogue saves,
+    entries_by_depth: int  # and for each unit of depth.
+
+
+FORWARD = Limits(work=1 << 36, deep_work=1 << 36, entries=1 << 24, entries_by_depth=16384)
+TRAINING = Limits(work=1 << 36, deep_work=1 << 37, entries=1 << 24, entries_by_depth=24576)
+
+
+def work_in(graph: fx.Graph) -> int:
+    """Of all its products, in the call that is being compiled."""
+    products = [node for target in PRODUCTS for node in graph.find_nodes(op="call_function", target=target)]
+    works = (value(node).numel() * (value(node.args[-1]).shape[-2] + TRAFFIC) for node in products)  # type: ignore[arg-type]
+    return sum(estimate(work) or 0 for work in works)
+
+
+def _instructions(match: "Mlp") -> int:
+    program = programs_of(match.recipe.formula, True, len(match.operands), len(match.hidden.vectors)).forward
+    return sum(INSTRUCTIONS.get(name, 1) for name, *_ in evaluation.steps_of(program)[:-1])
+
+
+def _size_conditions(match: "Mlp", slight: bool) -> dict[str, Any]:
+    rows, width, depth = match.up.rows, match.up.width, value(match.up.linear.x).shape[-1]
+    limits, entries = TRAINING if match.needs_grad else FORWARD, rows * width * len(match.operands)
+    deep, work = (estimate(depth) or 0) > plans.SHALLOW, entries * (depth + TRAFFIC)
+    # The host also has the time that the GPU spends on the rest of this MLP's part of the graph.
+    share = max(match.surrounding_work // max(estimate(work) or 0, 1), 1)
+    tile = 256 if deep else 128
     return {
-        "the weights' rows are not contiguous and 16-byte aligned": all_of(
-            *map(is_aligned, weights), *(size % 8 == 0 for size in sizes)
+        f"at a depth of {estimate(depth)} the GEMMs dominate, and cuBLAS may be ahead": (
+            depth <= (DEEPEST_SLIGHT if slight else DEEPEST)
         ),
-        "the two up projections' weights differ in layout": all_of(first[0] == last[0], first[1] == last[1]),
+        f"a width of {estimate(width)} leaves too much of its last tile empty": (
+            (tile - 1 - (width - 1) % tile) * depth <= 128 * width
+        ),
+        f"{estimate(rows)} tokens are too few for this width and depth": all_of(
+            entries >= limits.entries,
+            entries >= limits.entries_by_depth * depth,
+            work * share >= (limits.deep_work if deep else limits.work),
+        ),
     }
 
 
 def objection(match: "Mlp") -> str | None:
-    up, formula = match.up, match.formula
-    rows, width, depth = up.rows, up.width, value(up.linear.x).shape[-1]
-    trained = match.needs_grad
+    up, trained = match.up, match.needs_grad
     if trained and match.settings.recompute_mlp and match.down is not None:
         return None
-    if any(estimate(size) is None for size in (rows, width, depth)):
-        return "the number of tokens depends on data"
-    program = programs_of(match.recipe.formula, True, len(match.operands), len(match.hidden.vectors)).backward
+    if estimate(up.rows * up.width * value(up.linear.x).shape[-1]) is None:
+        return "the MLP's size depends on data"
+    weights = [value(linear.weight) for linear in (*match.linears, match.down) if linear is not None]
+    sides = up.width, *(side for weight in weights for side in weight.shape)
+    pitches = {estimate(value(it.weight).stride(int(it.transposed))) for it in match.linears}
+    stacked = len(pitches) == 1 and pitches != {1}
     conditions = {  # Each must hold, or its key is why the op may be slower.
         "the kernels are known to keep up with cuBLAS only in 16-bit dtypes on Hopper GPUs": (
             up.linear.dtype != torch.float32 and runtime.hardware(value(up.product).device).hopper
@@ -54,13 +96,11 @@ def objection(match: "Mlp") -> str | None:
             or match.down is not None
             or (match.is_gated and len(match.last.users) == 1 and goes_to_memory(match.last))
         ),
-        "the gate is too long for the registers that a GEMM leaves": (
-            program.count(";") <= MAX_STEPS and not formula.has(expressions.sin, expressions.cos)
+        "the activation takes too long to hide in a GEMM": _instructions(match) <= MOST_INSTRUCTIONS,
+        f"the weights are not dense and aligned, with sides that are multiples of {GRAIN}": all_of(
+            *map(is_aligned, weights), *(side % GRAIN == 0 for side in sides)
         ),
-        **_layout_conditions(match),
-        f"at a depth of {estimate(depth)} the GEMMs dominate, and cuBLAS may be ahead": depth <= MAX_DEPTH,
-        f"{estimate(rows)} tokens are too few for this width and depth": all_of(
-            rows * width * len(match.operands) * depth >= MIN_WORK, rows * width >= 8192 * depth
-        ),
+        "alternate columns of a transposed weight cannot be read by TMA": stacked or up.packing != "interleaved",
+        **_size_conditions(match, slight=not stacked if match.is_gated else trained),
     }
     return first_unmet(match.region, conditions)

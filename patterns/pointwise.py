@@ -52,9 +52,15 @@ def _power(a: Expr, n: Expr) -> Expr | None:
 
 
 # A branch that is not taken is given a harmless argument, or its gradient of 0 could be multiplied by infinity.
-def _softplus(a: Expr, beta: Expr = 1, threshold: Expr = 20) -> Expr:
+def _softplus(a: Expr, beta: Expr, threshold: Expr) -> Expr:
     linear = less(threshold, a * beta)
     return where(linear, a, e.log1p(e.exp(where(linear, 0, a * beta))) / beta)
+
+
+def _mish(a: Expr) -> Expr:
+    """`tanh(softplus(a))` needs no logarithm. From 20 on it is 1 in fp32."""
+    power = e.exp(where(less(20, a), 20, a))
+    return a * power * (power + 2) / (power * (power + 2) + 2)
 
 
 def _elu(a: Expr, alpha: Expr, scale: Expr, inner: Expr) -> Expr:
@@ -119,7 +125,7 @@ RULES: dict[Any, Callable[..., Expr | None]] = {
     aten.silu: activations.silu,
     aten.gelu: activations.gelu,
     aten.softplus: _softplus,
-    aten.mish: lambda a: a * e.tanh(_softplus(a)),
+    aten.mish: _mish,
     aten.hardsigmoid: lambda a: _hardtanh(a + 3, 0, 6) / 6,
     aten.hardswish: lambda a: a * _hardtanh(a + 3, 0, 6) / 6,
     aten.hardshrink: lambda a, bound: _shrink(a, bound, 0),

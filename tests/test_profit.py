@@ -1,10 +1,15 @@
 """The rules for when a rewrite pays. They read only shapes, so the CPU can pose as a GPU."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support import Probe, labels, normal
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from inductor_ext._rewrite import rewrite
+from inductor_ext._settings import Settings
 from inductor_ext.kernels import runtime, workspace
 from inductor_ext.patterns import loss_cost, sinkhorn_cost
 from inductor_ext.patterns.base import Match
@@ -53,6 +58,69 @@ def assert_verdict(fn, inputs, reason):
 )
 def test_gate(fn, grad, reason):
     assert_verdict(fn, tensors((8, 8), (8, 8), grad=grad), reason)
+
+
+def swiglu(x, gate, up, down, between=lambda h: h, activation=F.silu):
+    return F.linear(between(activation(F.linear(x, gate)) * F.linear(x, up)), down)
+
+
+def selective(*given):
+    policy = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    return checkpoint(swiglu, *given, use_reentrant=False, context_fn=policy)
+
+
+def mlp_verdicts(fn, tokens, depth, width, grad, dtype=torch.bfloat16, **settings):
+    """At real sizes. The graph is only looked at, so the tensors' memory is never touched."""
+    reports = []
+
+    def backend(graph, example_inputs):
+        reports.append(rewrite(graph, Settings(force=False, dump=None, **settings), dry_run=True)[0])
+        return lambda *given: (None,)
+
+    shapes = (tokens, depth), (width, depth), (width, depth), (depth, width)
+    torch.compile(fn, backend=backend)(*(torch.empty(shape, dtype=dtype, requires_grad=grad) for shape in shapes))
+    return [None] * len(reports[0].rewrites) + [declined.reason for declined in reports[0].declined]
+
+
+@pytest.mark.parametrize(
+    ("fn", "sizes", "grad", "reason"),
+    [
+        (swiglu, (8192, 4096, 14336), True, None),
+        (swiglu, (32768, 768, 1152), True, None),
+        (swiglu, (65536, 320, 1280), False, None),
+        (swiglu, (2048, 2048, 8192), False, None),
+        (swiglu, (2048, 2048, 8192), True, "2048 tokens are too few"),
+        (swiglu, (1, 4096, 14336), False, "1 tokens are too few"),
+        (swiglu, (16384, 1024, 2760), False, "multiples of 32"),
+        (swiglu, (131072, 2048, 288), False, "last tile empty"),
+        (swiglu, (16384, 16384, 16384), False, "the GEMMs dominate"),
+        (lambda x, gate, up, down: swiglu(x, down.T, down.T, down), (8192, 4096, 14336), False, "the GEMMs dominate"),
+        (lambda x, gate, up, down: F.gelu(x @ gate.T) @ down.T, (16384, 1024, 4096), True, None),
+        (lambda x, gate, up, down: F.gelu(x @ gate.T), (16384, 1024, 4096), True, "saves no traffic"),
+        (partial(swiglu, activation=F.mish), (8192, 2048, 8192), True, None),
+        (partial(swiglu, activation=torch.sin), (8192, 2048, 8192), True, "takes too long"),
+        (partial(swiglu, between=F.dropout), (8192, 2048, 8192), True, "saves no traffic"),
+        (partial(swiglu, between=F.dropout), (8192, 2048, 8192), False, None),
+        (partial(checkpoint, swiglu, use_reentrant=False), (8192, 2048, 8192), True, None),
+        (selective, (8192, 2048, 8192), True, "policy may save"),
+    ],
+)
+def test_mlp(fn, sizes, grad, reason):
+    (verdict,) = mlp_verdicts(lambda *given: fn(*given), *sizes, grad)
+    assert verdict is None if reason is None else verdict.startswith("does not pay: ") and reason in verdict
+
+
+def test_an_mlp_in_fp32_is_rewritten_only_to_save_memory():
+    assert "16-bit" in mlp_verdicts(swiglu, 8192, 2048, 8192, True, torch.float32)[0]
+    assert mlp_verdicts(swiglu, 8192, 2048, 8192, True, torch.float32, recompute_mlp=True) == [None]
+
+
+def test_other_work_hides_the_hosts_cost_of_an_mlp():
+    def layer(x, *weights):
+        return (x @ x.T @ x) + swiglu(x, *weights)
+
+    assert "too few" in mlp_verdicts(swiglu, 8192, 640, 2048, True)[0]
+    assert mlp_verdicts(layer, 8192, 640, 2048, True) == [None]
 
 
 def partition(x, w):

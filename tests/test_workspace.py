@@ -18,7 +18,7 @@ def weigh(monkeypatch, sizes, budget, recipe, backward=False):
     x, w, vector = torch.empty(rows, depth, **meta), torch.empty(vocabulary, depth, **meta), torch.empty(1, rows)
 
     class Scale:
-        def allocated(self, make, tensor):
+        def allocated(self, zeroed, tensor):
             sizes.append(0 if tensor.shape in (x.shape, w.shape) and len(sizes) < 3 else tensor.nbytes)
 
     monkeypatch.setattr(runtime, "hardware", lambda device: runtime.Hardware(132, hopper=True))

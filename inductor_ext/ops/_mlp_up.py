@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..kernels import mlp as kernels
 from ..kernels import runtime, tape
-from ..kernels.gemm import can_stack
+from ..kernels.gemm import stacking
 from ..kernels.mlp import plain
 from ..kernels.mlp.problem import Down, Recipe, Up, decode, new_gradients, new_results, padded
 from ..kernels.tiling import precision
@@ -75,7 +75,7 @@ def _run_up(
         up = _checked_up(Up(*inputs), decode(recipe))
         return _implementation(x, len(weight)).forward(up, decode(recipe), save)
 
-    order = other_weight is not None and (can_stack(weight, other_weight), can_stack(other_weight, weight))
+    order = other_weight is not None and stacking(weight, other_weight)
     return tuple(tape.run(launcher, (recipe, save, order, precision(x)), inputs, x.device))  # type: ignore[return-value]
 
 
@@ -98,6 +98,7 @@ def _define(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any
         from .. import _private  # Every compiler runs the fake first. On import, this would load Inductor for everyone.
 
         _private.bypass_dispatcher(op, run)
+        tape.empty = _private.EMPTY_ON_GPU
         return fake(*arguments)
 
     torch.library.custom_op(f"inductor_ext::{name}", run, mutates_args=()).register_fake(registering)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import tape
-from ..gemm import Plan, by_pointer, can_stack, tma_can_multiply, tma_can_read
+from ..gemm import Plan, by_pointer, stacking, tma_can_multiply, tma_can_read
 from . import plans
 from .epilogues import gate_gradient_tiles, gate_tiles
 from .problem import Down, Recipe, Up, new_gradients, new_results
@@ -27,11 +27,10 @@ def _aligned(matrix: Tensor) -> Tensor:
 
 def _weights(x: Tensor, weights: list[Tensor]) -> tuple[Plan, tuple[object, ...], bool]:
     """A plan, the kernel's `w` and `other`, and whether `b`'s weight lies first in a stack."""
-    if len(weights) == 2 and plans.suits_tma(x) and all(map(tma_can_read, weights)):
-        for swapped in (False, True):
-            if can_stack(*(pair := weights[::-1] if swapped else weights)):
-                plan = plans.forward(x, weights, stacked=True)
-                return plan, (*plan.stack(*pair), None, ()), swapped
+    alike = len(weights) == 2 and weights[0].stride() == weights[1].stride() and all(map(tma_can_read, weights))
+    if alike and plans.suits_tma(x) and (order := stacking(*weights)):
+        plan = plans.forward(x, weights, stacked=True)
+        return plan, (*plan.stack(*weights[::order]), None, ()), order < 0
     plan = plans.forward(x, weights, stacked=False)
     first, *other = (plan.operand(weight, plan.tile[1] // len(weights)) for weight in weights)
     return plan, (*first, *(other[0] if other else (None, ()))), False

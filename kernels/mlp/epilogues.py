@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ..evaluation import in_triton
 from ..gemm import load_block, per_column, product, products, store_block, strips, tile_origin
-from .fragments import fetch, restore, save, store_rows
+from .fragments import fetch, restore, save
 from .problem import SUMMED_ROWS
 
 _SUMMED_ROWS = tl.constexpr(SUMMED_ROWS)
@@ -108,13 +108,13 @@ def _store_gradients(
     WIDTH: tl.constexpr = SHAPE[0]
     OPERANDS: tl.constexpr = SHAPE[1]
     if hidden is not None:
-        store_rows(hidden, place, results[0], WIDTH, WIDTH, SHAPE[2])
+        store_block((hidden, (rows, WIDTH, WIDTH, 1)), row, column, results[0], False)
     if INTERLEAVED:
         both = tl.interleave(results[1], results[2])
-        store_rows(packed, (row, 2 * column, rows), both, 2 * WIDTH, 2 * WIDTH, SHAPE[2])
+        store_block((packed, (rows, 2 * WIDTH, 2 * WIDTH, 1)), row, 2 * column, both, False)
     else:
         for j in tl.static_range(OPERANDS):
-            store_rows(packed + j * WIDTH, place, results[1 + j], WIDTH, OPERANDS * WIDTH, SHAPE[2])
+            store_block((packed + j * WIDTH, (rows, WIDTH, OPERANDS * WIDTH, 1)), row, column, results[1 + j], False)
     if sums is not None:
         for j in tl.static_range(len(results) - 1):
             _store_sums(sums + j * WIDTH, place, results[1 + j], WIDTH, (len(results) - 1) * WIDTH)

@@ -1,4 +1,4 @@
-"""Move blocks between an accumulator's registers and memory, with as little as possible passing between threads.
+"""Save an accumulator's blocks and read them back, with nothing passing between threads.
 
 On Hopper a warp holds 16 rows. Of each 16 x 16 square of them, a thread has two neighbours in each of the four
 quarters. The operands are saved square by square, in the order of the threads, so a thread writes and reads its eight
@@ -66,22 +66,3 @@ def restore(
         values = tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)).to(DTYPE, bitcast=True).to(tl.float32)
     squares = values.reshape(ROWS // (16 * WARPS), STRIP // 16, WARPS, 8, 4, 2, 2, 2)
     return squares.permute(0, 2, 6, 3, 1, 5, 4, 7).reshape(ROWS, STRIP)
-
-
-@triton.jit
-def store_rows(
-    matrix: tl.tensor, place: tl.tuple, block: tl.tensor, END: tl.constexpr, PITCH: tl.constexpr, WARPS: tl.constexpr
-) -> None:
-    """Write to a row-major matrix, each warp its own rows. `place` is a row, a column and the number of rows."""
-    ROWS: tl.constexpr = block.shape[0]
-    STRIP: tl.constexpr = block.shape[1]
-    row, column, rows = place
-    runs = narrow(block, matrix.dtype.element_ty).reshape(ROWS // (16 * WARPS), WARPS, 2, 8, STRIP // 32, 32)
-    i = tl.arange(0, ROWS * STRIP)
-    run = i // 256
-    down = run // (WARPS * STRIP // 16) * (16 * WARPS) + run % WARPS * 16 + run // WARPS % 2 * 8 + i // 32 % 8
-    across = run // (2 * WARPS) % (STRIP // 32) * 32 + i % 32
-    column = column // 32 * 32
-    at = matrix + (row.to(tl.int64) * PITCH + column) + (down * PITCH + across)
-    inside = (down < rows - row) & (across < END - column)
-    tl.store(at, runs.permute(0, 4, 2, 1, 3, 5).reshape(ROWS * STRIP), inside)
