@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 MANY_ROWS = 8  # times the width. From there, joining two weights moves less than adding two input gradients does.
 TRAFFIC = 220  # Stock's time goes as a product's entries times `depth + TRAFFIC`, which is called the work.
 GRAIN = 32  # Sides that are multiples of this are read and written in whole sectors.
-DEEPEST = 8192
+DEEPEST = 5120
 DEEPEST_SLIGHT = 2048  # where the gain is slight: with two accumulators, or ungated in training
 
 # About how many instructions a step of a 16-bit program takes, if not one.
