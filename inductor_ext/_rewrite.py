@@ -51,7 +51,8 @@ def _settle(match: Match, shadow: Shadow, force: bool) -> Splice | str:
             for symbol in match.region.assumptions:
                 if not unpaid or isinstance(symbol, torch.SymBool):  # A declined match took no number as a constant.
                     guard_scalar(symbol)
-            return outcome
+            lesser = match.lesser(unpaid) if unpaid else None
+            return part if lesser and isinstance(part := _settle(lesser, shadow, force), Splice) else outcome
         except SpliceError as error:
             reason = str(error)
     simpler = match.simpler(reason)

@@ -137,6 +137,10 @@ class Match(ABC):
         """What to try next if this match is not legal."""
         return None
 
+    def lesser(self, objection: str) -> "Match | None":
+        """What to try next if this match does not pay."""
+        return None
+
     @abstractmethod
     def describe(self) -> str:
         """A few words for the report."""

@@ -1,7 +1,7 @@
 """A gate on its own: `f(a) * g(b)`, for chains of elementwise ops of which one at least is not linear."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from .base import Builder, Match, Region, Replacement
 from .elementwise import comes_from_memory, goes_to_memory, is_curved, lift, operands_of
 from .nodes import aten, is_held, same, summary, value
 
-_LONGEST = 32  # nodes between one tensor of a chain and the next
+_LONGEST = 64  # nodes in a chain
 
 
 class _Chain(NamedTuple):
@@ -34,7 +34,7 @@ class _Chain(NamedTuple):
         while len(frontier) > 1 or not passed:
             passed.append(node := max(frontier))
             operands = operands_of(node)
-            if not operands or len(passed) > _LONGEST:
+            if not operands or len(passed) + len(self.region.nodes) > _LONGEST:
                 return None
             if not all(same(value(given).shape, value(node).shape) for given in operands):
                 return None
@@ -77,6 +77,7 @@ class Gate(Match):
     formula: Expr
     halves: int | None = None  # the axis along which the one input is cut into `a` and `b`
     shortest: "Gate | None" = None
+    unjoined: str = "a and b are not projections of one input that it alone reads"  # why it has no GEMM
 
     @classmethod
     def find(cls, graph: fx.Graph, settings: Settings) -> Iterator[Match]:
@@ -112,7 +113,7 @@ class Gate(Match):
         return cls(product, (f.source, g.source), region, formula)
 
     def simpler(self, objection: str) -> Match | None:
-        return self.shortest
+        return None if self.shortest is None else replace(self.shortest, unjoined=self.unjoined)
 
     def unsupported(self) -> str | None:
         a, b = self.inputs[0], self.inputs[-1]
@@ -144,4 +145,4 @@ class Gate(Match):
         return Replacement({self.output: torch.ops.inductor_ext.gate.default(*operands, formula, 0.0)})
 
     def describe(self) -> str:
-        return f"{in_words(self.formula)} on {summary(self.output)}, with no GEMM to join"
+        return f"{in_words(self.formula)} on {summary(self.output)}, on its own: {self.unjoined}"

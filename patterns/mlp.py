@@ -23,9 +23,7 @@ from .projections import Derived, Operand, Projections
 
 def _is_whole(hidden: Derived) -> bool:
     """A packed projection's other half would still have to be computed."""
-    return (len(hidden.operands) == 2 or not hidden.first.packing) and is_curved(
-        hidden.formula, *hidden.operands.values()
-    )
+    return len(hidden.operands) == 2 or not hidden.first.packing
 
 
 def _results(values: dict[fx.Node, Derived]) -> dict[fx.Node, fx.Node]:
@@ -56,7 +54,7 @@ class Mlp(Match):
         for node, hidden in reversed(values.items()):
             if not is_held(node) or taken & hidden.region.nodes or hidden.region.is_read_before(node):
                 continue
-            if not _is_whole(hidden):
+            if not (_is_whole(hidden) and is_curved(hidden.formula, *hidden.operands.values())):
                 continue
             match = cls._of(settings, node, hidden)
             if (result := results.get(node)) is not None and result not in taken and len(node.users) == 1:
@@ -114,8 +112,11 @@ class Mlp(Match):
     def simpler(self, objection: str) -> Match | None:
         if self.down is not None:
             return replace(self._of(self.settings, self.last, self.hidden), surrounding_work=self.surrounding_work)
-        gates = map(Gate.at, sorted(self.region.nodes, reverse=True))
-        return next(filter(None, gates), None)
+        return self.lesser(objection)
+
+    def lesser(self, objection: str) -> Match | None:
+        gate = next(filter(None, map(Gate.at, sorted(self.hidden.region.nodes, reverse=True))), None)
+        return None if gate is None else replace(gate, unjoined=objection)
 
     def unsupported(self) -> str | None:
         dtype = self.up.linear.dtype

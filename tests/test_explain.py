@@ -39,10 +39,11 @@ def test_the_table():
     report = FORCED.explain(nn.Sequential(Layer(), Layer()), normal(3, 5))
     rewritten, declined = line_of("self.activation(x)"), line_of("F.silu")
     reason = "the operands are broadcast: float32[3, 5] and float32[3, 1]"
+    alone = "a and b are not projections of one input that it alone reads"
     assert str(report).splitlines() == [
         "inductor_ext: 2 rewritten, 2 declined",
         "result     family  times  source              detail",
-        f"rewritten  gate    2      test_explain.py:{rewritten}  gelu(a) * b on float32[3, 5], with no GEMM to join",
+        f"rewritten  gate    2      test_explain.py:{rewritten}  gelu(a) * b on float32[3, 5], on its own: {alone}",
         "                                              > x = self.activation(x) * x",
         f"declined   gate    2      test_explain.py:{declined}  {reason}",
         "                                              > return F.silu(x) * x[:, :1]",

@@ -159,7 +159,7 @@ PARTS = {  # and the op that they get
 def test_only_what_can_be_joined_is(fn, op):
     done = probe(fn, *inputs())
     (rewrite,) = done.rewrites
-    assert "down projection" not in rewrite.detail
+    assert not rewrite.detail.endswith("and the down projection")
     assert [name for name in done.ops if name in (UP, GATE)] == [op]
 
 

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Probe, labels, normal
+from support import Probe, labels, normal, probe
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from inductor_ext._rewrite import rewrite
@@ -70,7 +70,7 @@ def selective(*given):
 
 
 def mlp_verdicts(fn, tokens, depth, width, grad, dtype=torch.bfloat16, **settings):
-    """At real sizes. The graph is only looked at, so the tensors' memory is never touched."""
+    """Why each MLP's GEMMs are not joined, or None. The graph never runs, so the sizes can be real."""
     reports = []
 
     def backend(graph, example_inputs):
@@ -79,7 +79,9 @@ def mlp_verdicts(fn, tokens, depth, width, grad, dtype=torch.bfloat16, **setting
 
     shapes = (tokens, depth), (width, depth), (width, depth), (depth, width)
     torch.compile(fn, backend=backend)(*(torch.empty(shape, dtype=dtype, requires_grad=grad) for shape in shapes))
-    return [None] * len(reports[0].rewrites) + [declined.reason for declined in reports[0].declined]
+    (report,) = reports
+    alone = [rewrite.detail.partition("on its own: ")[2] or None for rewrite in report.rewrites]
+    return alone + [declined.reason.removeprefix("does not pay: ") for declined in report.declined]
 
 
 @pytest.mark.parametrize(
@@ -107,7 +109,13 @@ def mlp_verdicts(fn, tokens, depth, width, grad, dtype=torch.bfloat16, **setting
 )
 def test_mlp(fn, sizes, grad, reason):
     (verdict,) = mlp_verdicts(lambda *given: fn(*given), *sizes, grad)
-    assert verdict is None if reason is None else verdict.startswith("does not pay: ") and reason in verdict
+    assert verdict is None if reason is None else reason in verdict
+
+
+def test_the_gate_of_an_mlp_that_does_not_pay_is_still_fused():
+    done = probe(swiglu, *tensors((4, 32), (64, 32), (64, 32), (32, 64), grad=True), force=False)
+    assert done.rewrites[0].detail.endswith("on its own: 4 tokens are too few for this width and depth")
+    assert "inductor_ext.gate.default" in done.ops
 
 
 def test_an_mlp_in_fp32_is_rewritten_only_to_save_memory():
