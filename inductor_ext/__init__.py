@@ -4,9 +4,9 @@ model = torch.compile(model, backend=inductor_ext.backend)
 """
 
 from . import ops
-from ._backend import Backend
+from ._backend import Backend, install, uninstall
 
-__all__ = ["Backend", "backend", "explain", "ops"]
+__all__ = ["Backend", "backend", "explain", "install", "ops", "uninstall"]
 
 backend = Backend()
 explain = backend.explain

@@ -35,8 +35,13 @@ class Backend:
 
     __name__ = "inductor_ext"  # what Dynamo calls the backend in its logs and errors
 
+    def __new__(cls, *args: Any, **settings: Any) -> "Backend":
+        if cls is Backend and (message := _settings.unknown(settings, _settings.NAMES)):
+            raise TypeError(message)
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
-        for name in ("force", "drop_logits", "recompute_mlp"):
+        for name in _settings.FLAGS:
             if not isinstance(flag := getattr(self, name), bool | None):
                 raise TypeError(f"{name} must be True, False or None, not {flag!r}")
         if not isinstance(self.dump, str | os.PathLike | None):
@@ -44,7 +49,7 @@ class Backend:
         budgets.checked(self.workspace)
 
     def _resolved(self) -> _settings.Settings:
-        return _settings.resolve(self.force, self.dump, self.drop_logits, self.workspace, self.recompute_mlp)
+        return _settings.resolve(**{name: getattr(self, name) for name in _settings.NAMES})
 
     def __call__(
         self,
@@ -57,6 +62,8 @@ class Backend:
     ) -> Callable[..., Any]:
         from . import _compile
 
+        if stray := next((name for name in _settings.NAMES if name in (options or ())), None):
+            raise ValueError(f"options are Inductor's. Pass {stray} as inductor_ext.Backend({stray}=...)")
         return _compile.compile_graph(graph, example_inputs, self._resolved(), mode, options, name)
 
     def explain(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -73,3 +80,29 @@ class Backend:
         from . import _compile
 
         _compile.reset()
+
+
+installed: Backend | None = None
+
+
+def install(backend: Backend | None = None) -> None:
+    """Have every later `torch.compile` call that would use stock Inductor use `backend`, by default `Backend()`.
+
+    What is already wrapped keeps its backend. `uninstall` undoes this.
+    """
+    global installed
+    from . import _private
+
+    if not isinstance(backend, Backend | None):
+        raise TypeError(f"install needs an inductor_ext.Backend or None, not {backend!r}")
+    installed = backend or Backend()
+    _private.replace_inductor(installed)
+
+
+def uninstall() -> None:
+    """Have later `torch.compile` calls use stock Inductor again. Does nothing if no backend is installed."""
+    global installed
+    if installed is not None:
+        from . import _private
+
+        _private.replace_inductor(installed := None)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from . import _private
+from . import _private, _report
 from ._outputs import finishing
 from ._rewrite import graph_modules, rewrite
 from ._settings import Settings
@@ -50,12 +50,15 @@ def compile_graph(
     name: str | None,
 ) -> Callable[..., Any]:
     inductor = _private.stock_inductor(mode, options, name)
-    _, outputs = rewrite(graph, settings)
+    report, outputs = rewrite(graph, settings)
     if _calls_our_ops(graph):  # Any other graph shares stock's cache entries.
         _private.salt_caches(inductor, _salt())
     if inductor not in _since_reset:
         _since_reset.append(inductor)
-    return finishing(inductor(graph, example_inputs), outputs)
+    compiled = inductor(graph, example_inputs)
+    for listener in _report.listeners:  # Only now: AOTAutograd may have Dynamo start again.
+        listener(report)
+    return finishing(compiled, outputs)
 
 
 def reset() -> None:

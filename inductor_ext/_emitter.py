@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
@@ -73,9 +73,16 @@ class Emitter(GraphAppendingTracer):
             self._copies[node] = self.create_node(node.op, node.target, *map_arg((node.args, node.kwargs), self._here))
         return self._copies.get(node, node)
 
-    def tensor(self, node: fx.Node) -> Any:
+    def operand(self, node: fx.Node) -> Any:
         tensor = self.proxy(self._here(node.meta[HOLDER]))
         return tensor.clone() if self._writes.overwrites(node) else tensor
+
+    def tensor(self, node: fx.Node) -> Any:
+        tensor = self.operand(node)
+        return tensor.full_tensor() if _private.is_dtensor(example_of(tensor.node)) else tensor
+
+    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self.create_proxy("call_function", function, args, kwargs)
 
     def _spell(self, wanted: sympy.Expr) -> Any:
         if wanted.is_Integer:
@@ -101,8 +108,7 @@ class Emitter(GraphAppendingTracer):
         return [self.number(size) for size in sizes]
 
     def full(self, shape: Sequence[Any], fill: float) -> Any:
-        options = {"dtype": torch.float32, "device": example_of(self._main).device}
-        return self.create_proxy("call_function", torch.full, (list(shape), fill), options)
+        return self.call(torch.full, list(shape), fill, dtype=torch.float32, device=example_of(self._main).device)
 
     def overwrite(self, target: fx.Node, values: Any) -> fx.Node:
         """Example values have no history, and autograd would refuse to write to one."""

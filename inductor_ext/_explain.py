@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from . import _private
-from ._report import Report
+from ._report import Report, joined
 from ._rewrite import rewrite
 from ._settings import Settings
 
@@ -42,4 +42,4 @@ def explain(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, An
             torch.compile(_private.uncompiled(fn), backend=_reporting_backend(settings), dynamic=False)(*args, **kwargs)
     finally:
         _reports.reset(token)
-    return Report([r for report in reports for r in report.rewrites], [d for r in reports for d in r.declined])
+    return joined(reports)

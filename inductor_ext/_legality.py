@@ -16,7 +16,7 @@ from .patterns.nodes import HOLDER, is_held, value
 
 def _tensor_objection(match: Match) -> str | None:
     for tensor in tensors_in([value(node) for node in (*match.inputs, *match.region.nodes)]):
-        if not _private.is_plain(tensor):
+        if not _private.is_plain(_private.local_part(tensor) if match.takes_dtensors else tensor):
             kind = type(tensor).__name__ if tensor.layout == torch.strided else str(tensor.layout)
             return f"only plain dense tensors are supported, not {kind}"
         if tensor.device.type not in runtime.DEVICE_TYPES:

@@ -7,7 +7,10 @@ must therefore not reach it.
 import contextlib
 import copy
 import functools
+import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
+from traceback import FrameSummary
 from types import CodeType
 from typing import Any
 
@@ -95,6 +98,25 @@ def is_plain(value: Tensor) -> bool:
     return type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested and not wrapped
 
 
+def is_dtensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local_part(value: Any) -> Tensor:
+    """What this rank holds of a DTensor; any other tensor as it is."""
+    return value._local_tensor if is_dtensor(value) else value  # type: ignore[no-any-return]
+
+
+def dtensor_method(node: torch.fx.Node) -> tuple[str, list[Any], dict[str, Any]]:
+    """The name and arguments of a call on a DTensor. For some, PyTorch 2.11 puts a closure in the graph."""
+    if isinstance(node.target, str):
+        return node.target, list(node.args[1:]), dict(node.kwargs)
+    if getattr(node.target, "__name__", "") not in ("prim_redistribute", "prim_to_local"):
+        return "", [], {}
+    held = inspect.getclosurevars(node.target).nonlocals
+    return node.target.__name__.removeprefix("prim_"), held["args_as_value"], held["kwargs_as_value"]
+
+
 def known_contiguous(value: Tensor) -> bool:
     """Adds no guard, and is safe on data-dependent sizes."""
     with faking(value):
@@ -134,13 +156,54 @@ def bypass_dispatcher(op: OpOverload, run: Callable[..., Any]) -> None:
     register_lowering(op, type_promotion_kind=None)(lowering)
 
 
+def graph_break_of(module: torch.fx.GraphModule) -> list[FrameSummary]:
+    """The user's frames, outermost first, if a break ends this graph."""
+    reason: Any = getattr(module, "compile_subgraph_reason", None)
+    return list(reason.user_stack) if reason is not None and reason.graph_break else []
+
+
 def is_selective_checkpoint(module: torch.fx.GraphModule) -> bool:
     return "_checkpoint_context_fn" in module.meta
 
 
+_StockInductor: Any = torch._TorchCompileInductorWrapper
+
+
+class _StandsIn(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        """PyTorch tests for its class by the name that this one takes over."""
+        return isinstance(instance, _StockInductor)
+
+
+class _Redirected(_StockInductor, metaclass=_StandsIn):  # type: ignore[misc]
+    """Takes `torch.compile`'s arguments as stock's class does, and hands the graphs to another backend."""
+
+    current: Any = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.backend = _Redirected.current
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is _Redirected and self.backend == other.backend and super().__eq__(other)
+
+    def __call__(self, graph: Any, inputs: Any, *, config_patches: Mapping[str, Any] | None = None) -> Any:
+        options = {**self.config, **(config_patches or {})}
+        return self.backend(graph, inputs, options=options, name=getattr(self, "name", None))
+
+    def reset(self) -> None:
+        self.backend.reset()
+
+
+def replace_inductor(backend: Callable[..., Any] | None) -> None:
+    """`torch.compile` looks its class up at each call, so this also reaches those who imported the function by name."""
+    _Redirected.current = backend
+    torch._TorchCompileInductorWrapper = _StockInductor if backend is None else _Redirected  # type: ignore[misc]
+
+
 def stock_inductor(mode: str | None, options: Mapping[str, Any] | None, name: str | None) -> Any:
     """What `torch.compile` builds for `backend="inductor"`. Releases that pass a `name` also accept one here."""
-    return torch._TorchCompileInductorWrapper(mode, dict(options or {}), None, *([name] if name else []))
+    return _StockInductor(mode, dict(options or {}), None, *([name] if name else []))
 
 
 def salt_caches(inductor: Any, salt: str) -> None:

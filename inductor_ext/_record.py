@@ -46,6 +46,7 @@ def tensors_in(value: object) -> list[Tensor]:
 
 def storage_of(tensor: Tensor) -> int | None:
     """Equal for example values that share memory. None if that cannot be told."""
+    tensor = _private.local_part(tensor)
     return id(tensor.untyped_storage()) if _private.is_plain(tensor) else None
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 
@@ -39,3 +40,10 @@ class Report:
         widths = [max(len(row[column]) for row in rows) for column in range(5)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         return "\n".join([f"inductor_ext: {len(self.rewrites)} rewritten, {len(self.declined)} declined", *table])
+
+
+def joined(reports: Sequence[Report]) -> Report:
+    return Report([r for report in reports for r in report.rewrites], [d for r in reports for d in r.declined])
+
+
+listeners: list[Callable[[Report], None]] = []  # Each hears of every graph that has been compiled.

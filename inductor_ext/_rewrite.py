@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from . import _legality, _private
+from . import _breaks, _legality, _private
 from ._dump import Dump
 from ._emitter import SpliceError
 from ._outputs import Output
@@ -91,6 +91,10 @@ def _plan(graph: fx.GraphModule, settings: Settings, splices: list[Splice]) -> R
                 else:
                     splices.append(outcome)
                     report.rewrites.append(Rewrite(family.family, *source, outcome.match.describe()))
+        for miss in _breaks.separated_losses(shadow):
+            if miss.output not in claimed:
+                report.declined.append(Declined("logsumexp", *_source(call_of(miss.output).node), miss.reason))
+        _breaks.remember_products(shadow)
     return report
 
 

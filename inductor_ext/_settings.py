@@ -1,46 +1,55 @@
 """The backend's own settings, and the environment variables behind them."""
 
+import dataclasses
 import os
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from .kernels import workspace as budgets
 
-_TRUTH = {"1": True, "true": True, "0": False, "false": False, "": False}
+_PREFIX = "INDUCTOR_EXT_"
+_TRUTH = {"1": True, "true": True, "0": False, "false": False}
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Settings:
-    force: bool
-    dump: Path | None
+    force: bool = False
+    dump: Path | None = None
     drop_logits: bool = False
     workspace: int | None = None
     recompute_mlp: bool = False
 
 
-def _flag(given: bool | None, variable: str) -> bool:
-    if given is not None:
-        return given
-    text = os.environ.get(variable, "")
-    if text.lower() not in _TRUTH:
-        raise ValueError(f"{variable} must be 1, 0, true or false, not {text!r}")
-    return _TRUTH[text.lower()]
+NAMES = tuple(field.name for field in dataclasses.fields(Settings))
+FLAGS = tuple(field.name for field in dataclasses.fields(Settings) if field.type is bool)
+VARIABLES = {_PREFIX + name.upper(): name for name in NAMES}
 
 
-def resolve(
-    force: bool | None,
-    dump: str | os.PathLike[str] | None,
-    drop_logits: bool | None,
-    workspace: int | None,
-    recompute_mlp: bool | None,
-) -> Settings:
-    """Fill what was left as None from the environment."""
-    if dump is None:
-        dump = os.environ.get("INDUCTOR_EXT_DUMP")
-    if workspace is None and (text := os.environ.get("INDUCTOR_EXT_WORKSPACE")):
+def unknown(given: Iterable[str], valid: Iterable[str]) -> str | None:
+    """The message for a name that is not valid."""
+    strays = sorted(set(given).difference(valid))
+    return f"inductor_ext has no setting {strays[0]}. The settings are {', '.join(valid)}." if strays else None
+
+
+def _read(variable: str, text: str) -> Any:
+    if VARIABLES[variable] in FLAGS:
+        if text.lower() not in _TRUTH:
+            raise ValueError(f"{variable} must be 1, 0, true or false, not {text!r}")
+        return _TRUTH[text.lower()]
+    if VARIABLES[variable] == "workspace":
         if not text.isdecimal():
-            raise ValueError(f"INDUCTOR_EXT_WORKSPACE must be a whole number of bytes, not {text!r}")
-        workspace = budgets.checked(int(text))
-    force, drop_logits = _flag(force, "INDUCTOR_EXT_FORCE"), _flag(drop_logits, "INDUCTOR_EXT_DROP_LOGITS")
-    recompute_mlp = _flag(recompute_mlp, "INDUCTOR_EXT_RECOMPUTE_MLP")
-    return Settings(force, Path(dump) if dump else None, drop_logits, workspace, recompute_mlp)
+            raise ValueError(f"{variable} must be a whole number of bytes, not {text!r}")
+        return budgets.checked(int(text))
+    return text
+
+
+def resolve(**given: Any) -> Settings:
+    """Fill what is missing or None from the environment."""
+    texts = {variable: text for variable, text in os.environ.items() if variable.startswith(_PREFIX) and text}
+    if message := unknown(texts, VARIABLES):
+        raise ValueError(message)
+    values = {name: value for name, value in given.items() if value is not None}
+    values |= {VARIABLES[key]: _read(key, text) for key, text in texts.items() if VARIABLES[key] not in values}
+    values["dump"] = Path(values["dump"]) if values.get("dump") else None
+    return Settings(**values)

@@ -25,6 +25,7 @@ log = logging.getLogger("inductor_ext")
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NUMBERS = (int, float, *_SYMBOLIC)
+_DTENSOR_METHODS = ("redistribute", "to_local", "full_tensor")  # Each is an `autograd.Function`.
 
 
 @dataclass(eq=False)
@@ -66,7 +67,7 @@ def _is_numeric(example: Any) -> bool:
 def _is_transparent(node: fx.Node) -> bool:
     """Whether the ATen ops behind a node say all there is to say of it, its gradient included."""
     if node.op == "call_method":
-        return name_of(node) not in ("backward", "register_hook", "retain_grad")
+        return name_of(node) not in ("backward", "register_hook", "retain_grad", *_DTENSOR_METHODS)
     if node.op != "call_function" or "unbacked_bindings" in node.meta:
         return False
     if isinstance(node.target, _private.OpOverload | _private.OpOverloadPacket):
@@ -87,10 +88,21 @@ def _changes_metadata(node: fx.Node) -> bool:
     return name in ("requires_grad_", "detach_") or any(torch.Tag.inplace_view in op.tags for op in overloads)
 
 
+def _only_moves_shards(node: fx.Node, source: Any) -> bool:
+    """Whether a call on a DTensor leaves its values and their gradient as they are, taken over all ranks."""
+    name, args, kwargs = _private.dtensor_method(node)
+    if name == "redistribute":
+        return not (kwargs.get("forward_dtype") or kwargs.get("backward_dtype"))
+    whole = name == "full_tensor" or (name == "to_local" and all(p.is_replicate() for p in source.placements))
+    return whole and not any([*args, *kwargs.values()])
+
+
 def _signature(value: Any) -> Any:
     """Equal for arguments that lead to the same ATen ops."""
     if isinstance(value, Tensor):
-        geometry = (value.shape, value.stride()) if _private.is_plain(value) else id(value)
+        geometry: Any = (value.shape, value.stride()) if _private.is_plain(_private.local_part(value)) else id(value)
+        if _private.is_dtensor(value):
+            geometry = geometry, value.placements, id(value.device_mesh)  # type: ignore[attr-defined]
         return _signature((value.dtype, value.device, value.requires_grad, geometry))
     if isinstance(value, _SYMBOLIC):
         return type(value), value.node.expr
@@ -172,6 +184,8 @@ class Shadow:
             value = example  # a size, or arithmetic on sizes
         elif node.target is F.cross_entropy and (whole := self._add_cross_entropy(call, args, kwargs, cells)):
             value = whole
+        elif len(cells) == 1 and _private.is_dtensor(cells[0].example) and _only_moves_shards(node, cells[0].example):
+            call.pure, value = True, _hold(self._add(call, torch.ops.aten.alias.default, [cells[0].aten]), example)
         else:
             value = self._replay(call, args, kwargs, cells) if cells and _is_transparent(node) else NotImplemented
             if value is NotImplemented:

@@ -10,6 +10,7 @@ from ._emitter import Emitter, node_of
 from ._in_place import Writes, target_of
 from ._legality import place_of
 from ._outputs import Output
+from ._record import storage_of
 from ._shadow import Shadow, example_of
 from .patterns.base import Match, Returned
 from .patterns.calls import call_of
@@ -39,7 +40,11 @@ class Splice:
     def _fitted(self, new: Any, old: fx.Node) -> fx.Node:
         if self._writes.lands_in_input(old):
             return self._emitter.overwrite(target_of(call_of(old)), new)
-        return self._emitter.conform(new, value(old))
+        result, storage = self._emitter.conform(new, value(old)), storage_of(value(old))
+        later = (call for call in self._shadow.writers.get(storage, []) if call.position > call_of(old).position)
+        # The result may be a view, and AOTAutograd loses the gradient of a `_foreach` op that writes to one.
+        written = any(storage in call.writes for call in later)
+        return node_of(self._emitter.proxy(result).clone()) if written else result
 
     def _stand_in_for(self, returned: Returned) -> fx.Node:
         like, emitter = value(returned.node), self._emitter

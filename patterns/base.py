@@ -76,7 +76,13 @@ class Builder(Protocol):
     def __hash__(self) -> int: ...
 
     def tensor(self, node: fx.Node) -> Tensor:
-        """The value of a held node."""
+        """The value of a held node. A DTensor is gathered into a plain tensor."""
+
+    def operand(self, node: fx.Node) -> Tensor:
+        """The same, but a DTensor stays one."""
+
+    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """One node for a function that cannot run on proxies."""
 
     def number(self, number: Any) -> Any:
         """A size or float, symbolic or not."""
@@ -148,6 +154,10 @@ class Match(ABC):
     @property
     def outputs(self) -> Sequence[fx.Node]:
         return (self.output,)
+
+    @property
+    def takes_dtensors(self) -> bool:
+        return False
 
     @property
     def on_gpu(self) -> bool:

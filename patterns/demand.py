@@ -17,6 +17,7 @@ from ..kernels.head import DIFFERENTIABLE, PRODUCT, Head, Recipe
 from ..kernels.programs import flatten
 from ..ops._returned import Projection
 from ..ops._statistics import linear_statistics
+from . import placements
 from .base import Builder, Replacement, Returned
 from .lifting import Lifting
 from .linear import Linear
@@ -48,6 +49,10 @@ class Demand:
         return bool(self.lifting.values[self.lifting.product].axis != value(self.lifting.product).ndim - 1)
 
     @property
+    def ranks(self) -> int:
+        return placements.ranks(self.linear)
+
+    @property
     def sizes(self) -> tuple[Any, Any, Any]:
         """The op's rows, columns and depth."""
         shape = value(self.lifting.product).shape
@@ -66,6 +71,7 @@ class Demand:
     def extras(self) -> list[Expr]:
         """The statistics that cost the kernel more. The sum of logits that are affine in `x` is cheaper outside it."""
         affine = self.group.transform.diff(PRODUCT).is_Number and self.group.transform.subs(PRODUCT, 0).is_Number
+        affine = affine and not self.ranks
         return [symbol for symbol in (*[WEIGHTED] * (not affine), ENTROPY, ARGMAX) if self.uses(symbol)]
 
     def _sources(self, terms: Sequence[Expr]) -> list[fx.Node]:
@@ -91,7 +97,7 @@ class Demand:
 
     def _head(self, graph: Builder) -> Head:
         terms, columns = self.lifting.terms, self.group.columns
-        x, weight = self.linear.operands(graph.tensor(self.linear.x), graph.tensor(self.linear.weight))
+        x, weight = self.linear.operands(graph.operand(self.linear.x), graph.operand(self.linear.weight))
         if self.flipped:
             x, weight = weight, x.reshape(graph.numbers([value(self.lifting.product).shape[0], self.sizes[2]]))
         bias = None
@@ -139,10 +145,22 @@ class Demand:
         projection = Projection(recipe.logits, self.linear.dtype, self.linear.transposed)
         return Returned(self.returned, logits if self.writes_logits else None, projection, inputs)
 
+    def _sharded(self, graph: Builder, head: Head, recipe: Recipe, budget: int) -> Replacement:
+        from ..ops._sharded import replicated_beside, sharded_statistics  # Not every build has `torch.distributed`.
+
+        table = graph.call(sharded_statistics, *head, recipe=recipe.encode(), workspace=budget)
+        statistics = {symbol: table[at] for at, symbol in enumerate([*STATISTICS, ARGMAX])}
+        values = {node: self._value(graph, self.lifting.values[node], statistics) for node in self.exits}
+        for node in filter(placements.placements_of, self.exits):
+            values[node] = graph.call(replicated_beside, head.weight, values[node])
+        return Replacement(values)
+
     def replacement(self, graph: Builder) -> Replacement:
         head, terms = self._head(graph), self.lifting.terms
         recipe = Recipe(text(self.group.transform, self.scalars, "s"), " ".join(map(str, self.extras)))
-        outside = {}
+        budget, outside = workspace.checked(self.settings.workspace), {}
+        if self.ranks:
+            return self._sharded(graph, head, recipe, budget)
         if self.uses(WEIGHTED) and WEIGHTED not in self.extras:
             outside[WEIGHTED] = self._weighted_outside(graph, head)
         if self.objective is not None:
@@ -154,7 +172,7 @@ class Demand:
         if self.returned is not None and self.writes_logits:
             recipe = recipe._replace(logits=text(self.lifting.values[self.returned].formula, self.scalars, "s"))
             recipe = recipe._replace(logits_dtype=str(value(self.returned).dtype).removeprefix("torch."))
-        outputs = linear_statistics(head, recipe, workspace.checked(self.settings.workspace))
+        outputs = linear_statistics(head, recipe, budget)
         statistics = dict(zip(STATISTICS, outputs.statistics, strict=True)) | {ARGMAX: outputs.argmax} | outside
         return Replacement(
             {node: self._value(graph, self.lifting.values[node], statistics) for node in self.exits},

@@ -33,6 +33,11 @@ def _plain(number: Any) -> Any:
     return number.number if isinstance(number, Symbol) else number
 
 
+def still_requires_grad(node: fx.Node) -> bool:
+    """What is made under `no_grad` requires a gradient if it is a view of a tensor that does, or that tensor itself."""
+    return is_held(node) and not call_of(node).modes.grad and value(node).requires_grad
+
+
 class Lifting(Context):
     """The values of the nodes after one product, whose columns lie along `axis`."""
 
@@ -55,6 +60,10 @@ class Lifting(Context):
 
     def _lift(self, node: fx.Node) -> Any:
         first = self.values.get(node.args[0]) if node.args and isinstance(node.args[0], fx.Node) else None
+        if call_of(node).writes and still_requires_grad(node):
+            raise Unsupported("the logits are edited in place under no_grad, which their gradient ignores")
+        if call_of(node).modes.grad and any(map(still_requires_grad, self.values.keys() & node.all_input_nodes)):
+            raise Unsupported("a view that was taken under no_grad is differentiated")
         if node.target is getitem and isinstance(first, tuple):
             if (result := first[node.args[1]]) is None:  # type: ignore[index]
                 raise Unsupported("a loss's total weight is used")

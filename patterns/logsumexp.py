@@ -3,57 +3,43 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import torch
-import torch.nn.functional as F
 from torch import fx
 
 from .. import _private
 from .._settings import Settings
 from ..kernels import runtime, workspace
 from ..kernels.head import PRODUCT
-from . import loss_cost, pointwise
+from . import loss_cost, placements
 from .base import Builder, Match, NearMiss, Region, Replacement
 from .calls import FINAL
 from .demand import Demand, text
-from .lifting import Lifting
-from .linear import PRODUCTS, Linear, match_linear
+from .lifting import Lifting, still_requires_grad
+from .linear import Linear, match_linear
 from .logits import LOG_P, PICKED, Group, Logits
-from .nodes import aten, is_cast, keeps_order, same, source_of, summary, value
+from .nodes import aten, source_of, summary, value
+from .paths import NORMALISERS, is_product, paths_to
 from .uses import Objective, Uses, ancestors, normalised
 
-_NORMALISERS = (aten.logsumexp.default, _private.LOG_SOFTMAX, F.cross_entropy)
-_ANCHORS = (*_NORMALISERS, _private.SOFTMAX, aten.amax.default, aten.max.dim)  # These too, for sums written by hand.
+_ANCHORS = (*NORMALISERS, _private.SOFTMAX, aten.amax.default, aten.max.dim)  # These too, for sums written by hand.
 
 
-def _is_simple(node: fx.Node) -> bool:
-    is_pointwise = pointwise.rule_of(node) is not None or torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return is_pointwise or is_cast(node) or keeps_order(node) or getattr(node.target, "is_view", False)
-
-
-def _paths_to_products(anchor: fx.Node, limit: int = 64) -> Iterator[list[fx.Node]]:
-    """Chains of views and pointwise ops from a product to `anchor`, nearest first."""
-    paths, seen = [[source_of(anchor), anchor]], {anchor}
-    while paths and len(seen) < limit:
-        node = (path := paths.pop(0))[0]
-        if node.target in PRODUCTS:
-            yield path
-        elif node not in seen and _is_simple(node):
-            seen.add(node)
-            inputs = [given for given in node.all_input_nodes if value(given) is not None]
-            whole = [given for given in inputs if len(inputs) == 1 or same(value(given).shape, value(node).shape)]
-            paths += [[given, *path] for given in whole]
+def _head_of(product: fx.Node) -> Linear | str:
+    linear = match_linear(Region(), product)
+    return linear if isinstance(linear, str) else placements.objection(linear) or linear
 
 
 def _liftings(product: fx.Node, linear: Linear) -> list[Lifting]:
     """Along the columns, and where the operands can change places also along the rows."""
     along_columns = Lifting(product, value(product).ndim - 1, linear.bias)
-    return [along_columns, *([Lifting(product, 0, None)] if product.target is aten.mm.default else [])]
+    swaps = product.target is aten.mm.default and not placements.ranks(linear)
+    return [along_columns, *([Lifting(product, 0, None)] if swaps else [])]
 
 
 def _can_write(lifting: Lifting, group: Group, node: fx.Node) -> bool:
     logits: Logits = lifting.values[node]
     whole = not (logits.layout.steps or logits.columns.spans) and logits.axis == value(node).ndim - 1
     plain = logits.group is None and logits.formula.has(PRODUCT) and value(node).dtype in runtime.DTYPES
+    plain = plain and not still_requires_grad(node)
     return whole and plain and logits.columns.key == group.columns.key and _private.known_contiguous(value(node))
 
 
@@ -81,13 +67,13 @@ class LinearLogsumexp(Match):
     def find(cls, graph: fx.Graph, settings: Settings) -> Iterator[Match | NearMiss]:
         anchors: dict[fx.Node, list[list[fx.Node]]] = {}
         for anchor in (node for node in graph.nodes if node.target in _ANCHORS):
-            for path in _paths_to_products(anchor):
-                anchors.setdefault(path[0], []).append(path)
+            for path in paths_to(source_of(anchor), is_product):
+                anchors.setdefault(path[0], []).append([*path, anchor])
         misses: dict[fx.Node, str] = {}
         explained: set[fx.Node] = set()
         for product, paths in anchors.items():
-            normalisers = [path for path in paths if path[-1].target in _NORMALISERS]
-            if isinstance(linear := match_linear(Region(), product), str):
+            normalisers = [path for path in paths if path[-1].target in NORMALISERS]
+            if isinstance(linear := _head_of(product), str):
                 misses |= {path[-1]: linear for path in normalisers}
                 continue
             liftings = _liftings(product, linear)
@@ -100,7 +86,7 @@ class LinearLogsumexp(Match):
     @classmethod
     def _matches(cls, linear: Linear, liftings: list[Lifting], settings: Settings) -> Iterator["LinearLogsumexp"]:
         uses, product = Uses(liftings), liftings[0].product
-        returned = uses.only_returned(liftings[0])
+        returned = None if placements.ranks(linear) else uses.only_returned(liftings[0])
         writers = [key for key in uses.exits if returned and key[0] is liftings[0] and _can_write(*key, returned)]
         uses.settle(returned if writers else None)
         stays = uses.stays(product)
@@ -113,6 +99,8 @@ class LinearLogsumexp(Match):
             found: Objective | str | None
             if not demand.trained:
                 found = None
+            elif demand.ranks:
+                found = "the vocabulary is sharded, so no rank knows a row's sum in the forward"
             elif stays or not product.graph.output_node().meta[FINAL]:
                 found = sharing if stays else "the loss is checkpointed"
             elif not lifting.region.assume(workspace.rows_can_be_kept(group.width, linear.dtype.itemsize, budget)):
@@ -147,7 +135,13 @@ class LinearLogsumexp(Match):
         returned = self.demand.returned
         return super().needs_grad or (returned is not None and value(returned).requires_grad)
 
+    @property
+    def takes_dtensors(self) -> bool:
+        return bool(self.demand.ranks)
+
     def unsupported(self) -> str | None:
+        if self.demand.ranks and self.demand.group.columns.spans:
+            return "a sharded vocabulary is sliced"
         dtype = self.demand.linear.dtype
         return self.lossy_cast(dtype) if dtype in runtime.DTYPES else f"{dtype} is left to stock Inductor"
 
@@ -162,6 +156,7 @@ class LinearLogsumexp(Match):
         what = "cross-entropy" if demand.uses(LOG_P, PICKED) else "logsumexp"
         notes = [f"{what} of {summary(linear.x)} @ {summary(linear.weight)}" + ("" if linear.transposed else ".T")]
         notes += ["over the rows"] * demand.flipped + ["bias"] * (group.columns.bias is not None)
+        notes += [f"sharded over {demand.ranks} ranks"] * bool(demand.ranks)
         if group.transform != PRODUCT:
             notes.append(f"z = {text(group.transform, demand.scalars, 's')}")
         notes += map(str, demand.extras)

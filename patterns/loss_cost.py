@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ..kernels import runtime, workspace
+from . import placements
 from .base import Region
 from .conditions import all_of, first_unmet, is_aligned
 from .demand import Demand
+from .logits import Logits
 from .nodes import estimate, value
 
 CROWDED = 4  # Stock holds up to three tensors of the logits' size, so a quarter of the card's memory is too much.
@@ -31,8 +33,14 @@ FORWARD = Limits(traffic=512, work=5 << 37, logits=1 << 28, side=1024, rows=512,
 TRAINING = Limits(traffic=256, work=3 << 38, logits=1 << 29, side=2048, rows=2048, columns=16384)
 
 
+def _own_sizes(demand: Demand) -> tuple[Any, Any, Any]:
+    """One rank's share. It is the same on all, for they must come to one verdict."""
+    rows, columns, depth = demand.sizes
+    return rows, columns // demand.ranks if demand.ranks else columns, depth
+
+
 def _size_conditions(demand: Demand, second_pass: bool) -> dict[str, Any]:
-    (rows, columns, depth), trained = demand.sizes, demand.trained
+    (rows, columns, depth), trained = _own_sizes(demand), demand.trained
     limits, logits = TRAINING if trained else FORWARD, f"{estimate(rows)} x {estimate(columns)} logits"
     work = limits.work * (1 if isinstance(rows, int) and "scalars" not in trained else UNREPEATED)
     chunk_rows = workspace.checked(demand.settings.workspace) // (columns * demand.linear.dtype.itemsize)
@@ -75,6 +83,8 @@ def objection(demand: Demand, region: Region, recomputes: str | None, sharing: s
         "the weight's rows are not contiguous and 16-byte aligned": is_aligned(weight),
         **_size_conditions(demand, dense or "scalars" in demand.trained),
     }
-    room, (rows, columns, _) = device.memory // CROWDED, demand.sizes
+    logits = (node for node, lifted in demand.lifting.values.items() if isinstance(lifted, Logits))
+    rows, columns, _ = demand.sizes if any(map(placements.is_whole, logits)) else _own_sizes(demand)
+    room = device.memory // CROWDED
     crowded = frees and saves and rows * columns * linear.dtype.itemsize > min(room, demand.settings.workspace or room)
     return first_unmet(region, conditions, unless=crowded)

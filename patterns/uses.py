@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from ..kernels.expressions import Expr
-from . import pointwise
+from . import placements, pointwise
 from .calls import FINAL, call_of, opaque
 from .lifting import Lifting
 from .logits import ARGMAX, ENTROPY, LOG_P, LOG_SUM, PEAK, STATISTICS, Group, Logits, Rows
@@ -36,7 +36,7 @@ def _exits(lifting: Lifting) -> dict[Group, list[fx.Node]]:
             continue
         if settled.issuperset(given for given in node.all_input_nodes if given in lifting.values):
             settled.add(node)
-        elif is_held(node) and not call_of(node).writes and rows.is_whole:
+        elif is_held(node) and not call_of(node).writes and rows.is_whole and placements.is_whole(node):
             settled.add(node)
             exits.setdefault(rows.group, []).append(node)
     return {group: nodes for group, nodes in exits.items() if normalised(lifting, nodes)}

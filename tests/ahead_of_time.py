@@ -1,6 +1,6 @@
 """Compile every kernel for a GPU that is not here, exactly as its launcher would call it.
 
-usage: python tests/ahead_of_time.py 90     (prints a JSON line for each compiled kernel; TRITON_INTERPRET must be off)
+usage: python tests/ahead_of_time.py sm_90     (prints a JSON line for each kernel; TRITON_INTERPRET must be off)
 """
 
 import itertools
@@ -12,9 +12,10 @@ import tempfile
 
 import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
-from inductor_ext.kernels import activations, gate, logsumexp, mlp, runtime, sinkhorn
+from inductor_ext.kernels import activations, gate, logsumexp, mlp, numerics, runtime, sinkhorn
 from inductor_ext.kernels.expressions import ATOMS
 from inductor_ext.kernels.head import Head, Recipe
 from inductor_ext.kernels.mlp import problem
@@ -26,11 +27,11 @@ UNARY = [name for name, atom in ATOMS.items() if 1 in atom.nargs and name not in
 
 
 class AbsentDriver:
-    def __init__(self, capability):
-        self.capability = capability
+    def __init__(self, target):
+        self.target = target
 
     def get_current_target(self):
-        return GPUTarget("cuda", self.capability, 32)
+        return self.target
 
     def get_current_device(self):
         return 0
@@ -45,7 +46,7 @@ def resources(compiled):
         cubin.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-    return {"registers": int(registers), "spilled": int(stack), "shared": compiled.metadata.shared}
+    return {"registers": int(registers), "spilled": int(stack)}
 
 
 def has_scattered_threads(compiled):
@@ -58,30 +59,48 @@ def has_scattered_threads(compiled):
     return False
 
 
-def compile_instead_of_launching(capability):
-    seen = set()
+def nvidia_facts(compiled, options):
+    ptx = compiled.asm["ptx"]
+    return resources(compiled) | {
+        "tma": "cp.async.bulk.tensor" in ptx,
+        "mma": next((name for name in ("wgmma", "tcgen05.mma", "mma.sync") if name in ptx), None),
+        "two_fit": options.get("maxnreg") is None or 2 * (compiled.metadata.shared + 1024) <= 228 << 10,
+        "fp64": ".f64" in ptx,
+        "shuffles": "shfl.sync" in ptx,
+        "asserts": "__assertfail" in ptx,
+    }
+
+
+def amd_facts(compiled, options):
+    code = compiled.asm["amdgcn"]
+    return {
+        "tma": False,
+        "mma": "mfma" if "v_mfma" in code else None,
+        "fp64": bool(re.search(r"v_(fma|mul)_f64", code)),
+    }
+
+
+def compile_instead_of_launching(name):
+    seen, amd = set(), name.startswith("gfx")
 
     def launch(kernel, programs, device, *args, **options):
         compiled = kernel.warmup(*args, grid=(programs,), **options)
         if compiled.hash not in seen:
             seen.add(compiled.hash)
-            ptx = compiled.asm["ptx"]
             facts = {
                 "kernel": compiled.name,
-                "tma": "cp.async.bulk.tensor" in ptx,
-                "mma": "wgmma" if "wgmma" in ptx else "mma" if "mma.sync" in ptx else None,
-                "two_fit": options.get("maxnreg") is None or 2 * (compiled.metadata.shared + 1024) <= 228 << 10,
-                "fp64": ".f64" in ptx,
-                "shuffles": "shfl.sync" in ptx,
+                "shared": compiled.metadata.shared,
+                "threads": compiled.metadata.num_warps * target.warp_size,
                 "scattered": has_scattered_threads(compiled),
-                "asserts": "__assertfail" in ptx,
             }
-            print(json.dumps(facts | resources(compiled)), flush=True)
+            print(json.dumps(facts | (amd_facts if amd else nvidia_facts)(compiled, options)), flush=True)
 
-    triton.runtime.driver.set_active(AbsentDriver(capability))
+    target = GPUTarget("hip", name, 64) if amd else GPUTarget("cuda", int(name.removeprefix("sm_")), 32)
+    triton.runtime.driver.set_active(AbsentDriver(target))
+    numerics.INLINE_PTX = tl.constexpr(not amd)
     runtime.launch = launch
     runtime.runs_triton = lambda device: True
-    runtime.hardware = lambda device: runtime.Hardware(processors=100, hopper=capability == 90, cooperative=True)
+    runtime.hardware = lambda device: runtime.Hardware(processors=100, hopper=name == "sm_90", cooperative=not amd)
 
 
 def call_every_launcher():
@@ -139,5 +158,5 @@ def call_every_launcher():
 
 
 if __name__ == "__main__":
-    compile_instead_of_launching(int(sys.argv[1]))
+    compile_instead_of_launching(sys.argv[1])
     call_every_launcher()

@@ -5,8 +5,8 @@ import torch
 # Triton reads this when the kernels are defined. With a GPU they run there, and the CPU takes the plain PyTorch path.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-for name in ("FORCE", "DUMP", "DROP_LOGITS", "WORKSPACE", "RECOMPUTE_MLP"):
-    os.environ.pop(f"INDUCTOR_EXT_{name}", None)
+for name in [name for name in os.environ if name.startswith("INDUCTOR_EXT_")]:
+    del os.environ[name]
 
 import hypothesis
 import pytest

@@ -130,6 +130,20 @@ def sums_without_grad(a, b):
     return p
 
 
+def logits_scaled_without_grad(a, b):
+    z = a @ b.T
+    with torch.no_grad():
+        z.mul_(0.5)
+    return z.logsumexp(-1)
+
+
+def logits_viewed_without_grad(a, b):
+    z = a @ b.T
+    with torch.no_grad():
+        view = z.view(-1, 6)
+    return view.logsumexp(-1), z
+
+
 UNSAFE = [
     (lambda a, b: F.gelu(a).detach() * b, None),
     (lambda a, b: F.gelu(a).data * b, None),
@@ -142,6 +156,8 @@ UNSAFE = [
     (hooked_after_use, "may watch its gradient"),
     (activation_without_grad, "grad mode changes"),
     (sums_without_grad, "grad mode changes"),
+    (logits_scaled_without_grad, "edited in place under no_grad"),
+    (logits_viewed_without_grad, "taken under no_grad"),
     (input_overwritten_between, "`zero_` writes in place"),
     (input_overwritten_through_a_view, "`iadd` writes in place"),
     (input_overwritten_by_an_unknown_function, "`hidden_doubling` may write"),
@@ -185,6 +201,12 @@ def all_without_grad(a, b):
     return out * b, a
 
 
+def result_scaled_by_a_foreach_op(a, b):
+    out = F.glu(a[None] @ b)
+    torch._foreach_mul_([out], 2.0)
+    return out + 1
+
+
 def unrelated_write_between(a, b):
     other = b.clone()
     g = F.gelu(a)
@@ -209,6 +231,7 @@ def weight_view_without_grad(a, b):
     [
         input_overwritten_before,
         all_without_grad,
+        result_scaled_by_a_foreach_op,
         unrelated_write_between,
         weight_view_without_grad,
         view_from_a_function_after_a_write,

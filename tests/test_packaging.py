@@ -50,7 +50,10 @@ def test_installed_elsewhere_it_runs_the_demo(route, source, tmp_path):
     options = "--no-deps", "--no-build-isolation", "--no-index", "--target", site
     python("-m", "pip", "install", *options, route(source), cwd=tmp_path)
     shutil.rmtree(source)
-    assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"inductor_ext"}
+    assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"inductor_ext", "bin"}
+    (site / "script.py").write_text("import sys; print(sys.argv[1:])")
+    done = python(site / "bin" / "inductor-ext", "run", "script.py", "-h", cwd=site)
+    assert done.stdout == "['-h']\n" and "nothing was compiled" in done.stderr
 
     env = {"TRITON_INTERPRET": None, "INDUCTOR_EXT_FORCE": "1", "INDUCTOR_EXT_DUMP": str(tmp_path / "dump")}
     assert python("-c", BY_NAME, cwd=site, env=env).stdout.startswith(str(site))

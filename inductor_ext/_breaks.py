@@ -1,0 +1,48 @@
+"""Notice a graph break between a head and its loss. No one graph shows it, so this remembers the graph before."""
+
+import os
+import traceback
+from collections.abc import Iterator
+
+from torch import fx
+
+from . import _private
+from ._shadow import Shadow
+from .patterns.base import NearMiss
+from .patterns.calls import call_of
+from .patterns.nodes import estimate, source_of, value
+from .patterns.paths import NORMALISERS, is_product, paths_to
+
+_crossed: dict[int | None, traceback.FrameSummary] = {}  # by a product's columns, the last break that one crossed
+
+
+def _columns(node: fx.Node) -> int | None:
+    return estimate(value(node).shape[-1]) if value(node).ndim else None
+
+
+def _is_within(place: traceback.FrameSummary, normaliser: fx.Node) -> bool:
+    """Whether the code that broke has resumed in this graph, or has called it."""
+    callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+    return place.filename in (call_of(normaliser).node.meta.get("stack_trace") or "") or place.filename in callers
+
+
+def _advice(place: traceback.FrameSummary) -> str:
+    code, where = place.line or "", f"{os.path.basename(place.filename)}:{place.lineno}"
+    remedy = "Remove the break; torch.compile(..., fullgraph=True) names its cause"
+    if ".loss_function" in code:  # Hugging Face's property logs a warning if the class's name implies no loss.
+        remedy += '. If transformers warns of `loss_type=None`, set model.loss_type = "ForCausalLM"'
+    return f"a graph break at {where} (`{code}`) separates this loss from its head. {remedy}"
+
+
+def separated_losses(shadow: Shadow) -> Iterator[NearMiss]:
+    for normaliser in (node for node in shadow.graph.nodes if _crossed and node.target in NORMALISERS):
+        path = next(paths_to(source_of(normaliser), lambda node: is_product(node) or node.op == "placeholder"), None)
+        place = _crossed.get(_columns(path[0])) if path and not is_product(path[0]) else None
+        if place is not None and _is_within(place, normaliser):
+            yield NearMiss(normaliser, _advice(place))
+
+
+def remember_products(shadow: Shadow) -> None:
+    if places := _private.graph_break_of(shadow.module):
+        for output in shadow.graph.output_node().all_input_nodes:
+            _crossed.update({_columns(path[0]): places[0] for path in paths_to(output, is_product)})

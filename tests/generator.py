@@ -1,0 +1,262 @@
+"""Write random programs near the three patterns, as Python source. `differential.py` runs them."""
+
+import random
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from support import up
+from torch.utils.checkpoint import checkpoint
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, t):
+        return t.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * -0.5
+
+
+def tripled(grad):
+    return grad * 3
+
+
+NAMES = {"torch": torch, "F": F, "up": up, "checkpoint": checkpoint, "Scaled": Scaled, "tripled": tripled}
+
+# In these templates, {t} is a tensor, {c} a positive number and {d} one of the last two axes.
+ALIASES = [
+    *("{t}.view({t}.shape)", "{t}.flatten().view({t}.shape)", "{t}[...]", "{t}[None][0]", "{t}.clone()"),
+    *("{t}.unsqueeze({d}).squeeze({d})", "{t}.contiguous()", "{t}.transpose(0, -1).transpose(-1, 0)"),
+    *("{t}.transpose(0, -1).contiguous().transpose(0, -1)", "{t}.expand({t}.shape)", "{t}.narrow(0, 0, len({t}))"),
+    *("up({t}).to({t}.dtype)", "{t}.double().to({t}.dtype)", "{t}.to({t}.dtype)", "F.dropout({t}, 0.5, False)"),
+]
+CHANGES = [
+    *("{t}.flip(-1)", "{t}.roll(1, 0)", "{t}.transpose(0, -1).reshape({t}.shape)", "{t}[:1].expand({t}.shape)"),
+    *("{t}.view(-1, *{t}.shape[:1]).t().reshape({t}.shape)", "{t}[..., :1].expand({t}.shape)"),
+    *("{t} * {c}", "{t} + {c}", "{t} / {c}", "{t}.abs()", "{t}.clamp(max={c})", "torch.add({t}, {t}, alpha={c})"),
+    *("{t}.detach()", "{t}.data", "Scaled.apply({t})", "{t} + ({t}.tanh() - {t}).detach()", "{t}.detach() * {t}"),
+    *("up({t})", "{t}.bfloat16().to({t}.dtype)"),
+]
+EFFECTS = [
+    *("{t}.mul_({c})", "{t} += {c}", "{t}[0] = {c}", "{t}[..., -1] *= {c}", "{t}.view(-1)[1:3].fill_({c})"),
+    *("{t}.clamp_(max={c})", "{t}.data.mul_({c})", "{t}.detach().add_({c})", "{t}.copy_({t}.flip(0))"),
+    *("with torch.no_grad(): {t}.mul_({c})", "torch._foreach_mul_([{t}], {c})", "{t}.transpose(0, -1)[0].add_({c})"),
+    *("if {t}.requires_grad: {t}.register_hook(tripled)",) * 3,
+    *("{t}.detach_()", "{t}.unsqueeze_(0).squeeze_(0)"),
+]
+USES = ["{t}", "{t}", "{t}.detach()", "{t}.sum()", "{t}.square().mean(-1)", "{t}[0]", "{t}.amax()", "{t}.tanh()"]
+ACTIVATIONS = [
+    *("F.gelu({t})", "F.gelu({t}, approximate='tanh')", "F.silu({t})", "{t}.sigmoid()", "F.relu({t}).square()"),
+    *("F.leaky_relu({t}, {c})", "F.elu({t}, {c})", "F.mish({t})", "F.softplus({t}, beta={c})", "F.hardswish({t})"),
+    *("{t} * torch.sigmoid({c} * {t})", "0.5 * {t} * (1 + torch.erf({t} * {c}))", "F.silu({t}, inplace=True)"),
+    *("torch.where({t} > 0, {t}, {t}.expm1())", "{t}.clamp(-{c}, {c})", "{t}.relu_()", "{t}.softmax({d})"),
+]
+TRANSFORMS = [
+    *("{c} * torch.tanh({t} / {c})", "{t} / {c}", "{t} * -{c}", "{t}.clamp(-{c}, {c})", "{t}.div_({c})"),
+    *("up({t})", "up({t})", "{t}.sigmoid() * {c}", "{t} - {t}.amax({d}, keepdim=True)"),
+]
+
+
+class Input(NamedTuple):
+    shape: tuple[int, ...]
+    kind: str  # "normal", "positive" or "labels"
+    scale: float  # for labels, the number of classes
+    grad: bool
+    layout: str
+
+
+class Writer:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.unrest = self.random.choice([0.03, 0.08, 0.15, 0.3])  # how often a step is disturbed
+        self.inputs, self.lines, self.tensors, self.outputs = {}, [], [], []
+
+    def pick(self, *options):
+        return self.random.choice(options)
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def fill(self, template, t):
+        return template.format(t=t, c=self.pick(0.5, 0.75, 1.0, 1.5, 2.0), d=self.pick(-1, -2))
+
+    def size(self):
+        """Sizes often coincide, so that a wrong axis still runs."""
+        return self.pick(4, 4, 4, 6, 6, 6, 8, 5, 18, 1)
+
+    def given(self, *shape, kind="normal", scale=1.0):
+        name, layout = f"i{len(self.inputs)}", self.pick(*["dense"] * 5, "transposed", "sliced")
+        self.inputs[name] = Input(shape, kind, scale, kind != "labels" and self.chance(0.8), layout)
+        if kind == "labels" or not shape:
+            return name
+        self.tensors.append(name)
+        if self.chance(0.2):  # A leaf cannot be written to.
+            return self.let(self.fill(self.pick("{t} * 1", "{t} * 1", self.pick(*ALIASES)), name))
+        return name
+
+    def let(self, expression, calm=False):
+        """A statement, and perhaps something that a matcher could trip over. Returns the name to go on with."""
+        name, unrest = f"t{len(self.lines)}", 0 if calm else self.unrest
+        self.lines.append("with torch.no_grad(): " * self.chance(unrest / 8) + f"{name} = {expression}")
+        self.tensors.append(name)
+        while self.chance(unrest):
+            earlier = self.pick(name, *self.tensors[-4:], self.pick(*self.tensors))
+            if (kind := self.random.random()) < 0.3:
+                name = self.let(self.fill(self.pick(*ALIASES), name), calm=True)
+            elif kind < 0.5:
+                name = self.let(self.fill(self.pick(*CHANGES), name), calm=True)
+            elif kind < 0.75:
+                self.lines.append(self.fill(self.pick(*EFFECTS), earlier))
+            elif kind < 0.8:  # a view for later writes to go through
+                self.let(self.fill(self.pick(*ALIASES), earlier), calm=True)
+            else:
+                self.outputs.append(self.let(self.fill(self.pick(*USES), earlier), calm=True))
+        return name
+
+    def axis(self, meant):
+        return self.pick(-1, -2, 0) if self.chance(self.unrest / 2) else meant
+
+    def linear(self, x, depth, width):
+        bias, scale = self.given(width) if self.chance(0.3) else None, depth**-0.5
+        if self.chance(0.25):
+            z = self.let(f"{x} @ {self.given(depth, width, scale=scale)}")
+        else:
+            w = self.given(width, depth, scale=scale)
+            if self.chance(0.6):
+                return self.let(f"F.linear({x}, {w}, {bias})")
+            z = self.let(self.pick(f"{x} @ {w}.T", f"torch.einsum('...d,vd->...v', {x}, {w})"))
+        return z if bias is None else self.let(self.pick(f"{z} + {bias}", f"{z}.add_({bias})", f"{z} - {bias}"))
+
+    def gate(self, x, depth):
+        """Returns a tensor and the size of its last axis, as does `sinkhorn`."""
+        width, form = self.size(), self.pick("two", "two", "halves", "alternate", "glu", "bare", "ungated")
+        if form in ("halves", "alternate", "glu"):
+            both = self.linear(x, depth, 2 * width)
+            parts = [f"{both}.chunk(2, {self.axis(-1)})[{at}]" for at in (0, 1)]
+            parts = [f"{both}[..., {at}::2]" for at in (0, 1)] if form == "alternate" else parts
+            a, b = (both, None) if form == "glu" else map(self.let, parts[:: self.pick(1, -1)])
+        elif form == "bare":
+            a, b, width = x, self.let(self.pick(f"{x}.flip(0)", f"{x}.cos()", x)), depth
+        else:
+            a, b = self.linear(x, depth, width), self.linear(x, depth, width) if form == "two" else None
+        h = self.let(f"F.glu({a}, {self.axis(-1)})" if form == "glu" else self.fill(self.pick(*ACTIVATIONS), a))
+        if b is not None:
+            b = self.let(self.fill(self.pick(*ACTIVATIONS, "{t} + {c}"), b)) if self.chance(0.2) else b
+            h = self.let(self.pick(f"{h} * {b}", f"{b} * {h}", f"{h} * {b}", f"{h}.mul_({b})", f"{h} + {b}"))
+        if self.chance(0.15):
+            h = self.let(f"{h} * {self.given(*self.pick((), (width,)))}")
+        return (self.linear(h, width, depth), depth) if self.chance(0.7) else (h, width)
+
+    def loss(self, x, depth, rows):
+        classes = self.pick(depth, rows[-1], 7, 19, 40)
+        z = self.linear(x, depth, classes)
+        for _ in range(self.pick(0, 0, 1, 2)):
+            learned = self.chance(0.2)
+            z = self.let(f"{z} * {self.given()}.exp()" if learned else self.fill(self.pick(*TRANSFORMS), z))
+        if classes > 2 and self.chance(0.1):
+            z, classes = self.let(self.pick(f"{z}[..., 1:]", f"{z}[..., :-1]")), classes - 1
+        y = self.given(*rows, kind="labels", scale=classes)
+        if rows[-1] > 1 and self.chance(0.25):
+            z, y = self.let(f"{z}[..., :-1, :]"), f"{y}[..., 1:]"
+        losses = self.row_losses(z, y, classes)
+        for _ in range(self.pick(0, 0, 0, 1)):
+            losses = self.let(
+                self.fill(self.pick("{t}.square()", "{t} * (1 - (-{t}).exp())", "{t}.clamp(max=2)"), losses)
+            )
+        if self.chance(0.2):
+            losses = self.let(f"{losses} * ({y} > 1).view({losses}.shape)")
+        total = self.pick("{t}", "{t}.mean()", "{t}.sum()", "{t}.sum() / {c}", "{t}.sum(-1).square().sum()")
+        total = self.let(total.format(t=losses, c=3), calm=True)
+        if self.chance(0.2):
+            total = self.let(f"{total} + 0.1 * {z}.logsumexp({self.axis(-1)}).square().mean()", calm=True)
+        self.outputs += [total, *[z] * self.chance(0.25), *[f"{z}.amax(-1).detach()"] * self.chance(0.1)]
+
+    def row_losses(self, z, y, classes):
+        index, axis = f"{y}.clamp(min=0)[..., None]", self.axis(-1)
+        form = self.pick("entropy", "logsumexp", "by hand", "gather", "nll", "cross", "cross", "cross")
+        if form == "logsumexp":
+            return self.let(f"{z}.logsumexp({axis})")
+        if form == "by hand":
+            top = self.let(f"{z}.amax({axis}, keepdim=True)" + ".detach()" * self.chance(0.5))
+            sums = self.let(f"{self.let(f'({z} - {top}).exp()')}.sum({self.axis(-1)}, keepdim=True)")
+            return self.let(f"({sums}.log() + {top} - {z}.gather(-1, {index}))[..., 0]")
+        if form != "cross":
+            z = self.let(f"{z}.log_softmax({axis})")
+        if form == "entropy":
+            return self.let(f"-({self.let(f'{z}.exp()')} * {z}).sum({self.axis(-1)})")
+        if form == "gather":
+            return self.let(f"-{z}.gather({self.axis(-1)}, {index})[..., 0]")
+        options = f"reduction={self.pick('mean', 'mean', 'sum', 'none', 'none')!r}"
+        if self.chance(0.2):
+            options += f", weight={self.given(classes, kind='positive')}.detach().to({z}.dtype)"
+        if self.chance(0.15):
+            y, options = f"{y}.clamp(min=0)", options + ", ignore_index=1"
+        if form == "cross" and self.chance(0.25):
+            options += f", label_smoothing={self.pick(0.1, 1.0)}"
+        flat = self.let(f"{z}.reshape(-1, {classes})") if self.chance(0.8) else self.let(f"{z}.movedim(-1, 1)")
+        call = "F.cross_entropy" if form == "cross" else "F.nll_loss"
+        return self.let(f"{call}({flat}, {y}.reshape({flat}[:, 0].shape), {options})", calm="none" not in options)
+
+    def sinkhorn(self, z, rows, columns):
+        form = self.pick("log", "log", "linear", "linear", "potentials", "vectors")
+        log, first = form in ("log", "potentials"), self.pick(0, 1)
+        z = z if log else self.let(self.pick(f"{z}.exp()", f"{z}.softmax(-1) + 0.01", f"{z}.sigmoid()"))
+        marginals = [
+            self.pick(None, None, 0.5, self.chance(0.9) and shape) for shape in ((rows, 1), (1, columns))
+        ]  # fmt: skip
+        marginals = [self.given(*m, kind="positive") if isinstance(m, tuple) else m for m in marginals]
+        guard, spelling = self.pick("", " + 0.01", " + 1e-6", ".clamp(min=0.9)"), self.pick(0, 1, 2)
+        vectors = [f"torch.{'zeros' if log else 'ones'}_like({z}[..., {part}])" for part in (":1", ":1, :")]
+        for step in range(first, first + self.pick(2, 3, 4, 5, 6)):
+            side, other = step % 2, vectors[1 - step % 2]
+            axis, marginal = self.axis(-1 - side), marginals[side]
+            guard = self.pick("", " + 0.1") if self.chance(self.unrest / 2) else guard
+            if form == "log":
+                sums = f"{z}.logsumexp({axis}, keepdim=True)"
+                z = self.let([f"{z}.log_softmax({axis})", f"{z} - {sums}", f"{z}.sub_({sums})"][spelling])
+                z = self.let(f"{z} + {marginal}") if marginal else z
+            elif form == "linear":
+                sums = self.let(f"{z}.sum({axis}, keepdim={not self.chance(self.unrest / 4)}){guard}")
+                z = self.let([f"{z} / {sums}", f"{z} * {sums}.reciprocal()", f"{z}.div_({sums})"][spelling])
+                z = self.let(f"{z} * {marginal}") if marginal else z
+            elif form == "potentials":
+                vectors[side] = self.let(f"{marginal or 0} - {self.let(f'{z} + {other}')}.logsumexp({axis}, True)")
+            else:
+                product = f"({other}.mT @ {z})" if side else f"({z} @ {other}.mT)"
+                sums = self.let(product if spelling else f"({z} * {other}).sum({axis}, keepdim=True)")
+                vectors[side] = self.let(f"{marginal or 1} / ({sums}{guard})")
+        if form in ("potentials", "vectors"):
+            z = self.let((" + " if log else " * ").join([z, *vectors]))
+        return self.let(f"{z}.exp()") if log and self.chance(0.4) else z, columns
+
+    def source(self):
+        rows, depth = (*self.pick((), (2,), (4,), (1,)), self.size()), self.size()
+        x = self.given(*rows, depth)
+        parts = self.pick("g", "g", "g", "l", "l", "l", "s", "s", "s", "gl", "gg", "sg", "gs", "sl", "ll")
+        for part in parts:
+            if part == "l":
+                self.loss(x, depth, rows)
+            else:
+                x, depth = self.gate(x, depth) if part == "g" else self.sinkhorn(x, rows[-1], depth)
+        self.outputs += [x] * (parts[-1] != "l")
+        if self.chance(self.unrest * 2):  # The backward runs after this.
+            self.lines.append(self.fill(self.pick(*EFFECTS), self.pick(*self.tensors)))
+        names = ", ".join(self.inputs)
+        body = "".join(f"    {line}\n" for line in [*self.lines, f"return {', '.join(self.outputs)},"])
+        if self.chance(0.08):
+            outer = f"def program({names}):\n    return checkpoint(inner, {names}, use_reentrant=False)\n"
+            return f"def inner({names}):\n{body}\n{outer}"
+        return f"def program({names}):\n{body}"
+
+
+def tensor_for(given, dtype, device):
+    shape = given.shape[::-1] if given.layout == "transposed" else given.shape
+    shape = (*shape[:-1], shape[-1] + 3) if given.layout == "sliced" and shape else shape
+    if given.kind == "labels":
+        t = torch.randint(given.scale, shape).masked_fill(torch.rand(shape) < 0.2, -100).to(device)
+    else:
+        t = (torch.randn(shape) * given.scale if given.kind == "normal" else torch.rand(shape) + 0.5).to(device, dtype)
+    t = t.permute(*reversed(range(t.ndim))) if given.layout == "transposed" and shape else t
+    return (t[..., 1:-2] if given.layout == "sliced" and shape else t).requires_grad_(given.grad)
