@@ -1,6 +1,7 @@
 """Notice a graph break between a head and its loss. No one graph shows it, so this remembers the graph before."""
 
 import os
+import re
 import traceback
 from collections.abc import Iterator
 
@@ -22,8 +23,10 @@ def _columns(node: fx.Node) -> int | None:
 
 def _is_within(place: traceback.FrameSummary, normaliser: fx.Node) -> bool:
     """Whether the code that broke has resumed in this graph, or has called it."""
-    callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
-    return place.filename in (call_of(normaliser).node.meta.get("stack_trace") or "") or place.filename in callers
+    frames = "".join([*traceback.format_stack(), call_of(normaliser).node.meta.get("stack_trace") or ""])
+    # Dynamo names a resumed function after the one that broke.
+    file, function = re.escape(place.filename), re.escape(place.name)
+    return bool(re.search(rf'"{file}", line \d+, in ({function}\n|\w+_resume_in_{function}_at_)', frames))
 
 
 def _advice(place: traceback.FrameSummary) -> str:

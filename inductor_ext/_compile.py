@@ -50,7 +50,7 @@ def compile_graph(
     name: str | None,
 ) -> Callable[..., Any]:
     inductor = _private.stock_inductor(mode, options, name)
-    report, outputs = rewrite(graph, settings)
+    report, ending = rewrite(graph, settings)
     if _calls_our_ops(graph):  # Any other graph shares stock's cache entries.
         _private.salt_caches(inductor, _salt())
     if inductor not in _since_reset:
@@ -58,7 +58,7 @@ def compile_graph(
     compiled = inductor(graph, example_inputs)
     for listener in _report.listeners:  # Only now: AOTAutograd may have Dynamo start again.
         listener(report)
-    return finishing(compiled, outputs)
+    return finishing(compiled, ending)
 
 
 def reset() -> None:

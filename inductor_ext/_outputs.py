@@ -1,22 +1,58 @@
-"""Finish, outside a compiled graph, the logits that it returns."""
+"""Finish a compiled graph's outputs, outside it."""
 
+import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from .ops._returned import DroppedLogits, Projection, linked
 
 
 class Output(NamedTuple):
+    """Logits that the graph returns."""
+
     places: list[int]  # among the graph's outputs
     dropped: bool
     projection: Projection
     inputs: list[bool]  # which of the link's inputs exist. Those were appended to the outputs.
 
 
-def finishing(compiled: Callable[..., Any], outputs: Sequence[Output]) -> Callable[..., Any]:
+class Ending(NamedTuple):
+    logits: Sequence[Output] = ()
+    saves_gradients: bool = False  # whether an op saves its gradients, in the place of the inputs that stock saves
+
+
+class _Tie(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, grad: Tensor, *inputs: Tensor) -> Tensor:
+        return grad.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:
+        raise RuntimeError("torch.compile does not support a second derivative")
+
+
+@torch.compiler.disable  # The backward may be called from a compiled function.
+def _tied(inputs: Sequence[weakref.ref[Tensor]], grad: Tensor) -> Any:
+    return _Tie.apply(grad, *(tensor for reference in inputs if (tensor := reference()) is not None))
+
+
+def _tie(inputs: Sequence[weakref.ref[Tensor]], grad: Tensor | None) -> Any:
+    """AOTAutograd refuses a second derivative if its backward reads what requires a gradient. Else it gives zero."""
+    return _tied(inputs, grad) if grad is not None and torch.is_grad_enabled() else None
+
+
+def _differentiable(values: Sequence[Any]) -> list[Tensor]:
+    return [value for value in values if isinstance(value, Tensor) and value.requires_grad]
+
+
+def finishing(compiled: Callable[..., Any], ending: Ending) -> Callable[..., Any]:
     def run(*args: Any) -> tuple[Any, ...]:
         results = list(compiled(*args))
-        for output in reversed(outputs):
+        for output in reversed(ending.logits):
             logits = results[output.places[0]]
             if output.dropped:
                 logits = DroppedLogits(logits)
@@ -25,6 +61,10 @@ def finishing(compiled: Callable[..., Any], outputs: Sequence[Output]) -> Callab
                 logits = linked(logits, output.projection, *reversed(inputs))
             for place in output.places:
                 results[place] = logits
+        hook = functools.partial(_tie, list(map(weakref.ref, _differentiable(args))))
+        for result in _differentiable(results):
+            if not result.is_leaf:  # A parameter that is passed through would collect a hook each step.
+                result.register_hook(hook)
         return tuple(results)
 
-    return run if outputs else compiled
+    return run if any(ending) else compiled

@@ -21,6 +21,7 @@ from torch import Tensor
 from torch._C._dynamo.eval_frame import reset_code
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import convert_frame, eval_frame, pgo
+from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch._inductor.ir import FallbackKernel, Pointwise, TensorBox
 from torch._inductor.lowering import register_lowering
 from torch._inductor.pattern_matcher import MULTIPLE, CallFunction, KeywordArg, PatternExpr, is_match
@@ -134,11 +135,20 @@ def was_ever_written(value: Tensor) -> bool:
 
 @contextlib.contextmanager
 def faking(example: Tensor) -> Iterator[None]:
-    """Run ops on Dynamo's example values without leaving guards or new symbols behind."""
+    """Run ops on Dynamo's example values without leaving guards or new symbols behind.
+
+    Nor do they save tensors with a checkpoint that is open around the compiled call, which would count them.
+    """
     mode = maybe_get_fake_mode(example)
     assert mode is not None and mode.shape_env is not None
     shapes = mode.shape_env
-    with mode, enable_python_dispatcher(), shapes.suppress_guards(), shapes.ignore_fresh_unbacked_symbols():
+    with (
+        mode,
+        enable_python_dispatcher(),
+        shapes.suppress_guards(),
+        shapes.ignore_fresh_unbacked_symbols(),
+        _disable_saved_tensors_hooks_during_tracing(),
+    ):
         yield
 
 

@@ -111,6 +111,8 @@ class _Recorder(_private.TorchDispatchMode):
             parts: Any = [(None, result)] if isinstance(result, Tensor) else enumerate(result)
             results = {at: self._new_slot(part) for at, part in parts if isinstance(part, Tensor)}
             self.recording.ops.append(Op(_functional_twin(func), positional, keywords, results))
+        elif _private.written_arguments(func):
+            self.recording.faithful = False  # No op would show that it uses its arguments.
         return result
 
 

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from . import _breaks, _legality, _private
 from ._dump import Dump
 from ._emitter import SpliceError
-from ._outputs import Output
+from ._outputs import Ending
 from ._report import Declined, Report, Rewrite
 from ._settings import Settings
 from ._shadow import Shadow, trace
@@ -98,7 +98,7 @@ def _plan(graph: fx.GraphModule, settings: Settings, splices: list[Splice]) -> R
     return report
 
 
-def rewrite(graph: fx.GraphModule, settings: Settings, *, dry_run: bool = False) -> tuple[Report, list[Output]]:
+def rewrite(graph: fx.GraphModule, settings: Settings, *, dry_run: bool = False) -> tuple[Report, Ending]:
     """Edit `graph` in place, or with `dry_run` only report what the edits would be.
 
     What is compiled from the edited graph must be wrapped with `_outputs.finishing`.
@@ -114,13 +114,13 @@ def rewrite(graph: fx.GraphModule, settings: Settings, *, dry_run: bool = False)
         # Python's default filter shows each distinct message once.
         warnings.warn(f"inductor_ext compiles a graph as stock Inductor would: {reason}", RuntimeWarning, stacklevel=1)
         report = Report(declined=[Declined("all", "unknown", "", reason)])
-    outputs = []
+    ending = Ending()
     if dry_run or not report.rewrites:
         for splice in splices:
             splice.discard()
     else:
-        outputs = Splice.commit(splices)
+        ending = Splice.commit(splices)
     log.info("%s", report)
     dump.graph("after", graph)
     dump.text("report.txt", report)
-    return report, outputs
+    return report, ending

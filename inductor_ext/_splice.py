@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from ._emitter import Emitter, node_of
 from ._in_place import Writes, target_of
 from ._legality import place_of
-from ._outputs import Output
+from ._outputs import Ending, Output
 from ._record import storage_of
 from ._shadow import Shadow, example_of
 from .patterns.base import Match, Returned
@@ -75,8 +75,8 @@ class Splice:
         )
 
     @staticmethod
-    def commit(splices: Sequence["Splice"]) -> list[Output]:
-        """Returns the outputs that need finishing outside the graph."""
+    def commit(splices: Sequence["Splice"]) -> Ending:
+        """Returns what is left to do outside the graph."""
         outputs = [splice._return(*splice._returned) for splice in splices if splice._returned]
         replaced: dict[Shadow, set[fx.Node]] = {}
         for splice in splices:
@@ -90,7 +90,7 @@ class Splice:
         for shadow, nodes in replaced.items():
             _erase_unused(shadow, nodes)
             shadow.module.recompile()
-        return outputs
+        return Ending(outputs, any(splice._addends for splice in splices))
 
 
 def _erase_unused(shadow: Shadow, replaced: set[fx.Node]) -> None:

@@ -9,7 +9,8 @@ import triton.language as tl
 from . import runtime
 
 INTERPRETED = tl.constexpr(runtime.INTERPRETED)
-INLINE_PTX = tl.constexpr(not runtime.INTERPRETED and torch.version.hip is None)
+AMD = tl.constexpr(torch.version.hip is not None)
+INLINE_PTX = tl.constexpr(not runtime.INTERPRETED and not AMD)
 HALF_PI = tl.constexpr(math.pi / 2)
 INF = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)

@@ -28,6 +28,8 @@ class Hardware:
     hopper: bool
     memory: int = 80 << 30  # bytes
     cooperative: bool = False  # whether a launch can make its programs resident together, so that they may meet
+    amd: bool = False
+    lanes: int = 32  # threads in a warp
 
 
 @functools.cache
@@ -36,8 +38,15 @@ def hardware(device: torch.device) -> Hardware:
         # The interpreter takes Hopper's code paths, with few enough programs that persistent loops go round.
         return Hardware(processors=3, hopper=True)
     properties = torch.cuda.get_device_properties(device)
-    hopper = torch.version.hip is None and properties.major == 9
-    return Hardware(properties.multi_processor_count, hopper, properties.total_memory, torch.version.hip is None)
+    amd = torch.version.hip is not None
+    return Hardware(
+        processors=properties.multi_processor_count,
+        hopper=not amd and properties.major == 9,
+        memory=properties.total_memory,
+        cooperative=not amd,
+        amd=amd,
+        lanes=properties.warp_size if amd else 32,
+    )
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from .demand import Demand, text
 from .lifting import Lifting, still_requires_grad
 from .linear import Linear, match_linear
 from .logits import LOG_P, PICKED, Group, Logits
-from .nodes import aten, source_of, summary, value
+from .nodes import aten, same, source_of, summary, value
 from .paths import NORMALISERS, is_product, paths_to
 from .uses import Objective, Uses, ancestors, normalised
 
@@ -31,7 +31,8 @@ def _head_of(product: fx.Node) -> Linear | str:
 def _liftings(product: fx.Node, linear: Linear) -> list[Lifting]:
     """Along the columns, and where the operands can change places also along the rows."""
     along_columns = Lifting(product, value(product).ndim - 1, linear.bias)
-    swaps = product.target is aten.mm.default and not placements.ranks(linear)
+    # A reshape of a 1 x 1 product does not tell its axes apart, so both would claim the same reductions.
+    swaps = product.target is aten.mm.default and not same(value(product).numel(), 1) and not placements.ranks(linear)
     return [along_columns, *([Lifting(product, 0, None)] if swaps else [])]
 
 

@@ -12,11 +12,11 @@ from torch import fx
 from .._settings import Settings
 from ..kernels.sinkhorn.problem import Operands, Recipe, Side, fits_on_chip
 from ..ops._sinkhorn import normalised, run
+from . import sinkhorn_cost
 from .base import Builder, Match, Region, Replacement
 from .half_steps import UNIT, Factor, HalfSteps
 from .loops import Step, loops
 from .nodes import estimate, is_held, summary, value
-from .sinkhorn_cost import unpaid
 from .sinkhorn_ends import Ends
 from .views import Axes, Views, arranged, order_of, own_axes
 
@@ -118,7 +118,9 @@ class Sinkhorn(Match):
     def unprofitable(self) -> str | None:
         recipe, sides = self._recipe(), [estimate(side) or 1 for side in self._sides]
         columns, rows = sides if recipe.first_dim == -1 else sides[::-1]
-        return unpaid(self.region, recipe, value(self.entrance).numel(), rows, columns, self.needs_grad)
+        matrices = value(self.entrance)
+        unmeasured = sinkhorn_cost.unmeasured(matrices.device, rows, columns)
+        return unmeasured or sinkhorn_cost.unpaid(self.region, recipe, matrices.numel(), rows, columns, self.needs_grad)
 
     def _vector(self, graph: Builder, factors: Sequence[Factor], step: Step) -> Any:
         """Factors as one tensor, with the axes that a half-step's sums have."""

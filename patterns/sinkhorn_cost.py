@@ -3,6 +3,9 @@
 import math
 from typing import Any, NamedTuple
 
+import torch
+
+from ..kernels import runtime
 from ..kernels.runtime import ceil_div, next_power_of_2
 from ..kernels.sinkhorn.problem import Recipe, fits_on_chip
 from ..kernels.sinkhorn.streamed import WIDEST, is_better_transposed
@@ -47,6 +50,16 @@ def _fused_us(recipe: Recipe, batch: int, rows: int, columns: int, trains: bool)
     step = LARGE_STEP_CARRIED if recipe.carried else LARGE_STEP
     traffic = batch * rows * (columns * ends[trains] + steps * width * step[trains]) / 1e6
     return traffic + steps * ceil_div(batch, PROCESSORS) * MEETING_US[trains]
+
+
+def unmeasured(device: torch.device, rows: int, columns: int) -> str | None:
+    """The kernels for small matrices need nothing of Hopper's, and save a launch for every half-step on any card."""
+    hardware = runtime.hardware(device)
+    if hardware.amd:
+        return "the kernels have not been run on AMD GPUs"
+    if not hardware.hopper and not fits_on_chip(rows, columns):
+        return "the kernels for large matrices have been measured only on Hopper GPUs"
+    return None
 
 
 def unpaid(region: Region, recipe: Recipe, entries: Any, rows: int, columns: int, trains: bool) -> str | None:

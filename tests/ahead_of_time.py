@@ -97,10 +97,11 @@ def compile_instead_of_launching(name):
 
     target = GPUTarget("hip", name, 64) if amd else GPUTarget("cuda", int(name.removeprefix("sm_")), 32)
     triton.runtime.driver.set_active(AbsentDriver(target))
-    numerics.INLINE_PTX = tl.constexpr(not amd)
+    numerics.INLINE_PTX, sinkhorn.gradient.AMD = tl.constexpr(not amd), tl.constexpr(amd)
     runtime.launch = launch
     runtime.runs_triton = lambda device: True
-    runtime.hardware = lambda device: runtime.Hardware(processors=100, hopper=name == "sm_90", cooperative=not amd)
+    hardware = runtime.Hardware(100, hopper=name == "sm_90", cooperative=not amd, amd=amd, lanes=target.warp_size)
+    runtime.hardware = lambda device: hardware
 
 
 def call_every_launcher():

@@ -57,6 +57,8 @@ def program_for(seed):
         ]
         program = Program(source, inputs, precision, autocast, writer.chance(0.1))
         try:
+            # Within a checkpoint, eager does not notice that a saved tensor was overwritten.
+            program._replace(source=source.partition("\ndef program")[0].replace("inner", "program")).run()
             program.run(widen=True)
             if all(t.isfinite().all() for t in program.run().values()):
                 return program

@@ -108,12 +108,18 @@ class Writer:
             elif kind < 0.5:
                 name = self.let(self.fill(self.pick(*CHANGES), name), calm=True)
             elif kind < 0.75:
-                self.lines.append(self.fill(self.pick(*EFFECTS), earlier))
+                self.affect(earlier)
             elif kind < 0.8:  # a view for later writes to go through
                 self.let(self.fill(self.pick(*ALIASES), earlier), calm=True)
             else:
                 self.outputs.append(self.let(self.fill(self.pick(*USES), earlier), calm=True))
         return name
+
+    def affect(self, t):
+        effect = self.pick(*EFFECTS)
+        # Eager itself can crash at a hook on a view that was taken under no_grad.
+        if "hook" not in effect or not any("no_grad" in line and " = " in line for line in self.lines):
+            self.lines.append(self.fill(effect, t))
 
     def axis(self, meant):
         return self.pick(-1, -2, 0) if self.chance(self.unrest / 2) else meant
@@ -242,7 +248,7 @@ class Writer:
                 x, depth = self.gate(x, depth) if part == "g" else self.sinkhorn(x, rows[-1], depth)
         self.outputs += [x] * (parts[-1] != "l")
         if self.chance(self.unrest * 2):  # The backward runs after this.
-            self.lines.append(self.fill(self.pick(*EFFECTS), self.pick(*self.tensors)))
+            self.affect(self.pick(*self.tensors))
         names = ", ".join(self.inputs)
         body = "".join(f"    {line}\n" for line in [*self.lines, f"return {', '.join(self.outputs)},"])
         if self.chance(0.08):

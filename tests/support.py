@@ -100,7 +100,7 @@ class Probe:
             return make_boxed_func(module.forward)
 
         earlier = len(self.graphs)
-        report, outputs = rewrite(graph, self.settings)
+        report, ending = rewrite(graph, self.settings)
         compiled = aot_autograd(fw_compiler=keep, partition_fn=min_cut_rematerialization_partition)(
             graph, example_inputs
         )
@@ -108,7 +108,7 @@ class Probe:
         # Only now: AOTAutograd may have Dynamo start again.
         self.rewrites += report.rewrites
         self.declined += report.declined
-        return finishing(compiled, outputs)
+        return finishing(compiled, ending)
 
     @property
     def families(self):

@@ -9,25 +9,30 @@ KERNELS = {
     *("statistics_tiles", "gradient_tiles", "input_gradient_parts", "weight_gradient_tiles"),
     *("order_rows", "gather_rows", "merge_rows", "fold_rows", "input_gradient_rows", "bias_gradient"),
 }
-SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
+# The KiB of shared memory that a program may have, and the matrix products' (instruction, TMA). On NVIDIA's cards, fp32
+# must stay off the tensor cores unless TF32 is allowed. AMD's take it unrounded.
+TARGETS = {
+    "sm_80": (163, {("mma.sync", False), (None, False)}),
+    "sm_86": (99, {("mma.sync", False), (None, False)}),
+    "sm_90": (227, {("wgmma", True), ("wgmma", False), (None, False)}),
+    "sm_100": (227, {("tcgen05.mma", False), (None, False)}),
+    "gfx942": (64, {("mfma", False)}),
+}
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles(capability):
-    output = python(ROOT / "tests" / "ahead_of_time.py", capability, env={"TRITON_INTERPRET": None}).stdout
-    compiled = [json.loads(line) for line in output.splitlines()]
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_compiles(target):
+    output = python(ROOT / "tests" / "ahead_of_time.py", target, env={"TRITON_INTERPRET": None}).stdout
+    compiled, (shared, products) = [json.loads(line) for line in output.splitlines()], TARGETS[target]
     assert {kernel["kernel"] for kernel in compiled} == KERNELS
     for kernel in compiled:
-        assert kernel["shared"] <= SHARED_MEMORY[capability], kernel
-        assert kernel["two_fit"], kernel
+        assert kernel["shared"] <= shared << 10 and kernel["threads"] <= 1024, kernel
         assert not kernel["fp64"], kernel
         assert not (kernel["scattered"] and kernel["kernel"].startswith("sinkhorn")), kernel
-    assert any(kernel["asserts"] for kernel in compiled), "labels are no longer checked"
-    tiny = next(kernel for kernel in compiled if kernel["kernel"] == "sinkhorn_forward")
-    assert not tiny["shuffles"], "a 4 x 4 matrix no longer lies within one thread"
     for name in (name for name in KERNELS if name.endswith(("_tiles", "_parts"))):
-        paths = {(kernel["mma"], kernel["tma"]) for kernel in compiled if kernel["kernel"] == name}
-        # fp32 must stay off the tensor cores unless TF32 is allowed.
-        assert paths == (
-            {("wgmma", True), ("wgmma", False), (None, False)} if capability == 90 else {("mma", False), (None, False)}
-        )
+        assert {(kernel["mma"], kernel["tma"]) for kernel in compiled if kernel["kernel"] == name} == products
+    if target.startswith("sm_"):
+        assert all(kernel["two_fit"] for kernel in compiled)
+        assert any(kernel["asserts"] for kernel in compiled), "labels are no longer checked"
+        tiny = next(kernel for kernel in compiled if kernel["kernel"] == "sinkhorn_forward")
+        assert not tiny["shuffles"], "a 4 x 4 matrix no longer lies within one thread"

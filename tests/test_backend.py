@@ -211,6 +211,16 @@ def test_bad_settings(arguments, message):
         inductor_ext.Backend(**arguments)
 
 
+def test_an_unknown_setting_lists_the_valid_ones(monkeypatch):
+    with pytest.raises(TypeError, match=r"forse\. The settings are force, dump, drop_logits, workspace, rec"):
+        inductor_ext.Backend(forse=True)
+    with pytest.raises(RuntimeError, match=r"Pass force as inductor_ext.Backend\(force=\.\.\.\)"):
+        torch.compile(model, backend=FORCED, options={"force": True})(*inputs())
+    monkeypatch.setenv("INDUCTOR_EXT_DROP", "1")
+    with pytest.raises(ValueError, match=r"no setting INDUCTOR_EXT_DROP\. The settings are INDUCTOR_EXT_FORCE, IND"):
+        inductor_ext.explain(model, *inputs())
+
+
 def test_a_failure_in_analysis_warns_and_compiles_the_untouched_graph(monkeypatch, tmp_path):
     def broken(self, graph):
         graph.tensor(self.inputs[0]).sin()

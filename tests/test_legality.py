@@ -207,6 +207,13 @@ def result_scaled_by_a_foreach_op(a, b):
     return out + 1
 
 
+def returned_logits_scaled_by_a_foreach_op(a, b):
+    z = a.detach() @ b.detach()
+    total = z.logsumexp(-1)
+    torch._foreach_mul_([z], 2.0)
+    return total, z
+
+
 def unrelated_write_between(a, b):
     other = b.clone()
     g = F.gelu(a)
@@ -232,6 +239,7 @@ def weight_view_without_grad(a, b):
         input_overwritten_before,
         all_without_grad,
         result_scaled_by_a_foreach_op,
+        returned_logits_scaled_by_a_foreach_op,
         unrelated_write_between,
         weight_view_without_grad,
         view_from_a_function_after_a_write,

@@ -310,3 +310,8 @@ def test_near_misses_are_declined_with_a_reason(fn, reason):
     done = probe(fn, *head())
     assert not done.rewrites
     assert [reason in declined.reason for declined in done.declined] == [True], done.declined
+
+
+def test_a_product_of_one_entry_is_reduced_once():
+    done = probe(lambda x, w: (x @ w.T).logsumexp(-1).square().mean(), normal(1, 1, 4), normal(1, 4))
+    assert done.families == ["logsumexp"]

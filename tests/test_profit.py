@@ -236,3 +236,23 @@ def test_sinkhorn(shape, half_steps, reason, monkeypatch):
         return z
 
     assert_verdict(fn, tensors(shape, grad=shape[1] == 65), reason)
+
+
+def loop(z):
+    for _ in range(20):
+        z = z.log_softmax(-1).log_softmax(-2)
+    return z
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes", "amd", "reason"),
+    [
+        (loop, [(5, 4, 4)], False, None),
+        (loop, [(5, 4, 4)], True, "not been run on AMD"),
+        (loop, [(1, 300, 1000)], False, "only on Hopper"),
+        (partition, [(16, 16), (99, 16)], False, "on Hopper"),
+    ],
+)
+def test_other_gpus_get_only_what_is_safe(fn, shapes, amd, reason, monkeypatch):
+    monkeypatch.setattr(runtime, "hardware", lambda device: runtime.Hardware(3, hopper=False, amd=amd))
+    assert_verdict(fn, tensors(*shapes), reason)

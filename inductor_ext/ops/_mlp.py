@@ -67,7 +67,8 @@ class _Mlp(torch.autograd.Function):
 
 
 def _mlp(x: Tensor, *rest: Any) -> Tensor:
-    up, (down, down_bias, recipe, _, _) = Up(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), *rest[:5]), rest[5:]
+    x = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    up, (down, down_bias, recipe, _, _) = Up(x, *rest[:5]), rest[5:]
     with torch.autocast(x.device.type, enabled=False):
         if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in up):
             result: Tensor = _Mlp.apply(up.x, *rest)

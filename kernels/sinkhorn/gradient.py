@@ -8,7 +8,7 @@ too large for that to be exact, or too far above the last, the steps are added o
 import triton
 import triton.language as tl
 
-from ..numerics import LOG2_E, narrow
+from ..numerics import AMD, LOG2_E, narrow
 from . import history as books
 from . import steps
 from .steps import has
@@ -25,7 +25,11 @@ def term(both_books: tl.tuple, step: tl.tensor, lines: tl.tuple, SIDE: tl.conste
     planes: tl.constexpr = 2 if has(FORM, "log") else 4
     own = step % 2 == SIDE
     pulled = books.entry(pulls, step // 2 + 1, 0, books.PULL_PLANES, lines)
-    pointers = tl.where(own, pulled, books.entry(history, step // 2 + 1 - SIDE, 0, planes, lines))
+    read = books.entry(history, step // 2 + 1 - SIDE, 0, planes, lines)
+    if AMD:  # Its compiler cannot choose between pointers into two tensors.
+        pointers = tl.where(own, pulled.to(tl.int64), read.to(tl.int64)).to(read.dtype)
+    else:
+        pointers = tl.where(own, pulled, read)
     level = tl.load(pointers, lines[1], 0.0)
     factor = tl.load(pointers + history[2], lines[1], 0.0)
     return level, tl.where(

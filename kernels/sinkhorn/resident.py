@@ -25,8 +25,8 @@ def plan(x: Tensor) -> Plan:
     share = min(height * width, 64 if height * width > (1024 if busy else 8192) else 32)
     columns = min(width, max(share // height, 1 << (share.bit_length() // 2)))
     rows, run = share // columns, min(longest_run(x), columns)
-    threads = height * width // share
-    tile = Tile(max(32 // threads, 1), height // rows, width // columns, rows, columns // run, run)
+    threads, lanes = height * width // share, runtime.hardware(x.device).lanes
+    tile = Tile(max(lanes // threads, 1), height // rows, width // columns, rows, columns // run, run)
     return Plan(tile, 4 if share <= 32 else 2)
 
 
@@ -69,7 +69,7 @@ def _launch(
         TILE=tuple(tile),
         FORM=form(recipe, operands, **words),
         QUICK=form(recipe, operands, **words, **quick),
-        num_warps=tile.warps,
+        num_warps=tile.warps(x.device),
         **options,
     )
 
@@ -87,7 +87,7 @@ def backward(grads: list[Tensor], operands: Operands, recipe: Recipe, out: Opera
     x = operands.x
     tile, segment = plan(x)
     blocks = runtime.ceil_div(x.shape[0] * x.shape[1], tile.matrices)
-    programs = min(blocks, runtime.hardware(x.device).processors * max(16 // tile.warps, 1))
+    programs = min(blocks, runtime.hardware(x.device).processors * max(16 // tile.warps(x.device), 1))
     (segments, rest), divided = divmod(recipe.half_steps, segment), per_marginal(recipe, out)
     parked = max(segments, 1) * (1 + recipe.carried + divided) * tile.matrices * (tile.height + tile.width)
     tensors = (

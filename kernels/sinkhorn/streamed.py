@@ -91,7 +91,7 @@ def _pass(
         "PARTS": (members, min(max(next_power_of_2(ceil_div(columns, team)), 16), 8192 // members)),
         "BACKWARD": int(backward),
         "FORM": f"{words} across" if across else words,
-        "num_warps": tile.warps,
+        "num_warps": tile.warps(x.device),
         "num_stages": 1,
     }
     count = turns.columns + 1 if backward else turns.rows

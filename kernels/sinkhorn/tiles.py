@@ -9,10 +9,12 @@ The launcher must leave Triton no other choice. Triton 3.6 sums wrongly along an
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import runtime
 from ..numerics import narrow
 from .problem import Operands, Recipe, numbers
 
@@ -28,9 +30,8 @@ class Tile(NamedTuple):
     runs: int
     run: int  # adjacent columns, read at once
 
-    @property
-    def warps(self) -> int:
-        return self.matrices * self.thread_rows * self.thread_columns // 32
+    def warps(self, device: torch.device) -> int:
+        return self.matrices * self.thread_rows * self.thread_columns // runtime.hardware(device).lanes
 
     @property
     def height(self) -> int:
