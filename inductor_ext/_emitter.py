@@ -35,7 +35,6 @@ class Emitter(GraphAppendingTracer):
     def __init__(self, shadow: Shadow, place: Call, main: fx.Node, writes: Writes) -> None:
         super().__init__(place.node.graph)
         self._shadow, self._place, self._main, self._writes = shadow, place, main, writes
-        self._later = {call.node: call for call in shadow.calls[place.position :]}
         self._copies: dict[fx.Node, fx.Node] = {}
         self.added: list[fx.Node] = []
 
@@ -47,6 +46,9 @@ class Emitter(GraphAppendingTracer):
             arguments = map_arg((node.args, node.kwargs), lambda argument: stand_in(example_of(argument)))
             node.meta["example_value"] = run(node, *arguments)
         return node
+
+    def _is_later(self, node: fx.Node) -> bool:
+        return node in self._shadow.call_at and self._shadow.call_at[node].position >= self._place.position
 
     def _can_run_earlier(self, call: Call) -> bool:
         example = example_of(call.node)
@@ -66,9 +68,9 @@ class Emitter(GraphAppendingTracer):
 
     def _here(self, node: fx.Node) -> fx.Node:
         """`node`, or a copy if the program computes it later, as it may a mask."""
-        if node in self._later and node not in self._copies:
+        if self._is_later(node) and node not in self._copies:
             self._copies[node] = node  # counted before its inputs are
-            if len(self._copies) > _MOST_COPIES or not self._can_run_earlier(self._later[node]):
+            if len(self._copies) > _MOST_COPIES or not self._can_run_earlier(self._shadow.call_at[node]):
                 raise SpliceError(f"the op needs the result of `{name_of(node)}`, which cannot be computed before it")
             self._copies[node] = self.create_node(node.op, node.target, *map_arg((node.args, node.kwargs), self._here))
         return self._copies.get(node, node)
@@ -87,19 +89,16 @@ class Emitter(GraphAppendingTracer):
     def _spell(self, wanted: sympy.Expr) -> Any:
         if wanted.is_Integer:
             return int(wanted)
-        calls = self._shadow.calls
-        numbers = [call.node for call in calls if _private.expression_of(example_of(call.node)) == wanted]
-        if numbers and numbers[0] not in self._later:
-            return self.proxy(numbers[0])
+        number, sized = self._shadow.numbers.get(wanted), self._shadow.sizes.get(wanted)
+        if number is not None and not self._is_later(number):
+            return self.proxy(number)
         if type(wanted) in _ARITHMETIC and wanted.is_integer:
             return functools.reduce(_ARITHMETIC[type(wanted)], map(self._spell, wanted.args))
-        for call in calls[: self._place.position]:
-            for dim, size in enumerate(getattr(example_of(call.node), "shape", ())):
-                if _private.expression_of(size) == wanted:
-                    return self.proxy(call.node).size(dim)
-        if not numbers:
+        if sized is not None and not self._is_later(sized[0]):
+            return self.proxy(sized[0]).size(sized[1])
+        if number is None:
             raise SpliceError(f"the size {wanted} cannot be expressed in the graph's sizes")
-        return self.proxy(self._here(numbers[0]))
+        return self.proxy(self._here(number))
 
     def number(self, number: Any) -> Any:
         return number if isinstance(number, int | float) else self._spell(_private.expression_of(number))

@@ -137,6 +137,8 @@ class Shadow:
         self.writers: dict[int | None, list[Call]] = {}  # by storage, certain or not
         self.checkpoints: list[tuple[fx.GraphModule, Modes]] = []
         self.returned: dict[fx.Node, fx.Node] = {}  # the ATen node that each Dynamo output ends up as
+        self.numbers: dict[Any, fx.Node] = {}  # by its sympy expression, the first node that is a symbolic number
+        self.sizes: dict[Any, tuple[fx.Node, int]] = {}  # likewise, the first tensor and axis that have it as a size
         self._final = final
         self._modes = modes
         self._outer_modes: dict[fx.Node, Modes] = {}
@@ -151,6 +153,10 @@ class Shadow:
             self._values[node] = self._visit(call)
             for storage in call.writes | call.may_write:
                 self.writers.setdefault(storage, []).append(call)
+            self.numbers.setdefault(_private.expression_of(example_of(node)), node)
+            for dim, size in enumerate(getattr(example_of(node), "shape", ())):
+                self.sizes.setdefault(_private.expression_of(size), (node, dim))
+        self.call_at = {call.node: call for call in self.calls}
 
     def _add(self, call: Call, target: Any, args: Any = (), kwargs: Any = None) -> fx.Node:
         kind = call.node.op if call.node.op in ("placeholder", "output") else "call_function"

@@ -10,6 +10,7 @@ from .evaluation import in_torch
 from .head import Gradients, Head, Recipe, Results, early_dtype, new_gradients, new_results, programs
 
 TEMPORARIES = 16  # fp32 tensors of a chunk's size that may be alive at once
+STRETCH = 512  # of the vocabulary, in one product. With few rows, BLAS adds in one chain, and its error grows.
 
 
 class _Rows(NamedTuple):
@@ -76,7 +77,8 @@ class _Sums:
             sums.scalars.add_(torch.stack([(grad * slope).sum() for slope in rows.slopes[1:]]))
         grad *= rows.slopes[0]
         if sums.x is not None:
-            sums.x[rows.which] = grad @ self.weight
+            parts = zip(grad.split(STRETCH, 1), self.weight.split(STRETCH), strict=True)
+            sums.x[rows.which] = torch.stack([left @ right for left, right in parts]).sum(0)
         if sums.weight is not None:
             sums.weight.addmm_(grad.T, rows.x)
         if sums.bias is not None:

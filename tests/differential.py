@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 from generator import NAMES, Writer, tensor_for
-from support import DEVICE, FLOOR, FORCED, Probe, error, results
+from support import DEVICE, FLOOR, FORCED, Probe, error, results, without_codegen
 
 NUDGES = 4
 
@@ -116,7 +116,7 @@ def check(seed, inductor=False):
         got, faults = None, {"compiling": f"raises {type(raised).__name__}: {str(raised)[:400]}"}
     if faults:
         try:
-            stock = program.run("inductor" if inductor else "aot_eager_decomp_partition")
+            stock = program.run("inductor" if inductor else without_codegen)
         except Exception:
             if got is None:
                 return ["stock raises too"]

@@ -87,6 +87,17 @@ def assert_agrees(ours, reference, *inputs, precision=None, strides=False):
         assert found <= allowed, f"{name}: {found:.1e} > {allowed:.1e}"
 
 
+def without_codegen(graph, example_inputs, graphs=None):
+    """Stock up to and including AOTAutograd. Its graphs are added to `graphs`."""
+
+    def keep(module, _):
+        if graphs is not None:
+            graphs.append(module.graph)
+        return make_boxed_func(module.forward)
+
+    return aot_autograd(fw_compiler=keep, partition_fn=min_cut_rematerialization_partition)(graph, example_inputs)
+
+
 class Probe:
     """The backend up to and including AOTAutograd, without Inductor's seconds of code generation."""
 
@@ -95,15 +106,9 @@ class Probe:
         self.rewrites, self.declined, self.graphs = [], [], []
 
     def __call__(self, graph, example_inputs):
-        def keep(module, _):
-            self.graphs.append(module.graph)
-            return make_boxed_func(module.forward)
-
         earlier = len(self.graphs)
         report, ending = rewrite(graph, self.settings)
-        compiled = aot_autograd(fw_compiler=keep, partition_fn=min_cut_rematerialization_partition)(
-            graph, example_inputs
-        )
+        compiled = without_codegen(graph, example_inputs, self.graphs)
         assert len(self.graphs) > earlier
         # Only now: AOTAutograd may have Dynamo start again.
         self.rewrites += report.rewrites

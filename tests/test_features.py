@@ -6,7 +6,21 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, FLOOR, FORCED, Probe, assert_agrees, each, error, labels, normal, probe, results, up
+from support import (
+    DEVICE,
+    FLOOR,
+    FORCED,
+    Probe,
+    assert_agrees,
+    each,
+    error,
+    labels,
+    normal,
+    probe,
+    results,
+    up,
+    without_codegen,
+)
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 FAMILIES = ["gate", "logsumexp", "sinkhorn"]
@@ -136,7 +150,7 @@ def test_transforms_succeed_or_fail_as_under_stock(fn, inside):
             return type(raised), str(raised)[:40]
 
     given = inputs()
-    ours, stock = outcome(Probe()), outcome("aot_eager_decomp_partition")
+    ours, stock = outcome(Probe()), outcome(without_codegen)
     if isinstance(stock, tuple) and isinstance(stock[0], type):
         assert ours == stock
     else:
@@ -150,7 +164,7 @@ def head_alone(x, wide, down, head, y):
 @pytest.mark.parametrize("fn", [head_alone, lambda x, wide, down, *_: (F.glu(x @ wide.T) @ down.T).sum()])
 @pytest.mark.parametrize("by", [torch.autograd.backward, torch.autograd.grad])
 def test_a_gradient_penalty_is_refused_and_never_dropped(fn, by):
-    for backend in ("aot_eager_decomp_partition", done := Probe()):
+    for backend in (without_codegen, done := Probe()):
         x, *rest = inputs()
         (slope,) = torch.autograd.grad(loss := torch.compile(fn, backend=backend)(x, *rest), x, create_graph=True)
         with pytest.raises(RuntimeError, match="double backward"):

@@ -1,12 +1,16 @@
 """What only a GPU can show: 64-bit offsets, TF32, device assertions, memory, and the default choices."""
 
 import math
+import os
+import shutil
+import subprocess
+import sys
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FORCED, assert_agrees, error, labels, normal, python, results, up
+from support import FORCED, ROOT, assert_agrees, error, labels, normal, python, results, up
 from torch._dynamo.utils import counters
 
 import inductor_ext
@@ -333,6 +337,16 @@ def test_a_label_outside_the_vocabulary():
     done = python("-c", BAD_LABEL, check=False)
     assert done.returncode != 0
     assert "a target is outside the vocabulary" in done.stdout + done.stderr
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer on the PATH")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_sanitizer_finds_nothing_on_ragged_shapes(tool):
+    # PyTorch's allocator would hide an access just past a tensor within its own blocks.
+    env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": str(ROOT)}
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, ROOT / "tests/ragged.py"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0 and "done" in done.stdout, done.stdout[-4000:] + done.stderr[-2000:]
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

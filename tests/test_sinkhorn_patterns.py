@@ -460,3 +460,13 @@ def test_random_step_lists(log, shape, seed):
     found = lengths(probe(fn, normal(*shape, std=2), *marginals))
     assert sum(found) <= len(plan)
     assert max(found, default=1) >= longest - 2
+
+
+def test_the_graphs_to_compile_do_not_grow_with_the_iterations():
+    def loop(z, iterations):
+        for _ in range(iterations):
+            z = z.log_softmax(-1).log_softmax(-2)
+        return z
+
+    few, many = (probe(loop, normal(3, 4, 4), iterations).ops for iterations in (2, 100))
+    assert few == many and "inductor_ext.sinkhorn_backward.default" in many
