@@ -113,6 +113,8 @@ def check(seed, inductor=False):
         got = program.run(FORCED) if inductor else got
         faults = differences(program, got, eager, exact)
     except Exception as raised:
+        if "modified by an inplace operation" in str(raised) and done.compiled > 1:
+            return ["a saved input is overwritten after a graph break"]  # `docs/patterns.md` has this limit.
         got, faults = None, {"compiling": f"raises {type(raised).__name__}: {str(raised)[:400]}"}
     if faults:
         try:

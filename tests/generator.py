@@ -117,9 +117,9 @@ class Writer:
 
     def affect(self, t):
         effect = self.pick(*EFFECTS)
-        # Eager itself can crash at a hook on a view that was taken under no_grad.
-        if "hook" not in effect or not any("no_grad" in line and " = " in line for line in self.lines):
-            self.lines.append(self.fill(effect, t))
+        if "hook" in effect:  # Eager crashes at a hook on a view whose history is out of date. This renews it.
+            self.lines.append(f"_ = {t}.is_leaf")
+        self.lines.append(self.fill(effect, t))
 
     def axis(self, meant):
         return self.pick(-1, -2, 0) if self.chance(self.unrest / 2) else meant

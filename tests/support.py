@@ -103,7 +103,7 @@ class Probe:
 
     def __init__(self, force=True, **settings):
         self.settings = Settings(force=force, dump=None, **settings)
-        self.rewrites, self.declined, self.graphs = [], [], []
+        self.rewrites, self.declined, self.graphs, self.compiled = [], [], [], 0
 
     def __call__(self, graph, example_inputs):
         earlier = len(self.graphs)
@@ -111,6 +111,7 @@ class Probe:
         compiled = without_codegen(graph, example_inputs, self.graphs)
         assert len(self.graphs) > earlier
         # Only now: AOTAutograd may have Dynamo start again.
+        self.compiled += 1
         self.rewrites += report.rewrites
         self.declined += report.declined
         return finishing(compiled, ending)

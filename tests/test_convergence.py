@@ -87,13 +87,15 @@ def test_a_pretrained_model_on_real_text(monkeypatch):
     monkeypatch.setattr(runtime, "INTERPRETED", False)  # The interpreter would take an hour.
     ids = tokenizer(TEXT, return_tensors="pt").input_ids[:, :48].to(DEVICE)
 
-    def step(run):
-        loss = run(input_ids=ids, labels=ids).loss
-        return loss.detach(), *torch.autograd.grad(loss, list(run.parameters()))
+    def with_gradients(loss):
+        return loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))
 
     model, done = model.to(DEVICE), Probe()
-    got, eager = step(torch.compile(model, backend=done)), step(model)
-    for ours, plain, want in zip(got, eager, step(model.double()), strict=True):
-        assert error(ours, want) <= max(FLOOR[torch.float32], 2 * error(plain, want))
+    got, eager = (with_gradients(run(ids, labels=ids).loss) for run in (torch.compile(model, backend=done), model))
+    # The model's own loss would go back to fp32.
+    exact = with_gradients(torch.nn.functional.cross_entropy(model.double()(ids).logits[0, :-1], ids[0, 1:]))
+    errors = [(error(ours, want), error(plain, want)) for ours, plain, want in zip(got, eager, exact, strict=True)]
+    print(f"loss {got[0]:.6f}, eager's {eager[0]:.6f}; largest errors {list(map(max, zip(*errors, strict=True)))}")
+    assert all(ours <= max(FLOOR[torch.float32], 2 * plain) for ours, plain in errors)
     assert done.families == ["gate"] * model.config.num_hidden_layers + ["logsumexp"]
     assert got[0] < 5, "the model should be able to read the text"

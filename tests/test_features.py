@@ -63,10 +63,11 @@ def test_checkpointing(options):
     assert probe(lambda *given: checkpoint(model, *given, **options), *inputs()).families == FAMILIES
 
 
-def test_a_checkpoint_around_a_compiled_function():
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_a_compiled_function(reentrant):
     compiled = torch.compile(model, backend=(done := Probe()))
-    assert_agrees(partial(checkpoint, compiled, use_reentrant=False), model, *inputs())
-    assert done.families == FAMILIES
+    assert_agrees(partial(checkpoint, compiled, use_reentrant=reentrant), model, *inputs())
+    assert done.families == sorted(FAMILIES * (1 + reentrant))  # A reentrant forward runs without gradients.
 
 
 def test_saved_tensor_hooks_that_move_what_is_saved():
