@@ -8,6 +8,7 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.fx.node import map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
@@ -32,9 +33,10 @@ class SpliceError(Exception):
 class Emitter(GraphAppendingTracer):
     """Adds nodes that carry example values, as Dynamo's own do. A `Builder`."""
 
-    def __init__(self, shadow: Shadow, place: Call, main: fx.Node, writes: Writes) -> None:
+    def __init__(self, shadow: Shadow, place: Call, main: fx.Node, writes: Writes, collective: bool) -> None:
         super().__init__(place.node.graph)
         self._shadow, self._place, self._main, self._writes = shadow, place, main, writes
+        self._collective = collective
         self._copies: dict[fx.Node, fx.Node] = {}
         self.added: list[fx.Node] = []
 
@@ -101,7 +103,12 @@ class Emitter(GraphAppendingTracer):
         return self.proxy(self._here(number))
 
     def number(self, number: Any) -> Any:
-        return number if isinstance(number, int | float) else self._spell(_private.expression_of(number))
+        try:
+            return number if isinstance(number, int | float) else self._spell(_private.expression_of(number))
+        except SpliceError:
+            if not self._collective:
+                raise
+            return guard_scalar(number)  # Symbols differ between ranks, and none may decline on its own.
 
     def numbers(self, sizes: Sequence[Any]) -> list[Any]:
         return [self.number(size) for size in sizes]

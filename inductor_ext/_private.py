@@ -153,9 +153,8 @@ def faking(example: Tensor) -> Iterator[None]:
 
 
 @functools.cache
-def bypass_dispatcher(op: OpOverload, run: Callable[..., Any]) -> None:
-    """Have Inductor's Python wrapper call `run` for an op with several results. It must take inputs of any strides."""
-    op.directly = run  # type: ignore[attr-defined]
+def bypass_dispatcher(op: OpOverload) -> None:
+    """Have Inductor's wrapper call `op.directly`, for an op with several results that takes inputs of any strides."""
 
     def lowering(*arguments: Any) -> Any:
         results: Any = FallbackKernel.create(op, *arguments)

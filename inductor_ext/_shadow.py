@@ -18,7 +18,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from . import _private
 from ._record import Recording, Slot, record, storage_of, tensors_in
-from .patterns.calls import CALL, FINAL, SELECTIVE, Call, Modes, call_of, opaque
+from .patterns.calls import CALL, FINAL, SELECTIVE, STALE, Call, Modes, call_of, opaque
 from .patterns.nodes import HOLDER, VALUE, Symbol
 
 log = logging.getLogger("inductor_ext")
@@ -171,13 +171,15 @@ class Shadow:
         node, example = call.node, example_of(call.node)
         args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
         cells = _cells_in((args, kwargs))
+        stale = set()
         for cell in cells:
             for writer in reversed(self.writers.get(storage_of(cell.example), [])):
                 if writer.position <= call_of(cell.aten).position:
                     break
                 writer.unseen = call.stale = True
+                stale.add(cell.aten)
         if node.op == "output":
-            facts = {FINAL: self._final, SELECTIVE: _private.is_selective_checkpoint(self.module)}
+            facts = {FINAL: self._final, SELECTIVE: _private.is_selective_checkpoint(self.module), STALE: stale}
             self._add(call, "output", ([cell.aten for cell in cells],)).meta.update(facts)
             values = {given: self._values[given] for given in node.all_input_nodes}
             self.returned = {given: cell.aten for given, cell in values.items() if isinstance(cell, _Cell)}

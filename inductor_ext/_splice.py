@@ -23,7 +23,7 @@ class Splice:
     def __init__(self, match: Match, shadow: Shadow) -> None:
         self.match, self._shadow = match, shadow
         place, self._writes = place_of(match, shadow), Writes(match, shadow)
-        self._emitter = emitter = Emitter(shadow, place, match.output.meta[HOLDER], self._writes)
+        self._emitter = emitter = Emitter(shadow, place, match.output.meta[HOLDER], self._writes, match.takes_dtensors)
         self._returned: tuple[Returned, fx.Node] | None = None
         try:
             # The replacement must run under the modes of its place.

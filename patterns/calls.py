@@ -8,6 +8,7 @@ from torch import fx
 CALL = "call"  # key in an ATen node's `meta`
 FINAL = "final"  # key in the output node's `meta`: whether the user gets the outputs, and not a checkpoint
 SELECTIVE = "selective"  # likewise: whether the graph is a checkpoint with a policy for what to save
+STALE = "stale"  # likewise: the outputs that were written through another tensor, which the trace does not show
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import fx
 
 from ..kernels.expressions import Expr
 from . import placements, pointwise
-from .calls import FINAL, call_of, opaque
+from .calls import FINAL, STALE, call_of, opaque
 from .lifting import Lifting
 from .logits import ARGMAX, ENTROPY, LOG_P, LOG_SUM, PEAK, STATISTICS, Group, Logits, Rows
 from .nodes import aten, is_held, same, value
@@ -72,7 +72,7 @@ class Uses:
         """The logits that leave the graph, if there is one such tensor."""
         output = lifting.product.graph.output_node()
         found = [node for node in output.all_input_nodes if isinstance(lifting.values.get(node), Logits)]
-        return found[0] if len(found) == 1 and output.meta[FINAL] else None
+        return found[0] if len(found) == 1 and output.meta[FINAL] and found[0] not in output.meta[STALE] else None
 
     def settle(self, returned: fx.Node | None) -> None:
         """Work out what is still needed once the exits are replaced and an op writes `returned`."""

@@ -265,9 +265,9 @@ import json, torch, inductor_ext
 from torch._dynamo.utils import counters
 
 torch.manual_seed(0)
-z = torch.randn(3, 3, requires_grad=True)
-fn = torch.compile(lambda z: z.log_softmax(0).log_softmax(1), backend=inductor_ext.Backend(force=True))
-fn(z).backward(torch.eye(3))
+z, w = torch.randn(3, 3, requires_grad=True), torch.randn(3, 3, requires_grad=True)
+fn = lambda z, w: z.log_softmax(0).log_softmax(1) + (w @ w).relu() @ w
+torch.compile(fn, backend=inductor_ext.Backend(force=True))(z, w).backward(torch.eye(3))
 print(json.dumps([z.grad[0, 0].item(), counters["aot_autograd"]["autograd_cache_hit"]]))
 """
 

@@ -214,6 +214,13 @@ def returned_logits_scaled_by_a_foreach_op(a, b):
     return total, z
 
 
+def returned_logits_written_through_a_view(a, b):
+    z = a.detach() @ b.detach()
+    total = z.logsumexp(-1)
+    z[None].mul_(2)
+    return total, z
+
+
 def unrelated_write_between(a, b):
     other = b.clone()
     g = F.gelu(a)
@@ -240,6 +247,7 @@ def weight_view_without_grad(a, b):
         all_without_grad,
         result_scaled_by_a_foreach_op,
         returned_logits_scaled_by_a_foreach_op,
+        returned_logits_written_through_a_view,
         unrelated_write_between,
         weight_view_without_grad,
         view_from_a_function_after_a_write,

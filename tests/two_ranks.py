@@ -91,7 +91,22 @@ def ddp_with_many_buckets(mesh, splits):
     parallel = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1, gradient_as_bucket_view=True)
     with torch._dynamo.config.patch(optimize_ddp=splits):
         assert_trains_alike(model, torch.compile(parallel, backend=done), twin, own_rows=True)
-    assert done.families == (["logsumexp"] if splits else ["gate", "gate", "logsumexp"]), done.rewrites
+    joined = [rewrite for rewrite in done.rewrites if rewrite.detail.endswith("and the down projection")]
+    assert "logsumexp" in done.families and len(joined) == (0 if splits else 2), done.rewrites
+
+
+def ddp_that_looks_for_unused_parameters(mesh, drop_logits):
+    """As the Trainer's does. Unused logits must not get a gradient of zeros, which takes two GEMMs to pass on."""
+    twin, ids = copy.deepcopy(model := Model()), torch.randint(VOCABULARY, (4, 7))
+    parallel = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+    compiled = torch.compile(parallel, backend=(done := Probe(drop_logits=drop_logits)))
+    loss, _ = compiled(ids.chunk(2)[dist.get_rank()])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        loss.backward()
+    twin(ids)[0].backward()
+    torch.testing.assert_close(*([p.grad for p in net.parameters()] for net in (model, twin)))
+    products = [event.input_shapes[0] for event in profile.events() if event.name == "aten::mm"]
+    assert "logsumexp" in done.families and products and not any(VOCABULARY in shape for shape in products)
 
 
 def fsdp2(mesh, **options):
@@ -190,6 +205,8 @@ CHECKS = {
     "ddp": ddp,
     "ddp that cuts the graph": partial(ddp_with_many_buckets, splits=True),
     "ddp that is told not to": partial(ddp_with_many_buckets, splits=False),
+    "ddp with unused logits": partial(ddp_that_looks_for_unused_parameters, drop_logits=False),
+    "ddp with dropped logits": partial(ddp_that_looks_for_unused_parameters, drop_logits=True),
     "fsdp2": fsdp2,
     "fsdp2 that frees the head after the forward": partial(fsdp2, reshard_after_forward=True),
     "a tensor-parallel model": tensor_parallel_model,

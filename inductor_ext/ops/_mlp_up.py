@@ -97,12 +97,13 @@ def _define(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any
     def registering(*arguments: Any) -> Any:
         from .. import _private  # Every compiler runs the fake first. On import, this would load Inductor for everyone.
 
-        _private.bypass_dispatcher(op, run)
+        _private.bypass_dispatcher(op)
         tape.empty = _private.EMPTY_ON_GPU
         return fake(*arguments)
 
     torch.library.custom_op(f"inductor_ext::{name}", run, mutates_args=()).register_fake(registering)
     op = getattr(torch.ops.inductor_ext, name).default
+    op.directly = run  # Now, because code from Inductor's cache calls it without the fake having run.
     return op
 
 

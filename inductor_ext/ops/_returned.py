@@ -36,11 +36,14 @@ class _Link(torch.autograd.Function):
         """The logits come in a list: a returned argument would be a view, which cannot be edited in place."""
         ctx.projection = projection
         ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)  # DDP passes every output through one node, and so None to those unused.
         return hidden.pop().detach()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * 6
         (x, weight, bias, scalars), (transform, dtype, transposed) = ctx.saved_tensors, ctx.projection
         needs_x, needs_weight, needs_bias, needs_scalars = ctx.needs_input_grad[2:]
         rows, matrix = x.reshape(-1, x.shape[-1]).to(dtype), (weight.T if transposed else weight).to(dtype)
@@ -71,6 +74,7 @@ def linked(logits: Tensor, projection: Projection, *inputs: Tensor | None) -> Te
 class DroppedLogits(Tensor):
     """Has the logits' shape, dtype and device, and no values."""
 
+    @torch.compiler.disable  # Dynamo would clone the argument, which calls this again.
     def __new__(cls, like: Tensor) -> "DroppedLogits":
         return torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)  # type: ignore
 
@@ -80,6 +84,8 @@ class DroppedLogits(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
+        if name == "clone":  # DDP clones every output when it looks for unused parameters.
+            return cls(args[0])
         if name not in ("__get__", "size", "dim", "numel", "__len__", "__hash__", "is_floating_point"):
             cls.__torch_dispatch__(func, types)
         return super().__torch_function__(func, types, args, kwargs)
