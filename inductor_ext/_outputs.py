@@ -36,13 +36,14 @@ class _Tie(torch.autograd.Function):
 
 
 @torch.compiler.disable  # The backward may be called from a compiled function.
-def _tied(inputs: Sequence[weakref.ref[Tensor]], grad: Tensor) -> Any:
-    return _Tie.apply(grad, *(tensor for reference in inputs if (tensor := reference()) is not None))
+def _tied(inputs: Sequence[weakref.ref[Tensor]], grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    alive = [tensor for reference in inputs if (tensor := reference()) is not None]
+    return tuple(None if grad is None else _Tie.apply(grad, *alive) for grad in grads)
 
 
-def _tie(inputs: Sequence[weakref.ref[Tensor]], grad: Tensor | None) -> Any:
+def _tie(inputs: Sequence[weakref.ref[Tensor]], grads: Sequence[Tensor | None]) -> tuple[Any, ...] | None:
     """AOTAutograd refuses a second derivative if its backward reads what requires a gradient. Else it gives zero."""
-    return _tied(inputs, grad) if grad is not None and torch.is_grad_enabled() else None
+    return _tied(inputs, grads) if torch.is_grad_enabled() else None
 
 
 def _differentiable(values: Sequence[Any]) -> list[Tensor]:
@@ -62,9 +63,8 @@ def finishing(compiled: Callable[..., Any], ending: Ending) -> Callable[..., Any
             for place in output.places:
                 results[place] = logits
         hook = functools.partial(_tie, list(map(weakref.ref, _differentiable(args))))
-        for result in _differentiable(results):
-            if not result.is_leaf:  # A parameter that is passed through would collect a hook each step.
-                result.register_hook(hook)
+        for node in filter(None, {result.grad_fn for result in _differentiable(results)}):
+            node.register_prehook(hook)
         return tuple(results)
 
     return run if any(ending) else compiled

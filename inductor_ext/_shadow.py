@@ -153,8 +153,8 @@ class Shadow:
             self._values[node] = self._visit(call)
             for storage in call.writes | call.may_write:
                 self.writers.setdefault(storage, []).append(call)
-            self.numbers.setdefault(_private.expression_of(example_of(node)), node)
-            for dim, size in enumerate(getattr(example_of(node), "shape", ())):
+            self.numbers.setdefault(_private.expression_of(example := example_of(node)), node)
+            for dim, size in enumerate(example.shape if isinstance(example, Tensor) and not example.is_nested else ()):
                 self.sizes.setdefault(_private.expression_of(size), (node, dim))
         self.call_at = {call.node: call for call in self.calls}
 

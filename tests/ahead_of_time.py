@@ -104,8 +104,9 @@ def compile_instead_of_launching(name):
     runtime.hardware = lambda device: hardware
 
 
-def call_every_launcher():
-    for activation, dtype in zip(activations.NAMED, runtime.DTYPES * 2, strict=True):
+def call_every_launcher(thorough):
+    """Unless `thorough`, it leaves out formulas and options that bring no tile shape of their own."""
+    for activation, dtype in list(zip(activations.NAMED, runtime.DTYPES * 2, strict=True))[:: 1 if thorough else 5]:
         a, b = torch.zeros(2, 8, 128, dtype=dtype).chunk(2, -1)
         if dtype == torch.float16:
             a = torch.zeros(64, 2, 8, dtype=dtype).permute(1, 2, 0)
@@ -142,15 +143,15 @@ def call_every_launcher():
         sinkhorn.backward(sinkhorn.forward(operands, steps, False)[:2], operands, steps, None, vectors)
 
     capped, loss = "s0*tanh(u/s0)", "t0*log_p"
-    everything = "weighted entropy argmax column_sums"
+    everything, every_atom = "weighted entropy argmax column_sums", " + ".join(f"{name}(u)" for name in UNARY)
     for dtype, depth, recipe in [
-        (torch.bfloat16, 128, Recipe()),
         (torch.bfloat16, 2048, Recipe(capped, objective=loss, gradients="x weight bias")),
-        (torch.bfloat16, 128, Recipe("u", "argmax", "u", "float32", loss, "x")),
         (torch.float16, 2048, Recipe(capped, everything, capped, "float16", f"{loss} + entropy", "weight scalars")),
+        (torch.float32, 128, Recipe(every_atom if thorough else "u", objective=loss, gradients="x weight")),
+        (torch.bfloat16, 128, Recipe()),
+        (torch.bfloat16, 128, Recipe("u", "argmax", "u", "float32", loss, "x")),
         (torch.bfloat16, 37, Recipe(capped, objective=loss, gradients="x weight")),
-        (torch.float32, 128, Recipe(" + ".join(f"{name}(u)" for name in UNARY), objective=loss, gradients="x weight")),
-    ]:
+    ][: None if thorough else 3]:
         x, w, ones = torch.zeros(130, depth, dtype=dtype), torch.zeros(528, depth, dtype=dtype), torch.ones(1, 130)
         head = Head(x, w, w[:, 0], ones[:, 0], ones[0] > 0, ones[0].long(), None, ones)
         statistics = logsumexp.forward(head, recipe, 1)[0].statistics
@@ -160,4 +161,4 @@ def call_every_launcher():
 
 if __name__ == "__main__":
     compile_instead_of_launching(sys.argv[1])
-    call_every_launcher()
+    call_every_launcher(thorough=sys.argv[1] in ("sm_90", "gfx942"))  # one for each of the compiler's backends

@@ -30,7 +30,8 @@ def test_every_kernel_compiles(target):
         assert not kernel["fp64"], kernel
         assert not (kernel["scattered"] and kernel["kernel"].startswith("sinkhorn")), kernel
     for name in (name for name in KERNELS if name.endswith(("_tiles", "_parts"))):
-        assert {(kernel["mma"], kernel["tma"]) for kernel in compiled if kernel["kernel"] == name} == products
+        paths = {(kernel["mma"], kernel["tma"]) for kernel in compiled if kernel["kernel"] == name}
+        assert paths == products | ({(None, False)} if name == "gradient_tiles" else set())  # a pass with no product
     if target.startswith("sm_"):
         assert all(kernel["two_fit"] for kernel in compiled)
         assert any(kernel["asserts"] for kernel in compiled), "labels are no longer checked"

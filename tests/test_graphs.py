@@ -51,18 +51,16 @@ def test_gate():
         graphs(mlp, normal(3, 4), normal(8, 4, grad=False), normal(8, 4, grad=False), normal(4, 8, grad=False)),
         """\
 forward
-t0 = view(in[3,4], [3, 4])
-t1 = inductor_ext.mlp_up(t0, in[8,4], None, in[8,4], None, None, 'separate: a*b*ndtr(a)', True)
-t2 = t(in[4,8])
-t3 = mm(t1[0], t2)
+t0 = inductor_ext.mlp_up(in[3,4], in[8,4], None, in[8,4], None, None, 'separate: a*b*ndtr(a)', True)
+t1 = t(in[4,8])
+t2 = mm(t0[0], t1)
 backward
 t0 = inductor_ext.mlp_up_backward(grad[3,4], in[4,8], in[128,256], None, 'separate: a*b*ndtr(a)', False, False)
 t1 = slice.Tensor(t0[0], 1, 0, 8)
 t2 = slice.Tensor(t0[0], 1, 8, 16)
 t3 = mm(t1, in[8,4])
 t4 = mm(t2, in[8,4])
-t5 = add.Tensor(t3, t4)
-t6 = view(t5, [3, 4])""",
+t5 = add.Tensor(t3, t4)""",
     )
 
 

@@ -5,10 +5,12 @@ import copy
 import pytest
 import torch
 import transformers
-from support import DEVICE, FLOOR, Probe, error
+from support import DEVICE, FLOOR, Probe, error, without_codegen
+from torch._inductor import compile_fx as inductor
 
 import inductor_ext
 from inductor_ext import _report
+from inductor_ext._rewrite import graph_modules
 from inductor_ext.kernels import runtime
 
 SIZES = {"vocab_size": 211, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "head_dim": 16}
@@ -17,11 +19,18 @@ SIZES = {"vocab_size": 211, "hidden_size": 32, "intermediate_size": 64, "num_att
 @pytest.fixture
 def reports(monkeypatch):
     """Installs the backend. Without a GPU, AOTAutograd's graphs run as they are: C++ would take minutes."""
-    if DEVICE == "cpu":
-        aot = torch._dynamo.lookup_backend("aot_eager_decomp_partition")
-        monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, inputs, **_: aot(graph, inputs))
-        monkeypatch.setattr(runtime, "INTERPRETED", False)
-    monkeypatch.setattr(_report, "listeners", [(heard := []).append])
+
+    def compile_fx(graph, inputs, **options):
+        targets = [node.target for module in graph_modules(graph) for node in module.graph.nodes]
+        assert torch.nn.functional.silu not in targets, "a gate was left"
+        return without_codegen(graph, inputs) if DEVICE == "cpu" else stock(graph, inputs, **options)
+
+    stock = inductor.compile_fx
+    monkeypatch.setattr(inductor, "compile_fx", compile_fx)
+    monkeypatch.setattr(runtime, "INTERPRETED", False)
+    heard = {"training": [], "inference": []}
+    listener = lambda report: heard["training" if torch.is_grad_enabled() else "inference"].append(report)  # noqa: E731
+    monkeypatch.setattr(_report, "listeners", [listener])
     inductor_ext.install(inductor_ext.Backend(force=True))
     yield heard
     inductor_ext.uninstall()
@@ -40,7 +49,8 @@ def with_adapters(model, targets):
 
 def train(model, folder, compiled, **arguments):
     """The weights' changes, the losses, and an evaluation."""
-    model, ids = copy.deepcopy(model), torch.randint(211, (12, 10), generator=torch.Generator().manual_seed(0))
+    model, unprepared = copy.deepcopy(model), copy.deepcopy(model)
+    ids = torch.randint(211, (12, 10), generator=torch.Generator().manual_seed(0))
     rows = [{"input_ids": row, "labels": row.masked_fill(row % 3 == 0, -100)} for row in ids]
     before = torch.cat([p.detach().flatten() for p in model.parameters() if p.requires_grad])
     settings = transformers.TrainingArguments(
@@ -49,10 +59,13 @@ def train(model, folder, compiled, **arguments):
         **{"max_steps": 3, "optim": "sgd", "learning_rate": 0.1, "logging_steps": 1, "save_strategy": "no"},
         **{"use_cpu": DEVICE == "cpu", "disable_tqdm": True, "torch_compile": compiled, **arguments},
     )
-    metrics = lambda seen: {"spread": float(seen.predictions.std())}  # noqa: E731
-    trainer = transformers.Trainer(model, settings, train_dataset=rows, eval_dataset=rows, compute_metrics=metrics)
+    trainer = transformers.Trainer(model, settings, train_dataset=rows)
     trainer.train()
-    losses, evaluation = [entry["loss"] for entry in trainer.state.log_history[:3]], trainer.evaluate()
+    losses = [entry["loss"] for entry in trainer.state.log_history[:3]]
+    # A Trainer compiles for an evaluation only a model that no Trainer has prepared.
+    unprepared.load_state_dict(model.state_dict())
+    metrics = lambda seen: {"spread": float(seen.predictions.std())}  # noqa: E731
+    evaluation = transformers.Trainer(unprepared, settings, compute_metrics=metrics).evaluate(rows)
     return {
         "changes": torch.cat([p.detach().flatten() for p in model.parameters() if p.requires_grad]) - before,
         "losses": torch.tensor(losses),
@@ -63,7 +76,8 @@ def train(model, folder, compiled, **arguments):
 JOINED, EARLY = "and the down projection", "logits written, gradients in the forward"
 CASES = {  # the model, the Trainer's arguments, and what the reports must have
     "mixed precision": (llama, {"bf16": True}, [JOINED, EARLY]),
-    "checkpointing": (llama, {"gradient_checkpointing": True}, [JOINED, EARLY]),
+    # With some releases of transformers, Dynamo does not trace checkpointed layers. No gate that it traces is left.
+    "checkpointing": (llama, {"gradient_checkpointing": True}, [EARLY]),
     "adapters": (lambda: with_adapters(llama(), "all-linear"), {"bf16": True}, ["on its own", EARLY]),
     "an adapter on the head": (lambda: with_adapters(llama(), ["q_proj", "lm_head"]), {}, [JOINED]),
     "fp16": pytest.param(llama, {"fp16": True}, [JOINED, EARLY], marks=pytest.mark.gpu),
@@ -79,8 +93,9 @@ def test_the_trainer(build, arguments, expected, reports, tmp_path):
     eager, got = (train(model, tmp_path, compiled, **arguments) for compiled in (False, True))
     for name, want in exact.items():
         assert error(got[name], want) <= max(FLOOR[precision], 2 * error(eager[name], want)), name
-    report = _report.joined(reports)
+    report = _report.joined(reports["training"])
     assert all(any(words in rewrite.detail for rewrite in report.rewrites) for words in expected), report
+    assert _report.joined(reports["inference"]).rewrites, "the evaluation was not compiled"
 
 
 @pytest.mark.parametrize("cache", ["static", "dynamic"])
@@ -91,7 +106,7 @@ def test_generate(cache, reports):
     model.forward = torch.compile(model.forward)
     got = model.generate(prompt, cache_implementation=cache, **options)
     torch.testing.assert_close((got.sequences, got.logits), (want.sequences, want.logits))
-    assert {rewrite.family for rewrite in _report.joined(reports).rewrites} == {"gate"}
+    assert {rewrite.family for rewrite in _report.joined(reports["inference"]).rewrites} == {"gate"}
 
 
 def test_gpt2_is_told_how_to_mend_its_graph_break():
