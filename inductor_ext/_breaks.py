@@ -1,4 +1,7 @@
-"""Notice a graph break between a head and its loss. No one graph shows it, so this remembers the graph before."""
+"""Notice a loss that is cut off from its head.
+
+No one graph shows it. The head is in the graph before, which is remembered, or ran in eager, which autograd recorded.
+"""
 
 import os
 import re
@@ -15,6 +18,15 @@ from .patterns.nodes import estimate, source_of, value
 from .patterns.paths import NORMALISERS, is_product, paths_to
 
 _crossed: dict[int | None, traceback.FrameSummary] = {}  # by a product's columns, the last break that one crossed
+
+_PRODUCT = re.compile(r"(Mm|Addmm)Backward\d")
+_BEFORE_LOGITS = re.compile(
+    r"((Unsafe)?View|(Reshape)?Alias|(Uns|S)queeze|Slice|Transpose|Permute|Clone|ToCopy|Add|Mul|Div|Tanh)Backward\d"
+)
+_UNCOMPILED = (
+    "the head ran outside the compiled code. Compile a function that holds both it and this loss, with no graph break "
+    "between them. Under FSDP2, shard the head with its parent, not as a unit of its own"
+)
 
 
 def _columns(node: fx.Node) -> int | None:
@@ -37,12 +49,22 @@ def _advice(place: traceback.FrameSummary) -> str:
     return f"a graph break at {where} (`{code}`) separates this loss from its head. {remedy}"
 
 
+def _is_eager_product(logits: fx.Node) -> bool:
+    step = _private.history_of(call_of(logits).node)
+    while step is not None and _BEFORE_LOGITS.fullmatch(step.name()):
+        step = next(earlier for earlier, _ in step.next_functions if earlier is not None)
+    return step is not None and bool(_PRODUCT.fullmatch(step.name()))
+
+
 def separated_losses(shadow: Shadow) -> Iterator[NearMiss]:
-    for normaliser in (node for node in shadow.graph.nodes if _crossed and node.target in NORMALISERS):
+    for normaliser in (node for node in shadow.graph.nodes if node.target in NORMALISERS):
         path = next(paths_to(source_of(normaliser), lambda node: is_product(node) or node.op == "placeholder"), None)
-        place = _crossed.get(_columns(path[0])) if path and not is_product(path[0]) else None
-        if place is not None and _is_within(place, normaliser):
+        if path is None or is_product(logits := path[0]):
+            continue
+        if (place := _crossed.get(_columns(logits))) is not None and _is_within(place, normaliser):
             yield NearMiss(normaliser, _advice(place))
+        elif _is_eager_product(logits):
+            yield NearMiss(normaliser, _UNCOMPILED)
 
 
 def remember_products(shadow: Shadow) -> None:

@@ -171,6 +171,11 @@ def graph_break_of(module: torch.fx.GraphModule) -> list[FrameSummary]:
     return list(reason.user_stack) if reason is not None and reason.graph_break else []
 
 
+def history_of(placeholder: torch.fx.Node) -> Any:
+    """The autograd node of the real tensor that the graph is being compiled for, if Dynamo still has it."""
+    return getattr(getattr(placeholder.meta.get("grapharg"), "example", None), "grad_fn", None)
+
+
 def is_selective_checkpoint(module: torch.fx.GraphModule) -> bool:
     return "_checkpoint_context_fn" in module.meta
 

@@ -222,4 +222,15 @@ def test_a_break_between_a_head_and_its_loss_is_reported():
     (declined,) = FORCED.explain(loss_after_a_break, x, w, y).declined
     assert (declined.family, declined.code) == ("logsumexp", "return F.cross_entropy(z.float(), y)")
     assert "(`torch._dynamo.graph_break()`) separates this loss from its head. Remove the break" in declined.reason
-    assert not FORCED.explain(F.cross_entropy, x @ w.T, y).declined, "an earlier break is blamed"
+    assert not FORCED.explain(F.cross_entropy, (x @ w.T).detach(), y).declined, "an earlier break is blamed"
+
+
+@pytest.mark.parametrize("head", [F.linear, lambda x, w: 30 * torch.tanh(F.linear(x[None], w, w[:, 0])[0:1] / 30)])
+def test_a_head_that_runs_in_eager_is_reported(head):
+    def loss(x, w, y):
+        return F.cross_entropy(torch.compiler.disable(head)(x, w).flatten(0, -2).float(), y)
+
+    x, _, _, w, y = inputs()
+    (declined,) = FORCED.explain(loss, x, w, y).declined
+    assert declined.family == "logsumexp" and "the head ran outside the compiled code" in declined.reason
+    assert not FORCED.explain(lambda z: F.cross_entropy(z, y), head(x, w).cumsum(-1).flatten(0, -2)).declined

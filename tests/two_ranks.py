@@ -119,6 +119,14 @@ def fsdp2(mesh, **options):
     assert set(done.families) == {"gate", "logsumexp"}, done.declined
 
 
+def fsdp2_with_the_head_apart(mesh):
+    twin, done = copy.deepcopy(model := Model(tied=False)), Probe()
+    fully_shard(model.head, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    assert_trains_alike(model, torch.compile(model, backend=done), twin, own_rows=True)
+    assert any("shard the head with its parent" in declined.reason for declined in done.declined), done.declined
+
+
 def tensor_parallel_model(mesh):
     twin, done = copy.deepcopy(model := Model(tied=False)), Probe()
     plan = {"head": ColwiseParallel(output_layouts=Replicate()), "layers.*.down": RowwiseParallel()}
@@ -209,6 +217,7 @@ CHECKS = {
     "ddp with dropped logits": partial(ddp_that_looks_for_unused_parameters, drop_logits=True),
     "fsdp2": fsdp2,
     "fsdp2 that frees the head after the forward": partial(fsdp2, reshard_after_forward=True),
+    "fsdp2 with the head as a unit of its own": fsdp2_with_the_head_apart,
     "a tensor-parallel model": tensor_parallel_model,
     "gathered logits": partial(sharded_head, loss=cross_entropy),
     "loss_parallel, with tokens sharded too": partial(
