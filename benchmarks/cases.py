@@ -53,6 +53,9 @@ NAMED = {
     "deepseek/streams": "deepseek:streams",
     "model/gemma3-270m": "model:gemma3-270m",
     "model/llama3.2-1b": "model:llama3.2-1b",
+    "model/llama3.2-1b-sft": "model:llama3.2-1b,4,2048,0.6",
+    "model/modernbert-base": "model:modernbert-base,32,512,0.7",
+    "model/deepseek-v4-small": "model:deepseek-v4-small,8,512",
 }
 # The arguments of `loss`: a grid from far below the sizes at which the rewrite pays, and the corners of the range in
 # which it does. These run only if they are named.

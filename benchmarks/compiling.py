@@ -1,37 +1,39 @@
 """Time compilation of a whole model, each case in a new process.
 
 `first-step` needs a GPU. It times stock's and the backend's first training step, with empty caches and then with full
-ones. `matching` needs none. It times Dynamo's trace and the backend's rewrite, also with ten times the layers.
+ones. The four runs, static and dynamic, go side by side, each on a quarter of the cores.
+
+`matching` needs none. It times Dynamo's trace and the backend's rewrite, also with ten times the layers.
 """
 
 import argparse
 import contextlib
+import itertools
 import multiprocessing
 import os
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any, NoReturn
 
 import torch
 
-from .models import CONFIGURATIONS
+from .models import CONFIGURATIONS, build
 
 TOKENS = (4, 2048)
+SHAPES = {"static": False, "dynamic": True}
+STARTS = "cold", "warm", "warm again"
 
 
 def _model(name: str, device: str, times: int = 1) -> torch.nn.Module:
-    import transformers
-
-    sizes: dict[str, Any] = CONFIGURATIONS[name]
-    sizes = sizes | {"num_hidden_layers": sizes["num_hidden_layers"] * times}
     with torch.device(device):
-        config = transformers.AutoConfig.for_model(**sizes, use_cache=False)
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+        return build(name, num_hidden_layers=CONFIGURATIONS[name]["num_hidden_layers"] * times)
 
 
-def first_step(name: str, ours: bool, dynamic: bool) -> float:
+def first_step(name: str, ours: bool, dynamic: bool, caches: str, cores: list[int]) -> float:
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches, TRITON_HOME=caches)
+    os.sched_setaffinity(0, cores)
     model, ids = _model(name, "cuda"), torch.zeros(TOKENS, dtype=torch.long, device="cuda")
     torch.cuda.synchronize()
     start, backend = time.perf_counter(), "inductor"
@@ -66,28 +68,38 @@ def _afresh(function: Callable[..., Any], *args: object) -> Any:
         return pool.submit(function, *args).result()
 
 
-def _cold_and_warm(name: str, ours: bool, dynamic: bool) -> list[float]:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=folder, TRITON_CACHE_DIR=os.path.join(folder, "triton"))
-        return [_afresh(first_step, name, ours, dynamic) for _ in range(2)]
+def _cold_and_warm(name: str, ours: bool, dynamic: bool, cores: list[int]) -> list[float]:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+        return [_afresh(first_step, name, ours, dynamic, caches, cores) for _ in STARTS]
+
+
+def _show_first_steps(name: str) -> None:
+    cores = sorted(os.sched_getaffinity(0))
+    share = max(len(cores) // 4, 1)
+    with ThreadPoolExecutor(len(cores) // share) as pool:
+        runs = {
+            key: pool.submit(_cold_and_warm, name, *key, cores[at * share % len(cores) :][:share])
+            for at, key in enumerate(itertools.product((False, True), SHAPES.values()))
+        }
+    for shapes, dynamic in SHAPES.items():
+        for start, stock, ours in zip(STARTS, runs[False, dynamic].result(), runs[True, dynamic].result(), strict=True):
+            print(f"{shapes}, {start}: stock {stock:.1f} s, default {ours:.1f} s, {ours / stock:.2f}x")
+
+
+def _show_matching(name: str) -> None:
+    for (shapes, dynamic), times in itertools.product(SHAPES.items(), (1, 10)):
+        traced, rewritten, count = _afresh(matching, name, times, dynamic)
+        print(f"{shapes}, layers x {times}: Dynamo {traced:.1f} s, {count} rewrites {rewritten:.2f} s")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compiling", description=__doc__)
     parser.add_argument("what", choices=["first-step", "matching"])
-    parser.add_argument("--model", choices=CONFIGURATIONS, default="llama3.2-1b")
+    parser.add_argument("--model", choices=["gemma3-270m", "llama3.2-1b"], default="llama3.2-1b")
     args = parser.parse_args()
     if args.what == "first-step" and not torch.cuda.is_available():
         parser.error("first-step needs a GPU")
-    for shapes, dynamic in (("static", False), ("dynamic", True)):
-        if args.what == "matching":
-            for times in (1, 10):
-                traced, rewritten, count = _afresh(matching, args.model, times, dynamic)
-                print(f"{shapes}, layers x {times}: Dynamo {traced:.1f} s, {count} rewrites {rewritten:.2f} s")
-        else:
-            stock, ours = (_cold_and_warm(args.model, ours, dynamic) for ours in (False, True))
-            for caches, theirs, own in zip(("cold", "warm"), stock, ours, strict=True):
-                print(f"{shapes}, {caches}: stock {theirs:.1f} s, default {own:.1f} s, {own / theirs:.2f}x")
+    (_show_matching if args.what == "matching" else _show_first_steps)(args.model)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
 """A training step of an unmodified Hugging Face model, in bf16."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .workload import Function, Workload, installed, total
 
-CONFIGURATIONS = {
+CONFIGURATIONS: dict[str, dict[str, Any]] = {
     "gemma3-270m": {
         "model_type": "gemma3_text",
         "vocab_size": 262144,
@@ -29,39 +30,67 @@ CONFIGURATIONS = {
         "num_key_value_heads": 8,
         "tie_word_embeddings": True,
     },
+    "modernbert-base": {"model_type": "modernbert"},
+    "deepseek-v4-small": {
+        "model_type": "deepseek_v4",
+        "hidden_size": 1024,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 8,
+        "head_dim": 128,
+        "q_lora_rank": 256,
+        "o_groups": 2,
+        "o_lora_rank": 256,
+        "moe_intermediate_size": 512,
+        "n_routed_experts": 16,
+        "num_experts_per_tok": 4,
+        "layer_types": ["sliding_attention"] * 2,
+        "mlp_layer_types": ["moe"] * 2,
+        "experts_implementation": "grouped_mm",
+    },
 }
+
+
+def build(name: str, **changes: object) -> nn.Module:
+    import transformers
+
+    config = transformers.AutoConfig.for_model(**(CONFIGURATIONS[name] | changes), use_cache=False)
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    kind = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForMaskedLM
+    return kind.from_config(config, dtype=torch.bfloat16).train()
 
 
 def _loss_of(model: nn.Module) -> Function:
     """The logits leave the compiled call too, as they do in real training."""
 
-    def forward(ids: Tensor) -> tuple[Tensor, Tensor]:
-        out = model(input_ids=ids, labels=ids)
+    def forward(ids: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        out = model(input_ids=ids, labels=labels)
         return out.loss, out.logits
 
     return forward
 
 
-def model(name: str, sequences: int = 4, length: int = 2048) -> Workload:
-    import transformers
-
-    config = transformers.AutoConfig.for_model(**CONFIGURATIONS[name], use_cache=False)
-    net = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
-    ids = torch.randint(config.vocab_size, (sequences, length))
+def model(name: str, sequences: int = 4, length: int = 2048, ignored: float = 0) -> Workload:
+    """The same share of each sequence's labels is ignored, so that the loss is the mean of the sequences' losses."""
+    net = build(name)
+    ids = torch.randint(net.config.vocab_size, (sequences, length))
+    labels = ids.masked_fill(torch.rand(length) < ignored, -100)
 
     def exact(train: bool) -> list[Tensor]:
         """In fp32, a sequence at a time: float64 attention would not fit."""
         wide = copy.deepcopy(net).float()
-        parts = (Workload(_loss_of(wide), (row[None],), parameters=list(wide.parameters())) for row in ids)
+        rows = zip(ids.split(1), labels.split(1), strict=True)
+        parts = (Workload(_loss_of(wide), row, parameters=list(wide.parameters())) for row in rows)
         return [result / sequences for result in total(part.run(part.plain, train) for part in parts)]
 
     peers: dict[str, Function] = {}
     if installed("liger_kernel"):
-        from liger_kernel.transformers import _apply_liger_kernel_to_instance
+        from liger_kernel.transformers import monkey_patch
 
-        twin = copy.deepcopy(net, {id(parameter): parameter for parameter in net.parameters()})
-        # Liger patches RoPE for the whole process, which would reach the other contenders.
-        _apply_liger_kernel_to_instance(model=twin, rope=False)
-        peers["liger"] = _loss_of(twin)
+        if net.config.model_type in monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN:
+            twin = copy.deepcopy(net, {id(parameter): parameter for parameter in net.parameters()})
+            # Liger patches RoPE for the whole process, which would reach the other contenders.
+            monkey_patch._apply_liger_kernel_to_instance(model=twin, rope=False)
+            peers["liger"] = _loss_of(twin)
     parameters = list(net.parameters())
-    return Workload(_loss_of(net), (ids,), peers=peers, exact=exact, parameters=parameters, settings=("dropped",))
+    inputs = ids, labels
+    return Workload(_loss_of(net), inputs, peers=peers, exact=exact, parameters=parameters, settings=("dropped",))

@@ -1,5 +1,6 @@
 """Rewrite a Dynamo graph, then call stock Inductor with caches that know about this package."""
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,7 @@ from . import _private, _report
 from ._outputs import finishing
 from ._rewrite import graph_modules, rewrite
 from ._settings import Settings
-from .kernels import runtime
+from .kernels import rehearsal, runtime
 
 _since_reset: list[Any] = []  # one Inductor for each distinct configuration
 
@@ -41,6 +42,15 @@ def _salt() -> str:
     return f"{source_hash()} {autocast}"
 
 
+def _kernels_meanwhile(example_inputs: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+    gpu = next((given.device for given in example_inputs if isinstance(given, torch.Tensor) and given.is_cuda), None)
+    if gpu is None or runtime.INTERPRETED:
+        return contextlib.nullcontext()
+    _private.settle_triton_cache(gpu)
+    threads = _private.compile_threads()
+    return rehearsal.listening(threads) if threads > 1 else contextlib.nullcontext()
+
+
 def compile_graph(
     graph: fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -51,11 +61,12 @@ def compile_graph(
 ) -> Callable[..., Any]:
     inductor = _private.stock_inductor(mode, options, name)
     report, ending = rewrite(graph, settings)
-    if _calls_our_ops(graph):  # Any other graph shares stock's cache entries.
+    if ours := _calls_our_ops(graph):  # Any other graph shares stock's cache entries.
         _private.salt_caches(inductor, _salt())
     if inductor not in _since_reset:
         _since_reset.append(inductor)
-    compiled = inductor(graph, example_inputs)
+    with _kernels_meanwhile(example_inputs) if ours else contextlib.nullcontext():
+        compiled = inductor(graph, example_inputs)
     for listener in _report.listeners:  # Only now: AOTAutograd may have Dynamo start again.
         listener(report)
     return finishing(compiled, ending)

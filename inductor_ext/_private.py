@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from traceback import FrameSummary
@@ -22,9 +23,11 @@ from torch._C._dynamo.eval_frame import reset_code
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import convert_frame, eval_frame, pgo
 from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
+from torch._inductor.async_compile import get_compile_threads as compile_threads
 from torch._inductor.ir import FallbackKernel, Pointwise, TensorBox
 from torch._inductor.lowering import register_lowering
 from torch._inductor.pattern_matcher import MULTIPLE, CallFunction, KeywordArg, PatternExpr, is_match
+from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 from torch._inductor.virtualized import ops as inductor_ops
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, maybe_get_fake_mode
@@ -42,6 +45,7 @@ __all__ = [
     "PatternExpr",
     "Pointwise",
     "TorchDispatchMode",
+    "compile_threads",
     "inductor_ops",
     "is_match",
     "really",
@@ -224,6 +228,14 @@ def salt_caches(inductor: Any, salt: str) -> None:
     """Make `salt` part of the keys of Inductor's and AOTAutograd's caches, for this one compiler."""
     setting = "unsafe_marked_cacheable_functions"
     inductor.config[setting] = {**inductor.config.get(setting, getattr(inductor_config, setting)), "inductor_ext": salt}
+
+
+def settle_triton_cache(gpu: torch.device) -> None:
+    """Inductor moves Triton's cache into its own when it compiles a kernel, but not when its caches hit.
+
+    A warm start would then look for this package's kernels in another folder than the cold start left them in.
+    """
+    os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(gpu.index))
 
 
 def uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,7 +1,10 @@
 """Where kernels run: on a GPU, in Triton's interpreter, or not at all."""
 
+import contextlib
 import functools
 import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,8 +35,29 @@ class Hardware:
     lanes: int = 32  # threads in a warp
 
 
-@functools.cache
+_compiling: ContextVar[tuple[torch.device, list[Any]]] = ContextVar("compiling")
+
+
+@contextlib.contextmanager
+def compiling_for(device: torch.device) -> Iterator[list[Any]]:
+    """Let meta tensors stand for those on `device`. A launch on them only compiles, and adds its kernel to the list."""
+    token = _compiling.set((device, []))
+    try:
+        yield _compiling.get()[1]
+    finally:
+        _compiling.reset(token)
+
+
+def actual(device: torch.device) -> torch.device:
+    return _compiling.get((device,))[0] if device.type == "meta" else device
+
+
 def hardware(device: torch.device) -> Hardware:
+    return _hardware(actual(device))
+
+
+@functools.cache
+def _hardware(device: torch.device) -> Hardware:
     if device.type != "cuda":
         # The interpreter takes Hopper's code paths, with few enough programs that persistent loops go round.
         return Hardware(processors=3, hopper=True)
@@ -56,7 +80,18 @@ def _check_interpreter() -> None:
 
 
 def runs_triton(device: torch.device) -> bool:
-    return device.type == "cuda" or INTERPRETED
+    return actual(device).type == "cuda" or INTERPRETED
+
+
+def _hash_callees_first(function: Any) -> None:
+    """Triton's key for a kernel covers the constants of just those callees that were hashed before it.
+
+    It would thus depend on the order of first launches, and a later process could miss the cache.
+    """
+    for callee in map(function.fn.__globals__.get, function.fn.__code__.co_names):
+        if callee is not function and isinstance(callee, triton.runtime.jit.JITCallable) and callee.hash is None:
+            _hash_callees_first(callee)
+    hash(function)
 
 
 def launch(kernel: Any, programs: int, device: torch.device, *args: object, **options: object) -> None:
@@ -69,11 +104,16 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: object, **op
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)
             kernel[(programs,)](*args, **options)
-    else:
-        with torch.cuda.device(device):
-            compiled = kernel[(programs,)](*args, enable_fp_fusion=True, **options)
-            if (recorder := tape.recording.get()) is not None:
-                recorder.launched(compiled, programs, [*args, *map(options.get, kernel.arg_names[len(args) :])])
+        return
+    if kernel.hash is None:
+        _hash_callees_first(kernel)
+    only_compile = device.type == "meta"
+    with torch.cuda.device(actual(device).index):
+        compiled = kernel.run(*args, grid=(programs,), warmup=only_compile, enable_fp_fusion=True, **options)
+    if only_compile:
+        _compiling.get()[1].append(compiled)
+    elif (recorder := tape.recording.get()) is not None:
+        recorder.launched(compiled, programs, [*args, *map(options.get, kernel.arg_names[len(args) :])])
 
 
 # Triton's own versions are JIT-aware wrappers that cost microseconds a call on the host.

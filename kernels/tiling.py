@@ -34,8 +34,8 @@ def _hopper_forward(wide: Plan, head: Head, recipe: Recipe) -> Plan:
 
 def precision(operand: torch.Tensor) -> str:
     # This attribute reflects `torch.set_float32_matmul_precision` as well, and unlike its getter never raises.
-    tf32 = operand.dtype == torch.float32 and operand.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return "tf32" if tf32 else "ieee"
+    allowed = operand.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if allowed and runtime.actual(operand.device).type == "cuda" else "ieee"
 
 
 def plans(head: Head, recipe: Recipe) -> Plans:

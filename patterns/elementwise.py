@@ -1,5 +1,6 @@
 """One step of a gate's arithmetic, and the traffic around a gate."""
 
+import functools
 from collections.abc import Callable
 from operator import getitem
 
@@ -46,8 +47,14 @@ def lift(region: Region, node: fx.Node, tensor: Callable[[fx.Node], Expr]) -> Ex
     return pointwise.formula_of(node, tensor, number)
 
 
-def is_curved(formula: Expr, *variables: Expr) -> bool:
+@functools.lru_cache(1024)
+def _is_curved(formula: Expr, variables: tuple[Expr, ...]) -> bool:
     return any(formula.diff(variable).has(*variables) for variable in variables)
+
+
+def is_curved(formula: Expr, *variables: Expr) -> bool:
+    renamed = tuple(expressions.numbered("x", len(variables)))  # so that layers share the answer
+    return _is_curved(formula.xreplace(dict(zip(variables, renamed, strict=True))), renamed)
 
 
 def is_view(node: fx.Node) -> bool:

@@ -58,6 +58,13 @@ def source_of(node: fx.Node) -> fx.Node:
 
 def same(a: Any, b: Any) -> bool:
     """Whether two sizes or shapes are equal for every input that the graph will see."""
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, int | torch.SymInt) and isinstance(b, int | torch.SymInt):  # Symbolic comparisons are slow.
+        if None not in (hints := (estimate(a), estimate(b))) and hints[0] != hints[1]:
+            return False
+        if (expression := _private.expression_of(a)) is not None and expression == _private.expression_of(b):
+            return True
     return statically_known_true(sym_eq(a, b))
 
 

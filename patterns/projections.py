@@ -168,10 +168,12 @@ class Projections:
         if base not in self.values or views[-1].target is aten.detach.default:
             return None
         whole, tensor = self.values[base].through(*views), value(node)
-        if not (_private.is_plain(tensor) and _private.known_contiguous(value(base)) and tensor.ndim > 0):
+        if not _private.is_plain(tensor) or tensor.ndim == 0:
             return None
         width, pitch = tensor.shape[-1], whole.first.columns
-        conditions = [tensor.dtype == value(base).dtype, 2 * width == pitch]
+        if not (Region().assume(is_half := 2 * width == pitch) and _private.known_contiguous(value(base))):
+            return None
+        conditions = [tensor.dtype == value(base).dtype, is_half]
         for size, stride in reversed(list(zip(tensor.shape[:-1], tensor.stride()[:-1], strict=True))):
             conditions.append(same(size, 1) or stride == pitch)
             pitch = pitch * size

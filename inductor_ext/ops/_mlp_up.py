@@ -13,6 +13,7 @@ from ..kernels.mlp import plain
 from ..kernels.mlp.problem import Down, Recipe, Up, decode, new_gradients, new_results, padded
 from ..kernels.tiling import precision
 from ._checks import check_device, check_floating, check_projection, check_same_dtype, check_shape
+from ._define import define
 
 _NAME = "mlp"
 
@@ -101,7 +102,7 @@ def _define(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any
         tape.empty = _private.EMPTY_ON_GPU
         return fake(*arguments)
 
-    torch.library.custom_op(f"inductor_ext::{name}", run, mutates_args=()).register_fake(registering)
+    define(name, run, registering)
     op = getattr(torch.ops.inductor_ext, name).default
     op.directly = run  # Now, because code from Inductor's cache calls it without the fake having run.
     return op

@@ -11,6 +11,7 @@ from ..kernels import tape
 from ..kernels.sinkhorn import plain
 from ..kernels.sinkhorn.problem import Operands, Recipe, Side, fits_on_chip, parse
 from ._checks import check_device, check_floating, check_shape
+from ._define import define
 
 
 def _check_broadcast(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:
@@ -49,8 +50,7 @@ def _taped(launcher: Callable[[], list[Tensor]], constants: Hashable, inputs: ta
     return [result for result in tape.run(launcher, constants, inputs, device) if result is not None]
 
 
-@torch.library.custom_op("inductor_ext::sinkhorn", mutates_args=())
-def _forward(
+def _run_forward(
     x: Tensor,
     first: Tensor | None,
     second: Tensor | None,
@@ -69,8 +69,7 @@ def _forward(
     return _taped(launcher, (recipe, keep), operands)
 
 
-@_forward.register_fake
-def _(*arguments: Any) -> list[Tensor]:
+def _fake_forward(*arguments: Any) -> list[Tensor]:
     operands, recipe, keep = Operands(*arguments[:6]), parse(arguments[6]), arguments[7]
     _check_op(operands, recipe)
     return [
@@ -78,8 +77,7 @@ def _(*arguments: Any) -> list[Tensor]:
     ]
 
 
-@torch.library.custom_op("inductor_ext::sinkhorn_backward", mutates_args=())
-def _backward(
+def _run_backward(
     x: Tensor,
     first: Tensor | None,
     second: Tensor | None,
@@ -107,10 +105,13 @@ def _backward(
     return _taped(launcher, (recipe, vectors, "backward"), (*operands, *grads, history))
 
 
-@_backward.register_fake
-def _(*arguments: Any) -> list[Tensor]:
+def _fake_backward(*arguments: Any) -> list[Tensor]:
     layouts = kernel.gradient_layouts(Operands(*arguments[:6]), parse(arguments[6]), arguments[7])
     return [arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in layouts]
+
+
+_forward = define("sinkhorn", _run_forward, _fake_forward)
+_backward = define("sinkhorn_backward", _run_backward, _fake_backward)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:

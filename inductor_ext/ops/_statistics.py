@@ -14,6 +14,7 @@ from torch import Tensor
 from ..kernels import logsumexp, plain, runtime
 from ..kernels.head import STATISTICS, Head, Recipe, decode, early_dtype, new_gradients, new_results
 from ._checks import check_device, check_projection, check_shape
+from ._define import define
 
 _NAME = "linear_statistics"
 
@@ -40,7 +41,7 @@ def _checked(head: Head) -> Head:
 
 def _check_index_on_host(head: Head) -> None:
     """On a GPU the kernel asserts, which needs no host sync."""
-    if head.pick is not None and not head.pick.is_cuda:
+    if head.pick is not None and head.pick.is_cpu:
         index, vocabulary = head.pick if head.active is None else head.pick[head.active], len(head.weight)
         if len(outside := index[(index < 0) | (index >= vocabulary)]):
             raise IndexError(f"target {int(outside[0])} is out of bounds for a vocabulary of {vocabulary}")
@@ -59,8 +60,7 @@ def _shaped(grads: Any, x: Tensor) -> Any:
     return _filled([None if grads[0] is None else grads[0].view(x.shape), *grads[1:]], x)
 
 
-@torch.library.custom_op("inductor_ext::linear_statistics", mutates_args=())
-def _forward(
+def _run_forward(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -80,16 +80,14 @@ def _forward(
     return *_filled([*results, anchor], x), *_shaped(grads, x)  # type: ignore[return-value]
 
 
-@_forward.register_fake
-def _(*arguments: Any) -> tuple[Tensor, ...]:
+def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     x, head, recipe = arguments[0], _checked(Head(*arguments[:8])), decode(arguments[8])
     anchor = x.new_empty((), dtype=torch.float32) if recipe.objective else None
     grads = new_gradients(head, recipe.needed, early_dtype(x.dtype), early_dtype(x.dtype))
     return *_filled([*new_results(head, recipe), anchor], x), *_shaped(grads, x)
 
 
-@torch.library.custom_op("inductor_ext::linear_statistics_backward", mutates_args=())
-def _backward(
+def _run_backward(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -110,10 +108,13 @@ def _backward(
     return _shaped(_implementation(head).backward(head, decode(recipe), known, needed, workspace), x)  # type: ignore[no-any-return]
 
 
-@_backward.register_fake
-def _(*arguments: Any) -> tuple[Tensor, ...]:
+def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
     x = arguments[0]
     return tuple(_shaped(new_gradients(_checked(Head(*arguments[:7])), arguments[10], x.dtype, x.dtype), x))
+
+
+_forward = define(_NAME, _run_forward, _fake_forward)
+_backward = define(f"{_NAME}_backward", _run_backward, _fake_backward)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
