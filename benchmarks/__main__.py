@@ -73,7 +73,7 @@ def main() -> int:
     context = multiprocessing.get_context("spawn")
     jobs = max(min(args.jobs, len(cases)), 1)
     padded = [*cases, *[None] * (-len(cases) % jobs)]
-    shared = context.RLock(), context.Barrier(jobs), (outbox := context.Queue())
+    shared = context.Lock(), context.Barrier(jobs), (outbox := context.Queue())
     workers = [context.Process(target=work, args=(padded[job::jobs], args, *shared)) for job in range(jobs)]
     done = 0
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:

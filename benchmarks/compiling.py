@@ -11,6 +11,7 @@ import contextlib
 import itertools
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from .models import CONFIGURATIONS, build
 
 TOKENS = (4, 2048)
 SHAPES = {"static": False, "dynamic": True}
-STARTS = "cold", "warm", "warm again"
+STARTS = "cold", "warm"
 
 
 def _model(name: str, device: str, times: int = 1) -> torch.nn.Module:
@@ -69,8 +70,12 @@ def _afresh(function: Callable[..., Any], *args: object) -> Any:
 
 
 def _cold_and_warm(name: str, ours: bool, dynamic: bool, cores: list[int]) -> list[float]:
+    seconds = []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-        return [_afresh(first_step, name, ours, dynamic, caches, cores) for _ in STARTS]
+        for start in STARTS:
+            seconds.append(_afresh(first_step, name, ours, dynamic, caches, cores))
+            print(f"{'default' if ours else 'stock'}, {dynamic=}, {start}: {seconds[-1]:.1f} s", file=sys.stderr)
+    return seconds
 
 
 def _show_first_steps(name: str) -> None:

@@ -7,7 +7,6 @@ import warnings
 from typing import Any
 
 import torch
-from torch._inductor.runtime.benchmarking import benchmarker
 
 from .cases import SLOW_TO_COMPILE, Case
 from .measure import BACKENDS, Race, Result, release_memory
@@ -17,7 +16,6 @@ def work(cases: list[Case | None], args: argparse.Namespace, turn: Any, together
     """Workers compile side by side, then take turns on the GPU. `cases` is padded so that all keep in step."""
     torch._dynamo.config.recompile_limit = 64
     warnings.filterwarnings("ignore", r"\s*Online softmax|.*Profiler clears events")
-    _tune_in_turns(turn)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     for backend in BACKENDS.values():  # Keep the compiler's own start-up out of the first compile time.
         torch.compile(lambda x: x + 1, backend=backend)(torch.ones(2, device=device))
@@ -42,17 +40,6 @@ def work(cases: list[Case | None], args: argparse.Namespace, turn: Any, together
         if results:
             outbox.put(results)
         together.wait()
-
-
-def _tune_in_turns(turn: Any) -> None:
-    """Inductor times candidate kernels as it compiles. Workers that did so at once would spoil each other's choices."""
-    time_candidate = benchmarker.benchmark_gpu
-
-    def in_turn(*args: Any, **kwargs: Any) -> Any:
-        with turn:
-            return time_candidate(*args, **kwargs)
-
-    benchmarker.benchmark_gpu = in_turn
 
 
 def _failure(case: Any) -> Result:

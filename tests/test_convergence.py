@@ -73,7 +73,7 @@ def test_300_steps_follow_stock_as_stock_follows_eager(build, loops, monkeypatch
     print(f"loss {ours[0]:.3f} to {ours[-1]:.3f}; ours from stock {distance:.2e}, stock from eager {allowed:.2e}")
     assert {rewrite.family for rewrite in _report.joined(reports).rewrites} == {"gate", "logsumexp", *loops}
     assert ours[-20:].mean() < ours[0] / 2
-    assert distance <= 2 * allowed
+    assert distance <= 2 * allowed  # Both are samples of how far rounding carries a run, and their ratio is near 1.
     assert max(held[10:]) <= held[9]
 
 

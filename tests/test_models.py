@@ -110,8 +110,9 @@ def test_training_through_inductor(name, precision):
 def test_what_deepseek_gets_by_default():
     model, batch = build("deepseek_v4")
     report = inductor_ext.explain(model, **batch)
-    assert [rewrite.family for rewrite in report.rewrites] == ["sinkhorn", "sinkhorn"]
-    assert [declined.reason.startswith("does not pay") for declined in report.declined] == [True] * 3
+    assert [rewrite.family for rewrite in report.rewrites] == ["sinkhorn", "sinkhorn", "gate", "gate"]
+    assert all("on its own" in gate.detail for gate in report.rewrites[2:])
+    assert [(it.family, it.reason.startswith("does not pay")) for it in report.declined] == [("logsumexp", True)]
 
 
 SIZES = {"hidden_size": 32, "intermediate_size": 72, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 99}
