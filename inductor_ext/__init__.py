@@ -6,7 +6,8 @@ model = torch.compile(model, backend=inductor_ext.backend)
 from . import ops
 from ._backend import Backend, install, uninstall
 
-__all__ = ["Backend", "backend", "explain", "install", "ops", "uninstall"]
+__all__ = ["Backend", "backend", "compare", "explain", "install", "ops", "uninstall"]
 
 backend = Backend()
+compare = backend.compare
 explain = backend.explain

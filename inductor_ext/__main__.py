@@ -1,8 +1,13 @@
 """The `inductor-ext` command."""
 
 import argparse
+import os
+from importlib.util import find_spec
+from pathlib import Path
 
-from . import _run, _settings
+import torch
+
+from . import _hub, _run, _settings, compare
 
 _RUN = """Run a Python script so that plain torch.compile uses inductor_ext, in the processes that it starts too.
 The report is printed at exit. The INDUCTOR_EXT_* environment variables hold the settings.
@@ -12,32 +17,89 @@ examples:
   inductor-ext run torchrun --nproc-per-node 8 train.py
   inductor-ext run -m package.train
 """
+_COMPARE = """Measure a training step of a Hugging Face language model on random tokens: in eager, under stock
+torch.compile and under inductor_ext. The INDUCTOR_EXT_* environment variables hold the settings.
+
+examples:
+  inductor-ext compare HuggingFaceTB/SmolLM2-135M-Instruct
+  inductor-ext compare path/to/config.json --batch 8 --length 1024 --json result.json
+"""
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def _run_script(parser: argparse.ArgumentParser, given: argparse.Namespace) -> None:
+    words = given.script[1:] if given.script[:1] == ["--"] else given.script
+    if not words:
+        parser.error("name a script to run")
+    if given.module:
+        _run.become_python(["-m", *words])
+    if (script := _run.find_script(words[0])) is None:
+        parser.error(f"{words[0]!r} is neither a file nor a Python script on the PATH")
+    _run.become_python([script, *words[1:]])
+
+
+def _compare_model(parser: argparse.ArgumentParser, given: argparse.Namespace) -> None:
+    if not 0 <= given.ignored < 1:
+        parser.error(f"--ignored must be at least 0 and below 1, not {given.ignored}")
+    if given.json and (given.json.is_dir() or not os.access(given.json.parent, os.W_OK)):
+        parser.error(f"cannot write a file at {given.json}")
+    if find_spec("transformers") is None:
+        parser.error("this command needs transformers: pip install transformers")
+    gpu = torch.cuda.is_available()
+    sequences, length, dtype = (4, 2048, "bfloat16") if gpu else (1, 128, "float32")
+    torch.manual_seed(0)
+    with torch.device("cuda" if gpu else "cpu"):
+        try:
+            config = _hub.configuration(given.model)
+            longest = _hub.longest_sequence(config)
+            if given.length and longest and given.length > longest:
+                parser.error(f"--length is {given.length}, but the model has {longest} positions")
+            weights = given.model if given.pretrained else None
+            model = _hub.language_model(config, getattr(torch, given.dtype or dtype), weights)
+        except Exception as error:  # transformers and the Hub's client have no common kind
+            parser.error(f"cannot build {given.model!r}: {error}")
+        length = given.length or min(length, longest or length)
+        batch = _hub.batch(config, given.batch or sequences, length, given.ignored)
+    print(f"{type(model).__name__}, {given.dtype or dtype}, {given.batch or sequences} x {length} tokens", flush=True)
+    with torch.set_grad_enabled(not given.forward):
+        comparison = compare(model.train(not given.forward), **batch)
+    print(comparison)
+    if given.json:
+        given.json.write_text(comparison.to_json() + "\n", encoding="utf-8")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="inductor-ext")
-    run = parser.add_subparsers(dest="command", required=True).add_parser(
-        "run",
-        help="run a script with the backend installed",
-        usage="%(prog)s [-m] script [argument ...]",
-        description=_RUN,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    commands, raw = parser.add_subparsers(dest="command", required=True), argparse.RawDescriptionHelpFormatter
+
+    run = commands.add_parser("run", help="run a script with the backend installed", formatter_class=raw)
+    run.usage, run.description = "%(prog)s [-m] script [argument ...]", _RUN
     run.add_argument("-m", dest="module", action="store_true", help="the script is a module, as with python -m")
     run.add_argument("script", nargs=argparse.REMAINDER, help="a file or a launcher, and its arguments")
+
+    versus = commands.add_parser("compare", help="measure a Hugging Face model beside stock", formatter_class=raw)
+    versus.description = _COMPARE
+    versus.add_argument("model", help="a name on the Hub, a folder, a config.json, or an architecture such as gpt2")
+    versus.add_argument("--batch", type=_positive, help="sequences; by default 4, or 1 on the CPU")
+    versus.add_argument("--length", type=_positive, help="tokens in each; by default up to 2048, or 128 on the CPU")
+    versus.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="bfloat16, or float32 on the CPU")
+    versus.add_argument("--ignored", type=float, default=0.0, metavar="SHARE", help="of the labels, from 0 to 1")
+    versus.add_argument("--forward", action="store_true", help="evaluate, without a backward")
+    versus.add_argument("--pretrained", action="store_true", help="load the weights, which are otherwise random")
+    versus.add_argument("--json", type=Path, metavar="FILE", help="save the result there too")
+
     given = parser.parse_args()
-    words = given.script[1:] if given.script[:1] == ["--"] else given.script
-    if not words:
-        run.error("name a script to run")
+    command, act = {"run": (run, _run_script), "compare": (versus, _compare_model)}[given.command]
     try:
         _settings.resolve()
     except ValueError as error:
-        run.error(str(error))
-    if given.module:
-        _run.become_python(["-m", *words])
-    if (script := _run.find_script(words[0])) is None:
-        run.error(f"{words[0]!r} is neither a file nor a Python script on the PATH")
-    _run.become_python([script, *words[1:]])
+        command.error(str(error))
+    act(command, given)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from typing import Any
 from torch import fx
 
 from . import _settings
+from ._comparison import Comparison
 from ._report import Report
 from .kernels import workspace as budgets
 
@@ -74,6 +75,17 @@ class Backend:
         from . import _explain
 
         return _explain.explain(fn, args, kwargs, self._resolved())
+
+    def compare(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
+        """Measure `fn` on these arguments in eager, under stock Inductor and under this backend.
+
+        A step includes a backward if the result requires a gradient. Weights, buffers, gradients, tensors among the
+        arguments and the random state are left as they were. Progress goes to standard error.
+        """
+        from . import _compare
+
+        self._resolved()  # A bad setting fails now, and not after stock has compiled.
+        return _compare.compare(fn, args, kwargs, self)
 
     def reset(self) -> None:
         """Free CUDA graphs, as stock Inductor does when `torch.compiler.reset()` is called."""

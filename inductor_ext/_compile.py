@@ -61,6 +61,9 @@ def compile_graph(
 ) -> Callable[..., Any]:
     inductor = _private.stock_inductor(mode, options, name)
     report, ending = rewrite(graph, settings)
+    _private.trace_artifact("inductor_ext_report", "json", report.to_json)
+    if report.rewrites:
+        _private.trace_artifact("inductor_ext_graph", "string", lambda: graph.print_readable(print_output=False))
     if ours := _calls_our_ops(graph):  # Any other graph shares stock's cache entries.
         _private.salt_caches(inductor, _salt())
     if inductor not in _since_reset:

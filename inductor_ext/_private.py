@@ -28,11 +28,14 @@ from torch._inductor.ir import FallbackKernel, Pointwise, TensorBox
 from torch._inductor.lowering import register_lowering
 from torch._inductor.pattern_matcher import MULTIPLE, CallFunction, KeywordArg, PatternExpr, is_match
 from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+from torch._inductor.utils import fresh_cache
 from torch._inductor.virtualized import ops as inductor_ops
+from torch._logging._internal import trace_structured
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, maybe_get_fake_mode
 from torch._subclasses.fake_tensor import unset_fake_temporarily as really
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils._sympy.functions import FloorDiv
 
 __all__ = [
@@ -46,10 +49,13 @@ __all__ = [
     "Pointwise",
     "TorchDispatchMode",
     "compile_threads",
+    "fresh_cache",
     "inductor_ops",
     "is_match",
     "really",
     "register_lowering",
+    "tree_leaves",
+    "tree_map",
 ]
 
 aten = torch.ops.aten
@@ -236,6 +242,11 @@ def settle_triton_cache(gpu: torch.device) -> None:
     A warm start would then look for this package's kernels in another folder than the cold start left them in.
     """
     os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(gpu.index))
+
+
+def trace_artifact(name: str, encoding: str, content: Callable[[], str]) -> None:
+    """Add to the structured log of `TORCH_TRACE`. Without one, `content` is not called."""
+    trace_structured("artifact", lambda: {"name": name, "encoding": encoding}, payload_fn=content)
 
 
 def uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,9 +1,13 @@
 """What was rewritten, what was declined, and why."""
 
+import contextlib
+import json
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+
+Shape = tuple[int | None, ...]  # None is a size that depends on data
 
 
 @dataclass(frozen=True)
@@ -12,6 +16,8 @@ class Rewrite:
     source: str  # "file:line" of the user's code
     code: str  # the text of that line
     detail: str  # the variant, dtype and shape, for people to read
+    shape: Shape = ()  # of the activation, the logits or the matrices
+    saved_bytes: int = 0  # an estimate, against stock
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,18 @@ class Declined:
     source: str
     code: str
     reason: str
+    shape: Shape = ()  # empty where no whole pattern was found
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def in_units(count: float) -> str:
+    """Bytes."""
+    power = next((power for power in (3, 2, 1) if count >= 1024**power), 0)
+    return f"{count / 1024**power:.{min(power, 1)}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,17 +47,23 @@ class Report:
 
     def __repr__(self) -> str:
         """A table. Identical entries, such as those of repeated layers, share a row."""
-        entries = [("rewritten", r.family, r.source, r.detail, r.code) for r in self.rewrites]
-        entries += [("declined", d.family, d.source, d.reason, d.code) for d in self.declined]
+        entries: Counter[Rewrite | Declined] = Counter([*self.rewrites, *self.declined])
         if not entries:
             return "inductor_ext: no pattern found"
-        rows = [("result", "family", "times", "source", "detail")]
-        for (result, family, source, text, code), times in Counter(entries).items():
-            rows += [(result, family, str(times), os.path.basename(source), text)]
-            rows += [("", "", "", "", f"> {code}")] if code else []
-        widths = [max(len(row[column]) for row in rows) for column in range(5)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([f"inductor_ext: {len(self.rewrites)} rewritten, {len(self.declined)} declined", *table])
+        rows = [["result", "family", "times", "shape", "each saves", "source", "detail"]]
+        for entry, times in entries.items():
+            shape = " x ".join("?" if size is None else str(size) for size in entry.shape)
+            if isinstance(entry, Rewrite):
+                result, saves, text = "rewritten", in_units(entry.saved_bytes) * bool(entry.saved_bytes), entry.detail
+            else:
+                result, saves, text = "declined", "", entry.reason
+            rows += [[result, entry.family, str(times), shape, saves, os.path.basename(entry.source), text]]
+            rows += [[*[""] * 6, f"> {entry.code}"]] if entry.code else []
+        return "\n".join([f"inductor_ext: {len(self.rewrites)} rewritten, {len(self.declined)} declined", *table(rows)])
+
+    def to_json(self) -> str:
+        """An object with the lists `rewrites` and `declined`, whose entries have the attributes as keys."""
+        return json.dumps(asdict(self), indent=1)
 
 
 def joined(reports: Sequence[Report]) -> Report:
@@ -47,3 +71,14 @@ def joined(reports: Sequence[Report]) -> Report:
 
 
 listeners: list[Callable[[Report], None]] = []  # Each hears of every graph that has been compiled.
+
+
+@contextlib.contextmanager
+def collected() -> Iterator[list[Report]]:
+    """The reports of the graphs that are compiled meanwhile."""
+    reports: list[Report] = []
+    listeners.append(listener := reports.append)
+    try:
+        yield reports
+    finally:
+        listeners.remove(listener)

@@ -22,6 +22,7 @@ from ._splice import Splice
 from .patterns import FAMILIES
 from .patterns.base import Match, NearMiss
 from .patterns.calls import call_of
+from .patterns.nodes import estimate, value
 
 log = logging.getLogger("inductor_ext")
 
@@ -86,11 +87,15 @@ def _plan(graph: fx.GraphModule, settings: Settings, splices: list[Splice]) -> R
                     continue
                 claimed |= found.region.nodes
                 outcome = _settle(found, shadow, settings.force)
+                shape = tuple(map(estimate, value(found.subject).shape))
                 if isinstance(outcome, str):
-                    report.declined.append(Declined(family.family, *source, outcome))
+                    report.declined.append(Declined(family.family, *source, outcome, shape))
                 else:
                     splices.append(outcome)
-                    report.rewrites.append(Rewrite(family.family, *source, outcome.match.describe()))
+                    match = outcome.match
+                    report.rewrites.append(
+                        Rewrite(family.family, *source, match.describe(), shape, match.saved_bytes())
+                    )
         for miss in _breaks.separated_losses(shadow):
             if miss.output not in claimed:
                 report.declined.append(Declined("logsumexp", *_source(call_of(miss.output).node), miss.reason))

@@ -7,7 +7,6 @@ import copy
 import statistics
 import time
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import inductor_ext
+from inductor_ext._measure import peak_bytes
 
 STREAMS = 4
 STEPS = 10
@@ -69,23 +69,6 @@ def flat_gradient(model: nn.Module) -> Tensor:
     return torch.cat([p.grad.flatten().cpu() for p in model.parameters() if p.grad is not None]).double()
 
 
-def peak_mib(step: Callable[[], object]) -> float:
-    """The most memory that `step` holds at once, on top of what was allocated before it."""
-    if torch.cuda.is_available():
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step()
-        return (torch.cuda.max_memory_allocated() - before) / 2**20
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        step()
-    held = peak = 0
-    for event in profile.kineto_results.events():
-        if event.name() == "[memory]":
-            held += event.nbytes()
-            peak = max(peak, held)
-    return peak / 2**20
-
-
 def train(model: Model, backend: str | inductor_ext.Backend, tokens: Tensor, targets: Tensor) -> Run:
     model = copy.deepcopy(model)
     compiled = torch.compile(model, backend=backend)
@@ -108,7 +91,8 @@ def train(model: Model, backend: str | inductor_ext.Backend, tokens: Tensor, tar
         optimizer.zero_grad()
         if tokens.is_cuda:
             torch.cuda.synchronize()
-    return Run(losses, gradient, seconds[0], 1e3 * statistics.median(seconds[1:]), peak_mib(forward_and_backward))
+    peak_mib = peak_bytes(forward_and_backward, tokens.device) / 2**20
+    return Run(losses, gradient, seconds[0], 1e3 * statistics.median(seconds[1:]), peak_mib)
 
 
 def main() -> None:

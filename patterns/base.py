@@ -151,6 +151,15 @@ class Match(ABC):
     def describe(self) -> str:
         """A few words for the report."""
 
+    def saved_bytes(self) -> int:
+        """About how much less memory than stock the replacement needs, in the call that is being compiled."""
+        return 0
+
+    @property
+    def subject(self) -> fx.Node:
+        """The tensor whose shape the report shows."""
+        return self.output
+
     @property
     def outputs(self) -> Sequence[fx.Node]:
         return (self.output,)

@@ -19,7 +19,7 @@ from .calls import call_of
 from .layouts import Layout
 from .linear import is_row_vector
 from .logits import LOG_SUM, PEAK, STATISTICS, Columns, Logits, Rows, Unsupported, detached, without_detach
-from .nodes import TRANSPOSES, Symbol, aten, axes_order, is_cast, is_held, keeps_order, same, source_of, value
+from .nodes import TRANSPOSES, aten, axes_order, is_cast, is_held, keeps_order, plain, same, source_of, value
 from .reductions import REDUCTIONS, Context
 
 Value = Logits | Rows
@@ -27,10 +27,6 @@ Value = Logits | Rows
 
 def _without(sizes: Sequence[Any], axis: int | None) -> list[Any]:
     return [size for dim, size in enumerate(sizes) if dim != axis]
-
-
-def _plain(number: Any) -> Any:
-    return number.number if isinstance(number, Symbol) else number
 
 
 def still_requires_grad(node: fx.Node) -> bool:
@@ -105,7 +101,7 @@ class Lifting(Context):
         return replace(source, layout=layout, axis=order.index(source.axis))
 
     def _sliced(self, node: fx.Node, source: Value) -> Value:
-        sizes, (dim, *span) = value(source_of(node)).shape, map(_plain, node.args[1:])
+        sizes, (dim, *span) = value(source_of(node)).shape, map(plain, node.args[1:])
         dim, selects = dim % len(sizes), node.target is aten.select.int
         if selects:
             if not isinstance(span[0], int):
@@ -137,7 +133,7 @@ class Lifting(Context):
         return self._pointwise_rows(node, operands)
 
     def _apply(self, node: fx.Node, tensor: Callable[[fx.Node], Expr]) -> Expr:
-        if (formula := pointwise.formula_of(node, tensor, lambda number: self.number(_plain(number)))) is None:
+        if (formula := pointwise.formula_of(node, tensor, lambda number: self.number(plain(number)))) is None:
             raise Unsupported(f"the logits pass through a form of {node.target} that the kernel does not cover")
         return formula
 

@@ -152,6 +152,13 @@ class LinearLogsumexp(Match):
     def replace(self, graph: Builder) -> Replacement:
         return self.demand.replacement(graph)
 
+    def saved_bytes(self) -> int:
+        return 0 if self.stays else loss_cost.saved_bytes(self.demand)
+
+    @property
+    def subject(self) -> fx.Node:
+        return self.demand.lifting.product
+
     def describe(self) -> str:
         demand, linear, group = self.demand, self.demand.linear, self.demand.group
         what = "cross-entropy" if demand.uses(LOG_P, PICKED) else "logsumexp"

@@ -88,3 +88,14 @@ def objection(demand: Demand, region: Region, recomputes: str | None, sharing: s
     room = device.memory // CROWDED
     crowded = frees and saves and rows * columns * linear.dtype.itemsize > min(room, demand.settings.workspace or room)
     return first_unmet(region, conditions, unless=crowded)
+
+
+def saved_bytes(demand: Demand) -> int:
+    """Stock holds the logits. If it returns them in training, it also holds their gradient and a dense zero."""
+    rows, columns, depth = (estimate(size) or 0 for size in _own_sizes(demand))
+    logits, weight = (size * columns * demand.linear.dtype.itemsize for size in (rows, depth))
+    stock = logits * (3 if demand.trained and demand.returned else 1)
+    chunk = workspace.SMALLEST if demand.trained else workspace.FORWARD
+    if demand.objective is not None:
+        chunk = min(max(workspace.AMPLE, weight), workspace.checked(demand.settings.workspace))
+    return max(stock - min(logits, chunk) - logits * demand.writes_logits, 0)

@@ -17,7 +17,7 @@ from .base import Builder, Match, Replacement
 from .elementwise import goes_to_memory, is_curved
 from .gate import Gate
 from .linear import Linear
-from .nodes import estimate, is_held, summary, value
+from .nodes import bytes_in, estimate, is_held, summary, value
 from .projections import Derived, Operand, Projections
 
 
@@ -139,6 +139,19 @@ class Mlp(Match):
         joined = rows is not None and width is not None and rows >= mlp_cost.MANY_ROWS * width
         result = mlp(up, down, bias, self.recipe, recompute=self.settings.recompute_mlp, joined=joined)
         return Replacement({self.output: result})
+
+    def saved_bytes(self) -> int:
+        """A forward never writes the operands. In training, stock holds them, and the result for the down weight."""
+        one = bytes_in(self.up.product) // (2 if self.up.packing else 1)
+        if not self.needs_grad:  # Stock can put the result in the place of an operand that has a buffer of its own.
+            return one * (len(self.operands) - (not self.up.packing))
+        if self.down is None:
+            return 0
+        return one * (value(self.down.weight).requires_grad + len(self.operands) * self.settings.recompute_mlp)
+
+    @property
+    def subject(self) -> fx.Node:
+        return self.last
 
     def describe(self) -> str:
         gemms = "the up projection" + "s" * (len(self.linears) - 1) + (" and the down projection" if self.down else "")

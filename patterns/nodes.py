@@ -28,6 +28,10 @@ class Symbol:
     number: torch.SymInt | torch.SymFloat | torch.SymBool
 
 
+def plain(argument: Any) -> Any:
+    return argument.number if isinstance(argument, Symbol) else argument
+
+
 def call(target: Any, *args: Any, **kwargs: Any) -> _private.PatternExpr:
     """A pattern for one ATen call. Who else uses the result is judged later.
 
@@ -71,6 +75,11 @@ def same(a: Any, b: Any) -> bool:
 def estimate(size: int | torch.SymInt) -> int | None:
     """A size in the call that is being compiled, or None if it depends on data."""
     return size if isinstance(size, int) else size.node.hint
+
+
+def bytes_in(node: fx.Node) -> int:
+    """Likewise, but 0 if it depends on data."""
+    return (estimate(value(node).numel()) or 0) * value(node).dtype.itemsize
 
 
 def summary(node: fx.Node) -> str:

@@ -191,6 +191,17 @@ class Sinkhorn(Match):
             values[step.formula.node] = vector if step.formula.weight == -1 else vector * -step.formula.weight
         return Replacement(values)
 
+    def saved_bytes(self) -> int:
+        """Stock holds each half-step's sums in fp32, and some matrices too. The op does so only for a large matrix."""
+        sides = [estimate(side) or 1 for side in self._sides]
+        if not (self.needs_grad and fits_on_chip(*sides)):
+            return 0
+        return sum((estimate(value(self.entrance).numel()) or 0) // sides[at % 2] * 4 for at in range(len(self.steps)))
+
+    @property
+    def subject(self) -> fx.Node:
+        return self.entrance
+
     def describe(self) -> str:
         form = _FORMS[self.steps[0].sums.log, self._normalises]
         words = [f"{len(self.steps)} half-steps", form, f"on {summary(self.entrance)}", self.ends.describe()]

@@ -1,13 +1,17 @@
 import inspect
+import json
+import logging
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FORCED, normal
+from support import DEVICE, FORCED, labels, normal, without_codegen
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 import inductor_ext
+from inductor_ext import _private, _rewrite
+from inductor_ext._settings import Settings
 
 
 class Layer(nn.Module):
@@ -39,16 +43,79 @@ def test_the_table():
     report = FORCED.explain(nn.Sequential(Layer(), Layer()), normal(3, 5))
     rewritten, declined = line_of("self.activation(x)"), line_of("F.silu")
     reason = "the operands are broadcast: float32[3, 5] and float32[3, 1]"
-    alone = "a and b are not projections of one input that it alone reads"
+    detail = "gelu(a) * b on float32[3, 5], on its own: a and b are not projections of one input that it alone reads"
     assert str(report).splitlines() == [
         "inductor_ext: 2 rewritten, 2 declined",
-        "result     family  times  source              detail",
-        f"rewritten  gate    2      test_explain.py:{rewritten}  gelu(a) * b on float32[3, 5], on its own: {alone}",
-        "                                              > x = self.activation(x) * x",
-        f"declined   gate    2      test_explain.py:{declined}  {reason}",
-        "                                              > return F.silu(x) * x[:, :1]",
+        "result     family  times  shape  each saves  source              detail",
+        f"rewritten  gate    2      3 x 5              test_explain.py:{rewritten}  {detail}",
+        "                                                                 > x = self.activation(x) * x",
+        f"declined   gate    2      3 x 5              test_explain.py:{declined}  {reason}",
+        "                                                                 > return F.silu(x) * x[:, :1]",
     ]
     assert str(FORCED.explain(lambda x: x + 1, normal(3))) == "inductor_ext: no pattern found"
+
+
+def test_json():
+    report = FORCED.explain(Layer(), normal(3, 5))
+    ((entry,), (declined,)) = (json.loads(report.to_json())[key] for key in ("rewrites", "declined"))
+    assert entry == vars(report.rewrites[0]) | {"shape": [3, 5]}
+    assert list(entry) == ["family", "source", "code", "detail", "shape", "saved_bytes"]
+    assert list(declined) == ["family", "source", "code", "reason", "shape"]
+
+
+def planned(fn, *inputs, **settings):
+    """The one rewrite of a function that is never run, so that its sizes can be real ones."""
+    reports = []
+
+    def backend(graph, example_inputs):
+        reports.append(_rewrite.rewrite(graph, Settings(force=True, **settings), dry_run=True)[0])
+        raise RuntimeError("planned")
+
+    with pytest.raises(Exception, match="RuntimeError: planned"):
+        torch.compile(fn, backend=backend, dynamic=False)(*inputs)
+    (only,) = reports[0].rewrites
+    return only.shape, only.saved_bytes >> 20
+
+
+def unwritten(*shape, grad=True):
+    return torch.empty(shape, dtype=torch.bfloat16, device=DEVICE, requires_grad=grad)
+
+
+def test_memory_estimates_are_near_what_the_benchmarks_measured():
+    def mlp(x, gate, up, down):
+        return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+
+    def loss(x, w, y):
+        return F.cross_entropy(F.linear(x, w).float(), y)
+
+    def with_logits(x, w, y):
+        return F.cross_entropy((logits := F.linear(x, w)).float(), y), logits
+
+    up = unwritten(8192, 4096), unwritten(14336, 4096), unwritten(14336, 4096)
+    assert planned(mlp, *up, unwritten(4096, 14336)) == ((8192, 14336), 672 - 448)
+    assert planned(mlp, *up, unwritten(4096, 14336), recompute_mlp=True)[1] == 672
+    assert planned(mlp, *up, unwritten(4096, 14336, grad=False))[1] == 0
+    head = unwritten(8192, 640), unwritten(262144, 640), labels(8192, classes=9)
+    assert planned(with_logits, *head) == ((8192, 262144), pytest.approx(16284 - 9283, rel=0.15))
+    assert planned(with_logits, *head, drop_logits=True)[1] == pytest.approx(16284 - 5187, rel=0.15)
+    head = unwritten(8192, 896), unwritten(151936, 896), head[2]
+    assert planned(loss, *head)[1] == pytest.approx(2648 - 782, rel=0.15)
+    with torch.no_grad():
+        assert planned(loss, *head)[1] == pytest.approx(2374 - 45, rel=0.15)
+
+
+def test_rewrites_are_in_the_structured_trace(monkeypatch):
+    artifacts = {}
+
+    class Keep(logging.Handler):
+        def emit(self, record):
+            artifacts[record.metadata.get("artifact", {}).get("name")] = record.payload
+
+    monkeypatch.setattr(_private._StockInductor, "__call__", staticmethod(without_codegen))
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [Keep()])
+    torch.compile(Layer(), backend=FORCED)(normal(3, 5))
+    assert [entry["family"] for entry in json.loads(artifacts["inductor_ext_report"])["rewrites"]] == ["gate"]
+    assert "torch.ops.inductor_ext.gate" in artifacts["inductor_ext_graph"]
 
 
 def test_layers_that_share_a_graph_are_each_counted():
