@@ -1,11 +1,12 @@
 """A gate on its own: `f(a) * g(b)`, for chains of elementwise ops of which one at least is not linear."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from .. import _private
 from .._settings import Settings
@@ -15,9 +16,10 @@ from ..kernels.expressions import Expr
 from . import pointwise
 from .base import Builder, Match, Region, Replacement
 from .elementwise import comes_from_memory, goes_to_memory, is_curved, lift, operands_of
-from .nodes import aten, is_held, same, summary, value
+from .nodes import TRANSPOSES, aten, axes_order, is_held, keeps_order, plain, same, source_of, summary, value
 
 _LONGEST = 64  # nodes in a chain
+_PARTS = (aten.slice.Tensor, aten.select.int)
 
 
 class _Chain(NamedTuple):
@@ -26,6 +28,18 @@ class _Chain(NamedTuple):
     source: fx.Node
     formula: Expr
     region: Region
+    views: tuple[fx.Node, ...] = ()  # on the way. They commute with elementwise ops, and so can be taken of `source`.
+
+    def behind_a_view(self) -> "_Chain | None":
+        """Not one that is shared, as a table of positions is."""
+        view = self.source
+        if len(view.users) > 1 or len(self.region.nodes) >= _LONGEST:
+            return None
+        if not (view.target in (*TRANSPOSES, *_PARTS) or keeps_order(view)):
+            return None
+        region = Region({view})
+        region.merge(self.region)
+        return _Chain(source_of(view), self.formula, region, (view, *self.views))
 
     def longer(self) -> "_Chain | None":
         """From the nearest earlier tensor that `source` depends on alone."""
@@ -47,7 +61,7 @@ class _Chain(NamedTuple):
             formulas[node] = formula
         region.merge(self.region)
         formula = self.formula.xreplace({A: formulas[self.source]})
-        return _Chain(source, formula, region) if pointwise.is_usable(formula) else None
+        return _Chain(source, formula, region, self.views) if pointwise.is_usable(formula) else None
 
     def longest(self, product: fx.Node) -> "_Chain":
         """As far back as nothing else needs what is taken in, ending on a tensor that the op can read."""
@@ -62,12 +76,23 @@ class _Chain(NamedTuple):
         return best
 
 
-def _activation(factor: fx.Node) -> _Chain | None:
+def _activation(factor: fx.Node, through_views: bool) -> _Chain | None:
     """The shortest chain that is not linear."""
     chain: _Chain | None = _Chain(factor, A, Region())
     while chain is not None and not (is_held(chain.source) and is_curved(chain.formula, A)):
-        chain = chain.longer()
+        chain = chain.longer() or (chain.behind_a_view() if through_views else None)
     return chain
+
+
+def _viewed(graph: Builder, tensor: Tensor, view: fx.Node) -> Tensor:
+    """The same view of another tensor, whose strides may differ."""
+    if view.target in TRANSPOSES:
+        return tensor.permute(axes_order(view))
+    if view.target not in _PARTS:
+        return tensor.reshape(graph.numbers(value(view).shape))
+    target: Any = view.target
+    part: Tensor = graph.call(target, tensor, *(it if it is None else graph.number(plain(it)) for it in view.args[1:]))
+    return part
 
 
 @dataclass
@@ -76,6 +101,7 @@ class Gate(Match):
 
     formula: Expr
     halves: int | None = None  # the axis along which the one input is cut into `a` and `b`
+    views: tuple[fx.Node, ...] = ()  # that lead from the first input to `a`
     shortest: "Gate | None" = None
     unjoined: str = "a and b are not projections of one input that it alone reads"  # why it has no GEMM
 
@@ -96,8 +122,8 @@ class Gate(Match):
             return cls(node, (whole,), Region({node}), A * expressions.sigmoid(B), dim)  # type: ignore[arg-type]
         if node.target is not aten.mul.Tensor or len(factors := operands_of(node)) != 2:
             return None
-        for activated, other in (factors, factors[::-1]):
-            if same(value(activated).shape, value(node).shape) and (f := _activation(activated)):
+        for views, (activated, other) in itertools.product((False, True), (factors, factors[::-1])):
+            if same(value(activated).shape, value(node).shape) and (f := _activation(activated, views)):
                 g = _Chain(other, A, Region())
                 shortest, gate = cls._of(node, f, g), cls._of(node, f.longest(node), g.longest(node))
                 gate.shortest = None if gate.inputs == shortest.inputs else shortest
@@ -110,15 +136,15 @@ class Gate(Match):
         region.merge(f.region)
         region.merge(g.region)
         formula = expressions.without_cancellation(f.formula * g.formula.xreplace({A: B}))
-        return cls(product, (f.source, g.source), region, formula)
+        return cls(product, (f.source, g.source), region, formula, views=f.views)
 
     def simpler(self, objection: str) -> Match | None:
         return None if self.shortest is None else replace(self.shortest, unjoined=self.unjoined)
 
     def unsupported(self) -> str | None:
         a, b = self.inputs[0], self.inputs[-1]
-        if not same(value(a).shape, value(b).shape):
-            return f"the operands are broadcast: {summary(a)} and {summary(b)}"
+        if not same(value(viewed := (a, *self.views)[-1]).shape, value(b).shape):
+            return f"the operands are broadcast: {summary(viewed)} and {summary(b)}"
         if not value(a).dtype == value(b).dtype == value(self.output).dtype:
             return f"the dtypes differ: {summary(a)} and {summary(b)} give {summary(self.output)}"
         return self.lossy_cast(value(a).dtype)
@@ -138,6 +164,8 @@ class Gate(Match):
 
     def replace(self, graph: Builder) -> Replacement:
         operands = [graph.tensor(node) for node in self.inputs]
+        for view in self.views:
+            operands[0] = _viewed(graph, operands[0], view)
         if self.halves is not None:
             both = operands[0].chunk(2, self.halves)
             operands = [both[0], both[1]]

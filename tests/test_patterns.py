@@ -28,6 +28,12 @@ GATES = {
     "halves of one tensor": lambda a, b: F.gelu((h := a + b).chunk(2, -1)[1]) * h.chunk(2, -1)[0],
     "interleaved": lambda a, b: F.silu(a[..., ::2]) * a[..., 1::2] + b[..., ::2],
     "transposed, then viewed": lambda a, b: (F.gelu(a.mT) * b.mT).mT.view(-1),
+    "activation, then a reshape": lambda a, b: F.silu(a).unflatten(-1, (8, -1)) * b.view(2, 19, 8, 9),
+    "activation of a transpose": lambda a, b: (
+        (a.mT.contiguous().sigmoid().permute(0, 2, 1)[..., None] + 1) * b[..., None]
+    ),
+    "activation, then a copy": lambda a, b: F.gelu(a.mT).reshape(b.shape) * b,
+    "part of an activation": lambda a, b: a.tanh()[-1, 1::2] * b[0, 1::2],
     "fp32 activation": lambda a, b: F.silu(up(a)).to(b.dtype) * b,
     "activation needed again": lambda a, b: ((g := F.gelu(a)) * b, g.sum()),
     "b made from the activation": lambda a, b: (g := F.gelu(a)) * (g + b),
@@ -42,6 +48,27 @@ def test_gates(fn, dtype, dynamic):
     done = probe(fn, normal(2, 19, 72, std=3, dtype=dtype), normal(2, 19, 72, dtype=dtype), dynamic=dynamic)
     assert done.families == ["gate"]
     assert {"inductor_ext.gate.default", "inductor_ext.gate_backward.default"} <= set(done.ops)
+
+
+def test_a_recurrence_takes_one_gate_a_step():
+    def scan(decay, state):
+        decay = decay.exp()
+        for step in range(3):
+            state = decay[:, step] * state + 1
+        return state
+
+    done = probe(scan, normal(2, 3, 5), normal(2, 5))
+    assert done.families == ["gate"] * 3 and "aten.exp.default" not in done.ops
+
+
+def test_a_write_to_a_view_of_the_activation_is_seen():
+    def edited(a, b):
+        view = (activation := F.silu(a)).view(b.shape)
+        activation[0] = 3
+        return view * b
+
+    done = probe(edited, normal(4, 6), normal(24))
+    assert not done.rewrites and ["in place" in declined.reason for declined in done.declined] == [True]
 
 
 def test_both_chains_are_taken_in_whole():
@@ -126,6 +153,7 @@ def test_a_loop_on_a_product_is_one_rewrite():
 UNRELATED = {
     "linear factors": lambda z: (2 * z + 1) * z.flip(0) * (z > 0),
     "a norm": lambda z: z * z.square().mean(-1, keepdim=True).rsqrt() * z[0, 0],
+    "a table that several read": lambda z: (table := z[0].cos()[None]) * z[1:2] + table * z[2:],
     "activation times a number": lambda z: F.gelu(z) * 2,
     "attention": lambda z: (z @ z.mT).softmax(-1) @ z,
     "logsumexp of no product": lambda z: z.logsumexp(-1),
