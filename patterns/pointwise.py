@@ -13,7 +13,7 @@ from .. import _private
 from ..kernels import activations
 from ..kernels import expressions as e
 from ..kernels.expressions import Expr, less, less_equal, where
-from .nodes import Symbol, aten, source_of, value
+from .nodes import Symbol, aten, is_held, source_of, value
 
 
 @functools.cache
@@ -153,12 +153,17 @@ def reads_only_the_shape(node: torch.fx.Node) -> bool:
 
 def constant(node: torch.fx.Node) -> Expr | None:
     """The value that fills a tensor, if the graph says so."""
-    if node.target is aten.detach.default:  # A trace has one after each factory.
-        return constant(source_of(node))
-    fill = _FILLED.get(node.target)
-    if node.target in (aten.full_like.default, aten.scalar_tensor.default):
-        fill = node.args[-1]
-    return e.number(fill) if isinstance(fill, int | float) else None
+    maker = node
+    while maker.target is aten.detach.default:  # A trace has one after each factory.
+        maker = source_of(maker)
+    fill = _FILLED.get(maker.target)
+    if maker.target in (aten.full_like.default, aten.scalar_tensor.default):
+        fill = maker.args[-1]
+    if not isinstance(fill, int | float):
+        return None
+    # A buffer that a loop fills is a tensor like any other. Where that cannot be told, the legality rules decline.
+    is_buffer = is_held(node) and not value(node).is_inference() and _private.was_ever_written(value(node))
+    return None if is_buffer else e.number(fill)
 
 
 def rule_of(node: torch.fx.Node) -> Callable[..., Expr | None] | None:

@@ -61,6 +61,16 @@ def test_a_recurrence_takes_one_gate_a_step():
     assert done.families == ["gate"] * 3 and "aten.exp.default" not in done.ops
 
 
+def test_a_buffer_of_zeros_that_is_filled_is_an_operand():
+    def filled(a, b):
+        states = torch.zeros_like(b)
+        for step in range(3):
+            states[step] = b[: step + 1].sum(0)
+        return F.gelu(a) * states
+
+    assert probe(filled, normal(3, 5), normal(3, 5)).families == ["gate"]
+
+
 def test_a_write_to_a_view_of_the_activation_is_seen():
     def edited(a, b):
         view = (activation := F.silu(a)).view(b.shape)
