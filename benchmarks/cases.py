@@ -55,7 +55,7 @@ NAMED = {
     "model/llama3.2-1b": "model:llama3.2-1b",
     "model/llama3.2-1b-sft": "model:llama3.2-1b,4,2048,0.6",
     "model/modernbert-base": "model:modernbert-base,32,512,0.7",
-    "model/deepseek-v4-small": "model:deepseek-v4-small,8,512",
+    "model/deepseek-v4-small": "model:deepseek-v4-small,16,512",
 }
 # The arguments of `loss`: a grid from far below the sizes at which the rewrite pays, and the corners of the range in
 # which it does. These run only if they are named.

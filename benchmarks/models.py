@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from inductor_ext import _hub
+
 from .workload import Function, Workload, installed, total
 
 CONFIGURATIONS: dict[str, dict[str, Any]] = {
@@ -53,10 +55,7 @@ CONFIGURATIONS: dict[str, dict[str, Any]] = {
 def build(name: str, **changes: object) -> nn.Module:
     import transformers
 
-    config = transformers.AutoConfig.for_model(**(CONFIGURATIONS[name] | changes), use_cache=False)
-    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    kind = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForMaskedLM
-    return kind.from_config(config, dtype=torch.bfloat16).train()
+    return _hub.language_model(transformers.AutoConfig.for_model(**(CONFIGURATIONS[name] | changes)), torch.bfloat16)
 
 
 def _loss_of(model: nn.Module) -> Function:
@@ -70,10 +69,8 @@ def _loss_of(model: nn.Module) -> Function:
 
 
 def model(name: str, sequences: int = 4, length: int = 2048, ignored: float = 0) -> Workload:
-    """The same share of each sequence's labels is ignored, so that the loss is the mean of the sequences' losses."""
     net = build(name)
-    ids = torch.randint(net.config.vocab_size, (sequences, length))
-    labels = ids.masked_fill(torch.rand(length) < ignored, -100)
+    ids, labels = _hub.batch(net.config, sequences, length, ignored).values()
 
     def exact(train: bool) -> list[Tensor]:
         """In fp32, a sequence at a time: float64 attention would not fit."""

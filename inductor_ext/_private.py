@@ -68,7 +68,8 @@ ENTER_INFERENCE_MODE = torch.autograd.grad_mode._enter_inference_mode
 EXIT_INFERENCE_MODE = torch.autograd.grad_mode._exit_inference_mode
 GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
-ASSERTIONS = (torch._check, torch._assert, torch._assert_async, aten._assert_scalar.default, aten._assert_async.msg)
+ASSERT_ON_DEVICE = aten._assert_async.msg
+ASSERTIONS = (torch._check, torch._assert, torch._assert_async, aten._assert_scalar.default, ASSERT_ON_DEVICE)
 # Where PyTorch's own functions live. None of them hides an `autograd.Function` or a hook.
 FUNCTION_MODULES = frozenset(
     {"torch", "torch.functional", "torch.nn.functional", "torch._tensor", "_operator"}
@@ -107,6 +108,11 @@ def is_plain(value: Tensor) -> bool:
     """Whether an example value stands for an ordinary dense tensor."""
     wrapped = torch._C._functorch.is_functorch_wrapped_tensor(value)
     return type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested and not wrapped
+
+
+def without_values(kind: type[Tensor], like: Tensor) -> Any:
+    """An instance of a tensor subclass, with a shape, dtype and device and no memory."""
+    return Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=like.device)
 
 
 def is_dtensor(value: object) -> bool:

@@ -10,8 +10,10 @@ for name in [name for name in os.environ if name.startswith("INDUCTOR_EXT_")]:
 
 import hypothesis
 import pytest
+from support import without_codegen
 from triton.runtime import interpreter
 
+from inductor_ext import _private
 from inductor_ext.kernels import runtime
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
@@ -57,3 +59,23 @@ def device(request, monkeypatch):
         return "cuda" if torch.cuda.is_available() else "cpu"
     monkeypatch.setattr(runtime, "INTERPRETED", False)
     return "cpu"
+
+
+@pytest.fixture
+def without_inductor(monkeypatch):
+    """Stands in for Inductor, and keeps the code that it is given."""
+    seen = []
+
+    class Compiler:
+        def __init__(self, mode, options, name):
+            self.config = dict(options or {})
+
+        def __call__(self, graph, inputs):
+            seen.append(graph.code)
+            return without_codegen(graph, inputs)
+
+        def reset(self):
+            pass
+
+    monkeypatch.setattr(_private, "stock_inductor", Compiler)
+    return seen

@@ -9,11 +9,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from support import DEVICE, FORCED, labels, normal, without_codegen
+from support import DEVICE, FORCED, labels, normal
 from torch import nn
 
 import inductor_ext
-from inductor_ext import _compare, _hub, _measure, _private
+from inductor_ext import _compare, _hub, _measure
 from inductor_ext.__main__ import main
 from inductor_ext.kernels import runtime
 
@@ -38,28 +38,9 @@ def batch():
 
 
 @pytest.fixture(autouse=True)
-def few_rounds(monkeypatch):
+def quickly(monkeypatch):
     monkeypatch.setattr(_compare, "PATIENCE", 0)
-
-
-@pytest.fixture
-def graphs(monkeypatch):
-    """Stands in for Inductor, and keeps the code that it is given."""
-    seen = []
-
-    class Compiler:
-        def __init__(self, mode, options, name):
-            self.config = dict(options or {})
-
-        def __call__(self, graph, inputs):
-            seen.append(graph.code)
-            return without_codegen(graph, inputs)
-
-        def reset(self):
-            pass
-
-    monkeypatch.setattr(_private, "stock_inductor", Compiler)
-    return seen
+    monkeypatch.setattr(runtime, "INTERPRETED", False)
 
 
 def test_through_inductor_with_dropout(capfd):
@@ -79,7 +60,7 @@ def test_through_inductor_with_dropout(capfd):
 
 
 @pytest.mark.parametrize("wrapped", [False, True], ids=["module", "function"])
-def test_the_model_is_left_as_it_was(wrapped, graphs):
+def test_the_model_is_left_as_it_was(wrapped, without_inductor):
     model, given = Net(dropout=0.3).to(DEVICE), batch()
     model.head.weight.grad = held = torch.ones_like(model.head.weight)
     model.up.weight.register_post_accumulate_grad_hook(lambda weight: pytest.fail("an optimizer would have stepped"))
@@ -92,7 +73,7 @@ def test_the_model_is_left_as_it_was(wrapped, graphs):
     assert model.head.weight.grad is held and held.eq(1).all() and model.up.weight.grad is None
 
 
-def test_arguments_are_left_as_they_were(graphs):
+def test_arguments_are_left_as_they_were(without_inductor):
     leaf = normal(4, 6)
     x = leaf.exp()
     before = x.detach().clone()
@@ -102,7 +83,7 @@ def test_arguments_are_left_as_they_were(graphs):
     x.sum().backward()  # Its history is whole.
 
 
-def test_a_wrong_gradient_shows(graphs, monkeypatch):
+def test_a_wrong_gradient_shows(without_inductor, monkeypatch):
     from inductor_ext.kernels import gate
 
     monkeypatch.setattr(gate, "backward", lambda *given, real=gate.backward: [1.25 * grad for grad in real(*given)])
@@ -110,23 +91,23 @@ def test_a_wrong_gradient_shows(graphs, monkeypatch):
     assert result.inductor_ext.gradient_error == pytest.approx(0.25, rel=1e-3) and result.stock.gradient_error < 1e-6
 
 
-def test_stock_is_stock_after_install(graphs):
+def test_stock_is_stock_after_install(without_inductor):
     inductor_ext.install(FORCED)
     try:
         with torch.no_grad():
             result = FORCED.compare(lambda a: F.silu(a) * a, normal(4, 6))
     finally:
         inductor_ext.uninstall()
-    assert ["inductor_ext" in code for code in graphs[-2:]] == [False, True]
+    assert ["inductor_ext" in code for code in without_inductor[-2:]] == [False, True]
     assert not result.backward and result.inductor_ext.gradient_error is None
 
 
-def test_dropped_logits_are_not_compared(graphs):
+def test_dropped_logits_are_not_compared(without_inductor):
     result = inductor_ext.Backend(force=True, drop_logits=True).compare(Net().to(DEVICE), *batch())
     assert "logits dropped" in str(result) and result.inductor_ext.output_error < 1e-5
 
 
-def test_running_out_of_memory_is_a_result(graphs):
+def test_running_out_of_memory_is_a_result(without_inductor):
     def hungry(a):
         if not torch.compiler.is_compiling():
             raise torch.OutOfMemoryError
@@ -160,12 +141,11 @@ SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "
 
 
 @pytest.mark.parametrize("pretrained", [False, True])
-def test_the_command(pretrained, graphs, monkeypatch, tmp_path, capsys):
+def test_the_command(pretrained, without_inductor, monkeypatch, tmp_path, capsys):
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, max_position_embeddings=16)).save_pretrained(
         tmp_path
     )
     monkeypatch.setenv("INDUCTOR_EXT_FORCE", "1")
-    monkeypatch.setattr(runtime, "INTERPRETED", False)
     words = [tmp_path, "--pretrained", "--forward"] if pretrained else [tmp_path / "config.json", "--ignored", 0.5]
     command(monkeypatch, *words, "--batch", 2, "--dtype", "float32", "--json", tmp_path / "out.json")
     saved, printed = json.loads((tmp_path / "out.json").read_text()), capsys.readouterr().out

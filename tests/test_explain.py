@@ -5,12 +5,12 @@ import logging
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, FORCED, labels, normal, without_codegen
+from support import DEVICE, FORCED, labels, normal
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 import inductor_ext
-from inductor_ext import _private, _rewrite
+from inductor_ext import _rewrite
 from inductor_ext._settings import Settings
 
 
@@ -104,14 +104,13 @@ def test_memory_estimates_are_near_what_the_benchmarks_measured():
         assert planned(loss, *head)[1] == pytest.approx(2374 - 45, rel=0.15)
 
 
-def test_rewrites_are_in_the_structured_trace(monkeypatch):
+def test_rewrites_are_in_the_structured_trace(without_inductor, monkeypatch):
     artifacts = {}
 
     class Keep(logging.Handler):
         def emit(self, record):
             artifacts[record.metadata.get("artifact", {}).get("name")] = record.payload
 
-    monkeypatch.setattr(_private._StockInductor, "__call__", staticmethod(without_codegen))
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [Keep()])
     torch.compile(Layer(), backend=FORCED)(normal(3, 5))
     assert [entry["family"] for entry in json.loads(artifacts["inductor_ext_report"])["rewrites"]] == ["gate"]

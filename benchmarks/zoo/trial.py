@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx
@@ -13,12 +14,14 @@ from inductor_ext import _report
 from inductor_ext._outputs import finishing
 from inductor_ext._rewrite import rewrite
 from inductor_ext._settings import Settings
+from inductor_ext.kernels import runtime
 
 from .census import ALONE, KINDS, Census, Pattern, patterns_in
 from .specimens import Specimen
 
 COMPILERS = ("aot_eager_decomp_partition", "inductor")  # The first is Inductor up to its code generation.
 TOLERANCE = 1e-4
+_GATES = ("gated MLP", "other gate")
 UNTRACED = "not within one of Dynamo's graphs"
 
 
@@ -53,7 +56,8 @@ class _Observer:
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         before = patterns_in(graph, inputs)
         report, ending = rewrite(graph, Settings(force=True))
-        after = patterns_in(graph, inputs) if report.rewrites else before
+        with mock.patch.object(runtime, "INTERPRETED", False):  # The census does not look inside the ops.
+            after = patterns_in(graph, inputs) if report.rewrites else before
         compiled = finishing(self.compiler(graph, inputs), ending)
 
         def run(*args: Any) -> Any:
@@ -65,9 +69,12 @@ class _Observer:
         return run
 
     def _why_not(self, pattern: Pattern, times: int) -> str | None:
-        if self.traced[pattern] - self.left[pattern] >= times:
+        # After a graph break, a slice of a weight looks like an activation, and so an MLP's gate like any other.
+        alike = [Pattern(kind, pattern.source) for kind in (_GATES if pattern.kind in _GATES else [pattern.kind])]
+        traced, left = (sum(counts[it] for it in alike) for counts in (self.traced, self.left))
+        if traced - left >= times:
             return None
-        if self.traced[pattern] < times:
+        if traced < times:
             return UNTRACED
         declined = [it for it in _report.joined(self.reports).declined if it.family in (KINDS[pattern.kind], "all")]
         return next((it.reason for it in declined if it.source == pattern.source or it.family == "all"), "not matched")

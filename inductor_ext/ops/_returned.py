@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._private import without_values
 from ..kernels import evaluation, expressions
 from ..kernels.head import PRODUCT
 from ..kernels.programs import Program, flatten
@@ -76,7 +77,7 @@ class DroppedLogits(Tensor):
 
     @torch.compiler.disable  # Dynamo would clone the argument, which calls this again.
     def __new__(cls, like: Tensor) -> "DroppedLogits":
-        return torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)  # type: ignore
+        return without_values(cls, like)  # type: ignore[no-any-return]
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"DroppedLogits(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+from .._private import ASSERT_ON_DEVICE
 from ..kernels.head import Head, decode
 from ._statistics import linear_statistics
 
@@ -57,7 +58,7 @@ def sharded_statistics(x: DTensor, weight: DTensor, *rest: Tensor | None, recipe
     table = _of_every_rank(torch.stack([*outputs.statistics, asked]), mesh)
     tops, log_sums, picks, log_ps, weighted, entropies, questions = table.unbind(1)
     message = "inductor_ext: ranks that share a head's vocabulary must have the same labels and masks"
-    torch.ops.aten._assert_async.msg((questions == asked).all(), message)
+    ASSERT_ON_DEVICE((questions == asked).all(), message)
 
     top, leader = tops.detach().max(0)
     masses = tops.detach() - top.where(~top.isinf(), 0.0) + log_sums
