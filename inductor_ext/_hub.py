@@ -34,8 +34,11 @@ def language_model(config: Any, dtype: torch.dtype, weights: str | None = None) 
     for part in (config, config.get_text_config()):
         part.use_cache = False
     kind, options = _auto_class(config), {"dtype": dtype, "trust_remote_code": False}
-    model = kind.from_pretrained(weights, config=config, **options) if weights else kind.from_config(config, **options)
-    return model.to(torch.get_default_device()).train()  # type: ignore[no-any-return]
+    if weights is None:
+        return kind.from_config(config, **options).train()  # type: ignore[no-any-return]
+    with torch.device("cpu"):  # To load onto any other, transformers needs accelerate.
+        model: nn.Module = kind.from_pretrained(weights, config=config, **options)
+    return model.to(torch.get_default_device()).train()
 
 
 def longest_sequence(config: Any) -> int | None:
