@@ -1,7 +1,6 @@
 """Compile the contenders of one case, then time them in turns."""
 
 import gc
-import logging
 import random
 import statistics
 import time
@@ -17,6 +16,7 @@ from torch import Tensor
 from torch._inductor.utils import fresh_cache
 
 import inductor_ext
+from inductor_ext import _report
 
 from .cases import Case
 
@@ -87,24 +87,6 @@ def _error(got: list[Tensor], want: list[Tensor]) -> float:
     return max(float((a.detach().to(b.dtype) - b).norm() / b.norm()) for a, b in zip(got, want, strict=True))
 
 
-@contextmanager
-def _reports() -> Iterator[list[Any]]:
-    """Collect what the backend logs. `explain` would trace again, and need eager's memory while others compile."""
-    reports: list[Any] = []
-
-    def keep(record: logging.LogRecord) -> bool:
-        reports.extend(record.args or ())
-        return False
-
-    log = logging.getLogger("inductor_ext")
-    log.setLevel(logging.INFO)
-    log.addFilter(keep)
-    try:
-        yield reports
-    finally:
-        log.removeFilter(keep)
-
-
 def release_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
@@ -137,7 +119,7 @@ class Race:
                 self._compile(name)
 
     def _compile(self, name: str) -> None:
-        with self._reporting_failure(name), fresh_cache(delete=False), _reports() as reports:
+        with self._reporting_failure(name), fresh_cache(delete=False), _report.collected() as reports:
             self._results[name].compile_s = _seconds(self._steps[name])
             if reports:
                 self._results[name].note = f"{sum(len(report.rewrites) for report in reports)} rewritten"
