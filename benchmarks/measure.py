@@ -3,7 +3,6 @@
 import gc
 import random
 import statistics
-import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ from torch import Tensor
 from torch._inductor.utils import fresh_cache
 
 import inductor_ext
-from inductor_ext import _report
+from inductor_ext import _measure, _report
 
 from .cases import Case
 
@@ -34,6 +33,7 @@ SETTINGS: dict[str, dict[str, Any]] = {  # arguments of `torch.compile`, for the
 PEERS = ("liger", "liger-16", "liger-mlp", "cce", "hyper-connections")
 CONTENDERS = ("eager", *BACKENDS, *SETTINGS, "floor", *PEERS)
 TURN_SECONDS = 0.02
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @dataclass
@@ -52,18 +52,12 @@ class Result:
     kernels_ms: dict[str, float] | None = None  # `device_ms` by kernel
 
 
-def _synchronize() -> None:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-
-
 def _seconds(step: Callable[[], object], repeats: int = 1) -> float:
-    _synchronize()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        step()
-    _synchronize()
-    return (time.perf_counter() - start) / repeats
+    def turn() -> None:
+        for _ in range(repeats):
+            step()
+
+    return _measure.seconds(turn, DEVICE) / repeats
 
 
 def _kernel_times(step: Callable[[], object], repeats: int) -> tuple[float, int, dict[str, float]]:
@@ -98,7 +92,7 @@ class Race:
     def __init__(self, case: Case, contenders: Collection[str]) -> None:
         torch.manual_seed(0)
         torch.compiler.reset()
-        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        with DEVICE:
             self._workload = workload = case.build()
         self._train = case.mode == "train"
         self._steps: dict[str, Callable[[], Any]] = {}
@@ -155,10 +149,7 @@ class Race:
                 self._results[name].error = None if got is None else _error(got, reference)
                 del got
                 if torch.cuda.is_available():
-                    torch.cuda.reset_peak_memory_stats()
-                    before = torch.cuda.memory_allocated()
-                    step()
-                    self._results[name].peak_mib = (torch.cuda.max_memory_allocated() - before) / 2**20
+                    self._results[name].peak_mib = _measure.peak_bytes(step, DEVICE) / 2**20
                     if self._train and name in self._functions:
                         self._results[name].held_mib = _held(self._functions[name], self._workload.inputs) / 2**20
             self._restore_inputs()

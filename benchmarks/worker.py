@@ -9,16 +9,15 @@ from typing import Any
 import torch
 
 from .cases import SLOW_TO_COMPILE, Case
-from .measure import BACKENDS, Race, Result, release_memory
+from .measure import BACKENDS, DEVICE, Race, Result, release_memory
 
 
 def work(cases: list[Case | None], args: argparse.Namespace, turn: Any, together: Any, outbox: Any) -> None:
     """Workers compile side by side, then take turns on the GPU. `cases` is padded so that all keep in step."""
     torch._dynamo.config.recompile_limit = 64
     warnings.filterwarnings("ignore", r"\s*Online softmax|.*Profiler clears events")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     for backend in BACKENDS.values():  # Keep the compiler's own start-up out of the first compile time.
-        torch.compile(lambda x: x + 1, backend=backend)(torch.ones(2, device=device))
+        torch.compile(lambda x: x + 1, backend=backend)(torch.ones(2, device=DEVICE))
 
     for case in cases:
         race, results = None, []
