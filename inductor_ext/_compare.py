@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -76,11 +77,11 @@ class _Contest:
             self._reference = Results([it.cpu() for it in outputs], {key: it.cpu() for key, it in gradients.items()})
             self._running["eager"] = self._fn
 
-    def enter(self, name: str, backend: Callable[..., Any]) -> None:
+    def enter(self, name: str, backend: Callable[..., Any], caches: str) -> None:
         run = self.runs[name] = Run()
         compiled = torch.compile(self._fn, backend=backend, dynamic=False)
         gc.collect()
-        with progress(f"compiling with {name}"), self._surviving(name), _private.fresh_cache(delete=False):
+        with progress(f"compiling with {name}"), self._surviving(name), _private.fresh_cache(dir=caches, delete=False):
             self.restore()
             run.compile_s = _measure.seconds(self._step.of(compiled), self.device)
             self._running[name] = compiled
@@ -127,12 +128,12 @@ def compare(
     backends: dict[str, Callable[..., Any]] = {"stock": _stock, "inductor_ext": backend}
     try:
         contest.enter_eager()
-        with _private.disposable_compilation():
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches, _private.disposable_compilation():
             with progress("starting the compiler"):  # That is nobody's compile time.
                 torch.compile(lambda x: x.exp(), backend=_stock)(torch.ones(2, device=contest.device))
             with _report.collected() as reports:
                 for entrant in backends.items():
-                    contest.enter(*entrant)
+                    contest.enter(*entrant, caches)
             with progress("timing"):
                 contest.measure()
             for entrant in backends.items():

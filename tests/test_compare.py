@@ -4,6 +4,7 @@ import copy
 import json
 import math
 import sys
+import tempfile
 
 import pytest
 import torch
@@ -43,11 +44,13 @@ def quickly(monkeypatch):
     monkeypatch.setattr(runtime, "INTERPRETED", False)
 
 
-def test_through_inductor_with_dropout(capfd):
+def test_through_inductor_with_dropout(capfd, monkeypatch, tmp_path):
     def step(x, w):
         return (F.dropout(F.silu(x) * w, 0.5)).sum()
 
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     result = FORCED.compare(step, normal(6, 9), w=normal(6, 9))
+    assert not list(tmp_path.glob("tmp*/**/*.py"))  # The cold caches are gone.
     assert result.backward and [rewrite.family for rewrite in result.report.rewrites] == ["gate"]
     assert result.eager.step_ms > 0 and result.eager.compile_s is result.eager.output_error is None
     for run in (result.stock, result.inductor_ext):
