@@ -21,7 +21,7 @@ _COMPARE = """Measure a training step of a Hugging Face language model on random
 torch.compile and under inductor_ext. The INDUCTOR_EXT_* environment variables hold the settings.
 
 examples:
-  inductor-ext compare HuggingFaceTB/SmolLM2-135M-Instruct
+  inductor-ext compare HuggingFaceTB/SmolLM2-135M-Instruct --batch 16
   inductor-ext compare path/to/config.json --batch 8 --length 1024 --json result.json
 """
 
