@@ -2,9 +2,8 @@
 
 import argparse
 import json
-import multiprocessing
 import os
-import queue
+import signal
 import sys
 import tempfile
 from dataclasses import asdict
@@ -16,7 +15,7 @@ import torch
 
 from .cases import BOTH, SLOW_TO_COMPILE, Case, select
 from .measure import CONTENDERS, Result
-from .worker import work
+from .pool import Pool
 
 PACKAGES = ("torch", "triton", "transformers", "liger-kernel", "cut-cross-entropy", "hyper-connections")
 COLUMNS = {
@@ -51,7 +50,7 @@ def parse() -> tuple[argparse.Namespace, list[Case]]:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--rounds", type=int, default=9, help="turns for each contender; the median is reported")
     parser.add_argument("--profiles", type=int, default=3, help="further turns, under the profiler, for device time")
-    parser.add_argument("--jobs", type=int, default=1, help="cases compiled at once; inflates compile times")
+    parser.add_argument("--jobs", type=int, default=1, help="cases compiled at once; they are timed one at a time")
     parser.add_argument("--slow", action="store_true", help=f"compile {', '.join(SLOW_TO_COMPILE)} too")
     parser.add_argument("--cpu", action="store_true", help="run without a GPU, to try the harness on a small shape")
     parser.add_argument("--out", type=Path, default=Path("benchmark.json"))
@@ -70,34 +69,17 @@ def main() -> int:
     args, cases = parse()
     saved: dict[str, Any] = {"environment": environment(), "jobs": args.jobs, "results": []}
     print(", ".join(f"{name} {value}" for name, value in saved["environment"].items()), flush=True)
-    context = multiprocessing.get_context("spawn")
-    jobs = max(min(args.jobs, len(cases)), 1)
-    padded = [*cases, *[None] * (-len(cases) % jobs)]
-    shared = context.Lock(), context.Barrier(jobs), (outbox := context.Queue())
-    workers = [context.Process(target=work, args=(padded[job::jobs], args, *shared)) for job in range(jobs)]
-    done = 0
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the pool ends its workers
+    cores = len(os.sched_getaffinity(0))
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(max(2 * cores // args.jobs, 3), cores)))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
         os.environ["TMPDIR"] = caches  # where the workers' cold caches go
-        for worker in workers:
-            worker.start()
-        while done < len(cases) and not any(worker.exitcode for worker in workers):
-            try:
-                message = outbox.get(timeout=1)
-            except queue.Empty:
-                continue
-            if isinstance(message, str):
-                print(message, file=sys.stderr, flush=True)
-                continue
-            done += 1
-            show(message, f"[{done}/{len(cases)}]")
-            saved["results"] += map(asdict, message)
+        for done, results in enumerate(Pool(cases, args).results(), 1):
+            show(results, f"[{done}/{len(cases)}]")
+            saved["results"] += map(asdict, results)
             args.out.write_text(json.dumps(saved, indent=1))
-        for worker in workers:
-            if done < len(cases):
-                worker.terminate()
-            worker.join()
-    print(f"\nSaved {done} of {len(cases)} cases to {args.out}")
-    return int(done < len(cases) or any(result["note"].startswith("failed") for result in saved["results"]))
+    print(f"\nSaved {len(cases)} cases to {args.out}")
+    return int(any(result["note"].startswith("failed") for result in saved["results"]))
 
 
 if __name__ == "__main__":

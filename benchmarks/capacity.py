@@ -10,16 +10,17 @@ from functools import partial
 
 import torch
 
-from .measure import BACKENDS, SETTINGS, release_memory
+from .measure import BACKENDS, SETTINGS
 from .models import CONFIGURATIONS, model
+from .sharing import release_memory
 from .workload import Function, Workload
 
 COMPILED = {name: {"backend": BACKENDS[name]} for name in ("stock", "default")} | {"dropped": SETTINGS["dropped"]}
 CONTENDERS = ("eager", *COMPILED, "liger")
 
 
-def largest(fits: Callable[[int], bool], guess: int = 4) -> int:
-    """By doubling and then halving. 0 if nothing fits."""
+def largest(fits: Callable[[int], bool], guess: int = 16) -> int:
+    """By doubling and then halving. 0 if nothing fits. A large guess avoids compiling for 32-bit offsets first."""
     low, high = 0, guess
     while fits(high):
         low, high = high, 2 * high
@@ -41,6 +42,14 @@ def step_fits(workload: Workload, fn: Function, sequences: int) -> bool:
     return True
 
 
+def contenders(name: str, length: int) -> tuple[Workload, dict[str, Function]]:
+    torch._dynamo.config.recompile_limit = 64
+    with torch.device("cuda"):
+        workload = model(name, 1, length)
+    compiled = {name: torch.compile(workload.plain, **options) for name, options in COMPILED.items()}
+    return workload, compiled | {"eager": workload.plain} | workload.peers
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.capacity", description=__doc__)
     parser.add_argument("model", choices=CONFIGURATIONS)
@@ -49,11 +58,7 @@ def main() -> None:
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("no CUDA GPU found")
-    torch._dynamo.config.recompile_limit = 64
-    with torch.device("cuda"):
-        workload = model(args.model, 1, args.length)
-    functions = {name: torch.compile(workload.plain, **options) for name, options in COMPILED.items()}
-    functions |= {"eager": workload.plain} | workload.peers
+    workload, functions = contenders(args.model, args.length)
     print(f"{args.model} on {torch.cuda.get_device_name()}: sequences of {args.length} tokens")
     for name in args.contenders:
         found = largest(partial(step_fits, workload, functions[name])) if name in functions else "not available"

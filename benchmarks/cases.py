@@ -19,7 +19,7 @@ KINDS: dict[str, tuple[Callable[..., Workload], tuple[str, ...]]] = {
     "potentials": (sinkhorn.potentials, BOTH),
     "vectors": (sinkhorn.scaling_vectors, BOTH),
     "assignment": (sinkhorn.assignment, BOTH),
-    "deepseek": (deepseek.layer, BOTH),
+    "deepseek": (deepseek.layer, ("train",)),
     "model": (models.model, ("train",)),
 }
 NAMED = {

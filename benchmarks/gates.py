@@ -78,4 +78,5 @@ def mlp(tokens: int, hidden: int, inner: int, activation: str = "silu", layout: 
     if peers and (activation, layout) == ("silu", "separate"):
         peers["liger-mlp"] = _liger_mlp
     plain = around(lambda a, b: ACTIVATIONS[activation](a) * b)
-    return Workload(plain, (x, first, second, down), upstream, peers, gemms, settings=("autotuned", "recomputed"))
+    settings = ("autotuned", "recomputed") if layout == "separate" else ("recomputed",)  # Tuning takes minutes.
+    return Workload(plain, (x, first, second, down), upstream, peers, gemms, settings=settings)

@@ -1,8 +1,8 @@
 """Compile the contenders of one case, then time them in turns."""
 
-import gc
 import random
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +18,7 @@ import inductor_ext
 from inductor_ext import _measure, _report
 
 from .cases import Case
+from .sharing import Sharing, release_memory
 
 BACKENDS: dict[str, Any] = {
     "stock": "inductor",
@@ -81,19 +82,14 @@ def _error(got: list[Tensor], want: list[Tensor]) -> float:
     return max(float((a.detach().to(b.dtype) - b).norm() / b.norm()) for a, b in zip(got, want, strict=True))
 
 
-def release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
 class Race:
-    """Constructing one compiles, and tolerates other work on the GPU. `measure` needs the GPU to itself."""
+    """Constructing one compiles, and tolerates other work on the GPU. `measure` takes the machine for itself."""
 
-    def __init__(self, case: Case, contenders: Collection[str]) -> None:
+    def __init__(self, case: Case, contenders: Collection[str], sharing: Sharing) -> None:
         torch.manual_seed(0)
-        torch.compiler.reset()
+        self._sharing = sharing
         with DEVICE:
-            self._workload = workload = case.build()
+            self._workload = workload = sharing.patiently(case.build)
         self._train = case.mode == "train"
         self._steps: dict[str, Callable[[], Any]] = {}
         self._results: dict[str, Result] = {}
@@ -107,14 +103,17 @@ class Race:
             steps["floor"] = partial(self._floor, workload.floor)
         for name in (name for name in CONTENDERS if name in contenders and name in steps):
             self._steps[name], self._results[name] = steps[name], Result(case.name, case.mode, name)
-        self._inputs = [tensor.detach().clone() for tensor in workload.inputs] if workload.peers else []
+        overwritten = workload.inputs if workload.peers else ()
+        self._inputs = sharing.patiently(lambda: [tensor.detach().clone() for tensor in overwritten])
         for name in CONTENDERS:
             if name in self._steps and name not in ("eager", "floor"):
                 self._compile(name)
 
     def _compile(self, name: str) -> None:
         with self._reporting_failure(name), fresh_cache(delete=False), _report.collected() as reports:
-            self._results[name].compile_s = _seconds(self._steps[name])
+            start = time.perf_counter() - self._sharing.suspended_seconds()
+            _seconds(partial(self._sharing.patiently, self._steps[name]))
+            self._results[name].compile_s = time.perf_counter() - self._sharing.suspended_seconds() - start
             if reports:
                 self._results[name].note = f"{sum(len(report.rewrites) for report in reports)} rewritten"
             unpaid = any(d.reason.startswith("does not pay") for report in reports for d in report.declined)
@@ -131,6 +130,8 @@ class Race:
         try:
             yield
         except Exception as error:
+            if self._sharing.is_crowded_out(error):
+                raise
             self._results[name].note = f"failed: {type(error).__name__}: {' '.join(str(error).split())[:150]}"
             del self._steps[name]
 
@@ -155,6 +156,13 @@ class Race:
             self._restore_inputs()
 
     def measure(self, rounds: int, profiles: int) -> list[Result]:
+        def attempt() -> list[Result]:
+            with self._sharing.alone():
+                return self._time(rounds, profiles)
+
+        return self._sharing.patiently(attempt)
+
+    def _time(self, rounds: int, profiles: int) -> list[Result]:
         """The card's clock drifts as it heats, so each round gives every contender a turn, in a new order."""
         self._check_and_weigh()
         repeats = {name: max(round(TURN_SECONDS / _seconds(step, 2)), 2) for name, step in self._steps.items()}

@@ -1,46 +1,51 @@
-"""A process that runs cases."""
+"""A process that runs cases, for `pool.py`."""
 
 import argparse
-import sys
+import os
 import traceback
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from .cases import SLOW_TO_COMPILE, Case
-from .measure import BACKENDS, DEVICE, Race, Result, release_memory
+from .cases import SLOW_TO_COMPILE
+from .measure import BACKENDS, DEVICE, Race, Result
+from .sharing import Sharing, release_memory
+
+READY, DONE = "ready", "done"
 
 
-def work(cases: list[Case | None], args: argparse.Namespace, turn: Any, together: Any, outbox: Any) -> None:
-    """Workers compile side by side, then take turns on the GPU. `cases` is padded so that all keep in step."""
+def work(pipe: Any, paused: Any, args: argparse.Namespace) -> None:
+    """Answer each case with its results. Between `READY`'s answer and `DONE`, the other workers are suspended."""
+    os.setpgid(0, 0)  # so that one signal reaches the compiler's processes too
     torch._dynamo.config.recompile_limit = 64
+    torch._functorch.config.force_non_lazy_backward_lowering = True  # or the activations are held while it compiles
     warnings.filterwarnings("ignore", r"\s*Online softmax|.*Profiler clears events")
     for backend in BACKENDS.values():  # Keep the compiler's own start-up out of the first compile time.
         torch.compile(lambda x: x + 1, backend=backend)(torch.ones(2, device=DEVICE))
 
-    for case in cases:
-        race, results = None, []
+    @contextmanager
+    def alone() -> Iterator[None]:
+        pipe.send(READY)
+        pipe.recv()
         try:
-            if case is not None:
-                skipped = ["stock"] if case.name in SLOW_TO_COMPILE and not args.slow else []
-                outbox.put(f"compiling {case.name} ({case.mode})")
-                race = Race(case, [name for name in args.contenders if name not in skipped])
-        except Exception:
-            results = [_failure(case)]
-        together.wait()
-        with turn:
-            try:
-                results = results if race is None else race.measure(args.rounds, args.profiles)
-            except Exception:
-                results = [_failure(case)]
-            del race
+            yield
+        finally:
             release_memory()
-        if results:
-            outbox.put(results)
-        together.wait()
+            pipe.send(DONE)
 
-
-def _failure(case: Any) -> Result:
-    traceback.print_exc()
-    return Result(case.name, case.mode, "all", note=f"failed: {sys.exc_info()[1]!r:.150}")
+    sharing = Sharing(args.jobs > 1, lambda: paused.value, alone)
+    while True:
+        case = pipe.recv()
+        skipped = ["stock"] if case.name in SLOW_TO_COMPILE and not args.slow else []
+        try:
+            contenders = [name for name in args.contenders if name not in skipped]
+            results = Race(case, contenders, sharing).measure(args.rounds, args.profiles)
+        except Exception as error:
+            traceback.print_exc()
+            results = [Result(case.name, case.mode, "all", note=f"failed: {error!r:.150}")]
+        torch.compiler.reset()
+        release_memory()
+        pipe.send(results)
