@@ -15,6 +15,7 @@ from torch._dynamo.utils import counters
 
 import inductor_ext
 from inductor_ext import ops
+from inductor_ext._measure import peak_bytes
 from inductor_ext.kernels import runtime, tape
 from inductor_ext.kernels.sinkhorn.problem import Operands, Recipe, Side
 from inductor_ext.ops import _sinkhorn
@@ -258,12 +259,13 @@ def test_cuda_graphs_follow_the_labels():
 def test_training_memory_is_flat():
     w, peaks = large(65536, 256, std=0.1), []
     compiled = torch.compile(plain_loss, backend=inductor_ext.Backend(force=True, workspace=256 << 20), dynamic=True)
+
+    def step(x, y):
+        torch.autograd.grad(compiled(x, w, y), (x, w))
+
     for rows in (8192, 8192, 81920):
         x, y = large(rows, 256), labels(rows, classes=65536)
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        torch.autograd.grad(compiled(x, w, y), (x, w))
-        peaks.append(torch.cuda.max_memory_allocated() - before - x.nbytes - w.nbytes)
+        peaks.append(peak_bytes(partial(step, x, y), x.device) - x.nbytes - w.nbytes)
     assert peaks[1] <= 256 << 20 and peaks[2] <= (256 << 20) + 2 * w.nbytes  # the weight's gradient in fp32
 
 
@@ -306,10 +308,7 @@ def test_tf32_only_when_allowed():
 
 def test_forward_memory_is_flat():
     x, w = large(32768, 256), large(262144, 256, std=0.1)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    ops.linear_logsumexp(x, w)
-    assert torch.cuda.max_memory_allocated() - before < 64 << 20
+    assert peak_bytes(lambda: ops.linear_logsumexp(x, w), x.device) < 64 << 20
 
 
 def test_no_op_waits_for_the_gpu():
