@@ -76,9 +76,10 @@ def gather(head: Head, chunk: Chunk, plan: Plan, every_row: bool, known: object,
 
 
 def part_costs(plan: Plan, depth: int) -> Costs:
-    """Of the parts of the input's gradient."""
+    """Of the parts of the input's gradient. A tall tile may reach past the chunk's last row."""
     height, width = plan.tile[:2]
-    return Costs(4 * plan.programs * height * width, 4 * round_up(depth, width))
+    per_row = 4 * round_up(depth, width)
+    return Costs(4 * plan.programs * height * width + max(height - workspace.ROWS, 0) * per_row, per_row)
 
 
 class GradientSums:

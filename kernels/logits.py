@@ -15,6 +15,7 @@ INDEX, GUESS, SLOPE, ASTRAY, STEEPEST, SCALE, TABLE_ROWS = map(tl.constexpr, ran
 PLANES = ("top", "total", "weighted", "entropy", "argmax", "steepest")
 WEIGHTED_AT, ENTROPY_AT, ARGMAX_AT, STEEPEST_AT = map(tl.constexpr, range(2, len(PLANES)))
 ROW_PADDING = tl.constexpr(64)  # The weight's GEMM reads whole blocks of rows, so those past the count hold zeros.
+SHOWN_STRIP = tl.constexpr(64)  # Wider strips of returned logits would take a stage's shared memory.
 
 
 def planes_of(extras: list[str]) -> tuple[int, ...]:
@@ -59,41 +60,61 @@ def exponential(z: tl.tensor, shift: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _original_rows(order: tl.tensor, first_row: int, rows: int, ROWS: tl.constexpr) -> tl.tensor:
+    """Negative past the last one."""
+    row = first_row + tl.arange(0, ROWS)
+    return tl.load(order + row, row < rows, other=-1)
+
+
+@triton.jit
+def _write_logits(
+    u: tl.tensor, place: tl.tuple, scalars: "tl.tensor | None", logits: tl.tensor, HOW: tl.constexpr
+) -> None:
+    """The rows are scattered, which rules out TMA."""
+    original, first_column, columns = place
+    DTYPE: tl.constexpr = HOW[2]
+    parts = strips(u, SHOWN_STRIP)
+    for i in tl.static_range(len(parts)):
+        # Rounded as in eager. The strip then crosses shared memory in 16 bits, even if it is stored in 32.
+        rounded = narrow(parts[i], DTYPE).to(tl.float32) if logits.dtype.element_ty != DTYPE else parts[i]
+        shown = narrow(transform(HOW[0], rounded, scalars, HOW[1], tl.float32 != DTYPE)[0], logits.dtype.element_ty)
+        column = first_column + i * SHOWN_STRIP + tl.arange(0, SHOWN_STRIP)[None, :]
+        at = logits + original.to(tl.int64)[:, None] * columns + column
+        tl.store(at, shown, (original >= 0)[:, None] & (column < columns))
+
+
+@triton.jit
+def _with_bias(u: tl.tensor, bias: "tl.tensor | None", first_column: int, columns: int) -> tl.tensor:
+    if bias is not None:
+        u += per_column(bias, first_column, columns, u.shape[1])
+    return u
+
+
+@triton.jit
 def _reduce_strip(
     u: tl.tensor,
     place: tl.tuple,
     kept: tl.tuple,
-    chunk: tl.tuple,
+    pitch: int,
     vectors: tl.tuple,
     outputs: tl.tuple,
     TRANSFORM: tl.constexpr,
-    LOGITS: tl.constexpr,
     KEEP: tl.constexpr,
     PLANE: tl.constexpr,
     DTYPE: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> None:
-    first_row, first_column, columns, strip_count, active, rows, guess = place
-    _, order, _, pitch = chunk
-    bias, scalars, class_weight = vectors
-    partials, column_sums, logits = outputs
+    first_row, first_column, columns, strip_count, active, guess = place
+    _, scalars, class_weight = vectors
+    partials, column_sums = outputs
     HALF: tl.constexpr = tl.float32 != DTYPE
     row, lane = first_row + tl.arange(0, u.shape[0]), tl.arange(0, u.shape[1])[None, :]
-    column = first_column + lane
     real = lane < columns - first_column if RAGGED else tl.full((), 1, tl.int1)
     slot, plane = partials + first_column // u.shape[1] * pitch + row, strip_count * pitch
 
-    if bias is not None:
-        u += per_column(bias, first_column, columns, u.shape[1])
     if KEEP == "products":  # The gradient is computed from the rounded product, so the statistics must be too.
         store_block(kept, first_row, first_column, u, False)
         u = narrow(u, DTYPE).to(tl.float32)
-    if logits is not None:
-        # Rounded as in eager. The strip then crosses shared memory in 16 bits, even if it is stored in 32.
-        rounded = narrow(u, DTYPE).to(tl.float32) if logits.dtype.element_ty != DTYPE else u
-        shown = narrow(transform(LOGITS, rounded, scalars, scalar_count(TRANSFORM), HALF)[0], logits.dtype.element_ty)
-        at = tl.load(order + row, row < rows).to(tl.int64)[:, None] * columns + column
-        tl.store(logits + at, shown, (row < rows)[:, None] & (column < columns))
     values = transform(TRANSFORM, u, scalars, scalar_count(TRANSFORM), HALF)
     z, slope = values[0], values[1]
     if column_sums is not None:
@@ -140,6 +161,7 @@ def statistics_tiles(
     sizes: tl.tuple,
     vectors: tl.tuple,
     outputs: tl.tuple,
+    logits: "tl.tensor | None",
     TRANSFORM: tl.constexpr,
     LOGITS: tl.constexpr,
     KEEP: tl.constexpr,
@@ -151,22 +173,36 @@ def statistics_tiles(
     PRECISION: tl.constexpr,
     FLATTEN: tl.constexpr,
 ) -> None:
-    """Reduce each strip's rows. `KEEP` stores its "products", or its "exponentials" times the transform's slope."""
+    """Reduce each strip's rows. `KEEP` stores its "products", or its "exponentials" times the transform's slope.
+
+    The `logits` are written for `all_rows`, active or not.
+    """
+    count, order, table, pitch = chunk
     columns, depth = sizes
-    active = tl.load(chunk[0])
-    rows = active if all_rows is None else all_rows
-    across = tl.cdiv(columns, TILE[1])
-    for tile in tl.range(tl.program_id(0), tl.cdiv(rows, TILE[0]) * across, tl.num_programs(0), flatten=FLATTEN):
-        row, column = tile_origin(tile, rows, columns, TILE)
-        guess = tl.load(chunk[2] + GUESS * chunk[3] + row + tl.arange(0, TILE[0]))  # The product hides the wait.
-        u = strips(
-            product((x, x_layout), (w, w_layout), row, column, 0, tl.cdiv(depth, TILE[2]), TILE, PRECISION), STRIP
-        )
-        for i in tl.static_range(len(u)):
-            place = row, column + i * STRIP, columns, across * len(u), active, rows, guess
-            _reduce_strip(
-                u[i], place, (kept, kept_layout), chunk, vectors, outputs, TRANSFORM, LOGITS, KEEP, PLANE, DTYPE, RAGGED
-            )
+    HOW: tl.constexpr = (LOGITS, scalar_count(TRANSFORM), DTYPE)
+    active, across, steps = tl.load(count), tl.cdiv(columns, TILE[1]), tl.cdiv(depth, TILE[2])
+    me, programs, tiles = tl.program_id(0), tl.num_programs(0), tl.cdiv(active, TILE[0]) * across
+    for tile in tl.range(me, tiles, programs, flatten=FLATTEN):
+        row, left = tile_origin(tile, active, columns, TILE)
+        guess = tl.load(table + GUESS * pitch + row + tl.arange(0, TILE[0]))  # The product hides these waits.
+        original = None if logits is None else _original_rows(order, row, all_rows, TILE[0])
+        parts = strips(product((x, x_layout), (w, w_layout), row, left, 0, steps, TILE, PRECISION), STRIP)
+        for i in tl.static_range(len(parts)):
+            column = left + i * STRIP
+            u = _with_bias(parts[i], vectors[0], column, columns)
+            if logits is not None:
+                _write_logits(u, (original, column, columns), vectors[1], logits, HOW)
+            place = row, column, columns, across * len(parts), active, guess
+            _reduce_strip(u, place, (kept, kept_layout), pitch, vectors, outputs, TRANSFORM, KEEP, PLANE, DTYPE, RAGGED)
+    if logits is not None:  # Triton cannot flatten a loop with a branch, so tiles with no active row have their own.
+        done = tl.cdiv(active, TILE[0]) * TILE[0]
+        for tile in tl.range(programs - 1 - me, tl.cdiv(all_rows, TILE[0]) * across - tiles, programs, flatten=FLATTEN):
+            row, left = tile_origin(tile, all_rows - done, columns, TILE)
+            original = _original_rows(order, done + row, all_rows, TILE[0])
+            parts = strips(product((x, x_layout), (w, w_layout), done + row, left, 0, steps, TILE, PRECISION), STRIP)
+            for i in tl.static_range(len(parts)):
+                u = _with_bias(parts[i], vectors[0], left + i * STRIP, columns)
+                _write_logits(u, (original, left + i * STRIP, columns), vectors[1], logits, HOW)
 
 
 @triton.jit(do_not_specialize=["offset"])
@@ -214,8 +250,8 @@ def gradient_tiles(
         parts = strips(block, STRIP)
         for i in tl.static_range(len(parts)):
             u, first = parts[i], left + i * STRIP
-            if x is not None and bias is not None:
-                u += per_column(bias, offset + first, offset + columns, STRIP)
+            if x is not None:
+                u = _with_bias(u, bias, offset + first, offset + columns)
             values = transform(TRANSFORM, u, scalars, SCALARS, tl.float32 != DTYPE)
             shifted, factor = values[0] - top, soft
             if PLANE[ENTROPY_AT]:  # An entropy that is only logged may be NaN, which must not reach the gradient.

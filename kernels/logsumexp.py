@@ -85,7 +85,7 @@ class _Forward(_Pass):
             head.x.device,
             *(*plan.operands(chunk.x, head.weight), *((None, ()) if kept is None else plan.result(kept))),
             *(chunk.argument, None if shown is None else chunk.rows, tuple(head.weight.shape), self.vectors),
-            (partials, column_sums, shown),
+            *((partials, column_sums), shown),
             LOGITS=self.programs.logits,
             KEEP=self.keep,
             PLANE=self.planes,
@@ -152,7 +152,7 @@ class _Forward(_Pass):
             height, kept, sums = workspace.forward_rows(len(head.x), Costs(fixed, per_row), budget), None, None
         else:
             costs = Costs(fixed + self.parts.fixed, per_row + round_up(vocabulary, PITCH) * head.x.element_size())
-            height = workspace.kept_rows(len(head.x), costs, head.weight.nbytes, budget)
+            height = workspace.kept_rows(len(head.x), costs, head.weight.nbytes, budget, self.plans.grad_x.tile[0])
             sums = GradientSums(head, self.plans, self.needed, early_dtype(head.x.dtype), (height, vocabulary))
             kept = padded_matrix(head.x, height, vocabulary)
         scratch = self.scratch(height, height * partial_bytes)

@@ -7,6 +7,7 @@ import torch
 from . import runtime
 from .gemm import Plan, tma_can_multiply
 from .head import Head, Recipe, programs
+from .workspace import round_up
 
 SHALLOW = 1536  # the depth up to which an epilogue takes a noticeable share of a tile's time
 # Steps in a transform's program, derivative included, up to which the registers hold a whole tile's epilogue.
@@ -25,11 +26,18 @@ def _hopper_forward(wide: Plan, head: Head, recipe: Recipe) -> Plan:
     shallow, plain = head.weight.shape[1] <= SHALLOW, head.bias is None and head.scalars is None
     steps = programs(head, recipe).transform.count(";")
     if recipe.logits or recipe.extras:  # They pass through shared memory too.
-        return wide._replace(stages=3)
+        return wide._replace(store_bytes=128) if shallow and not recipe.extras else wide._replace(stages=3)
     if shallow and (not recipe.objective or (plain and steps <= LINEAR)):
         # Two programs share a processor, so one's epilogue runs under the other's product.
         return Plan((128, 128, 64), 4, 3, 2 * wide.programs, tma=True, store_bytes=128)
     return wide._replace(stages=3, store_bytes=512, strip=256) if not shallow and plain and steps <= SOFTCAP else wide
+
+
+def _hopper_gradients(wide: Plan, depth: int) -> Plan:
+    """These GEMMs have the head's depth for their width. A tall tile is slower, unless it saves a sixth of the work."""
+    if 6 * round_up(depth, 128) <= 5 * round_up(depth, 256):
+        return wide._replace(tile=(256, 128, 64), store_bytes=128)
+    return wide._replace(stages=3, store_bytes=512)
 
 
 def precision(operand: torch.Tensor) -> str:
@@ -46,7 +54,7 @@ def plans(head: Head, recipe: Recipe) -> Plans:
         plan = Plan((64, 64, 32), 4, 3, 4 * device.processors, False, precision(weight), strip=64)
     elif device.hopper and tma_can_multiply(weight):
         wide = Plan((128, 256, 64), 8, 4, device.processors, tma=True, store_bytes=256)
-        bare = wide._replace(stages=3, store_bytes=512)
+        bare = _hopper_gradients(wide, weight.shape[1])
         return Plans(_hopper_forward(wide, head, recipe), wide, bare, bare, pointwise)
     else:
         plan = Plan((128, 128, 32), 8, 3, 2 * device.processors, tma=False)

@@ -9,7 +9,7 @@ SMALLEST = 128 << 20  # that users may set
 FORWARD = 56 << 20  # More does not speed up a forward that keeps nothing.
 AMPLE = 480 << 20  # Chunks of this size, or of the weight's if that is more, gain little by growing.
 NARROW_CHUNKS = 5  # A 16-bit sum of more chunks could have over twice the error of a single GEMM.
-ROWS, COLUMNS = 128, 256  # Sizes are multiples of these, and so of every tile.
+ROWS, COLUMNS = 128, 256  # Sizes are multiples of these, and so of every tile but a tall one.
 FEWEST_KEPT_ROWS = 768  # With fewer in a chunk, adding to the weight's gradient takes longer than a fourth GEMM.
 RECOMPUTED_ROWS = 2048
 
@@ -53,10 +53,11 @@ def forward_rows(rows: int, costs: Costs, budget: int) -> int:
     return _evenly(rows, _fitting(costs, min(budget, FORWARD)), ROWS)
 
 
-def kept_rows(rows: int, costs: Costs, weight_bytes: int, budget: int) -> int:
+def kept_rows(rows: int, costs: Costs, weight_bytes: int, budget: int, tile_rows: int) -> int:
     """For chunks that keep whole rows of logits. Memory that would buy nothing is left alone."""
     wanted = max(_accurate(rows), _fitting(costs, max(AMPLE, weight_bytes)))
-    return _evenly(rows, min(wanted, _fitting(costs, budget)), ROWS)
+    height = _evenly(rows, min(wanted, most := _fitting(costs, budget)), ROWS)
+    return whole_tiles if (whole_tiles := round_up(height, tile_rows)) <= most else height
 
 
 def recomputed_block(rows: int, columns: int, element_size: int, costs: Costs, budget: int) -> tuple[int, int]:

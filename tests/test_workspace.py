@@ -37,7 +37,7 @@ def weigh(monkeypatch, sizes, budget, recipe, backward=False):
 HEADS = [(8192, 2304, 256000), (8192, 4096, 128256), (8192, 896, 151936), (16384, 768, 50257)]
 
 
-@pytest.mark.parametrize("sizes", HEADS)
+@pytest.mark.parametrize("sizes", [*HEADS, (8192, 640, 262144)])
 @pytest.mark.parametrize("factor", [1, 10])
 def test_the_workspace_keeps_to_its_budget(sizes, factor, monkeypatch):
     sizes = sizes[0] * factor, *sizes[1:]
@@ -52,9 +52,10 @@ def test_memory_that_buys_nothing_is_left_alone(monkeypatch):
     assert all(weigh(monkeypatch, sizes, workspace.DEFAULT, Recipe(), True) <= 128 * MIB for sizes in HEADS)
 
 
+@pytest.mark.parametrize("depth", [24, 136], ids=["tall tiles", "wide tiles"])
 @pytest.mark.parametrize(("rows", "active"), [(300, 0.5), (700, 1.0)], ids=["a chunk is empty", "summed in fp32"])
-def test_the_smallest_chunks(rows, active):
-    x, w = normal(rows, 24, dtype=torch.bfloat16, grad=False), normal(300, 24, dtype=torch.bfloat16, grad=False)
+def test_the_smallest_chunks(rows, active, depth):
+    x, w = (normal(size, depth, std=(24 / depth) ** 0.25, dtype=torch.bfloat16, grad=False) for size in (rows, 300))
     mask, terms = torch.rand(rows, device=DEVICE) < active, normal(1, rows, grad=False)
     head = Head(x, w, w[:, 0].contiguous(), None, mask, labels(rows, classes=300), None, terms)
     recipe = TRAINING._replace(gradients="x weight bias", logits="u", logits_dtype="bfloat16")
@@ -66,12 +67,24 @@ def test_the_smallest_chunks(rows, active):
         assert all(error(a, b) < 5e-3 for a, b in zip(grads[:3], want_grads, strict=False))
 
 
+@pytest.mark.parametrize("active", [0, 1, 128, 129, 390])
+def test_logits_are_written_for_rows_that_are_not_active(active):
+    x, w = (normal(size, 24, dtype=torch.bfloat16, grad=False) for size in (390, 530))
+    head = Head(x, w, w[:, 0].contiguous(), None, torch.randperm(390, device=DEVICE) < active)
+    got = logsumexp.forward(head, Recipe(logits="2*u", logits_dtype="float32"), workspace.DEFAULT)[0]
+    want = x.double() @ w.double().T + head.bias
+    assert ((got.logits - 2 * want).abs() <= 2**-7 * want.abs() + 1e-5).all()
+    torch.testing.assert_close(got.statistics[:2].sum(0), want.logsumexp(1).float() * head.active)
+
+
+@pytest.mark.parametrize(("depth", "height"), [(8, 256), (136, 128)])
 @pytest.mark.parametrize("tiles", [1, 2, 4, 5])
-def test_a_partial_wave_of_tiles_is_shared_out(tiles):
+def test_a_partial_wave_of_tiles_is_shared_out(tiles, depth, height):
     """The interpreter has three processors, and a long product is worth cutting."""
-    x, w = (normal(rows, 8, dtype=torch.bfloat16, grad=False) for rows in (tiles * 128 - 5, 4200))
-    head, grad = Head(x, w), normal(tiles * 128, 4200, dtype=x.dtype, grad=False)
+    x, w = (normal(rows, depth, dtype=torch.bfloat16, grad=False) for rows in (tiles * height - 5, 4200))
+    head, grad = Head(x, w), normal(tiles * height, 4200, dtype=x.dtype, grad=False)
     plans = logsumexp.tiling.plans(head, Recipe())
+    assert plans.grad_x.tile[0] == height or not runtime.hardware(x.device).hopper
     sums = chunks.GradientSums(head, plans, [True, False, False, False], x.dtype, grad.shape)
     parts = torch.full(((tiles + plans.grad_x.programs) * 128 * 256,), torch.nan, device=DEVICE)
     sums.add(next(chunks.chunks(head, len(grad))), grad, 0, parts, None)
