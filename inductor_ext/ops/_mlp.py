@@ -9,6 +9,8 @@ from torch import Tensor
 from ..kernels.mlp.problem import Recipe, Up, decode
 from ._mlp_up import mlp_up, mlp_up_backward
 
+SMALL_WEIGHT = 1 << 22  # Up to so many entries, the GEMM for one weight's gradient has too few tiles to fill the GPU.
+
 
 def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """In the weight's layout, as autograd would have it."""
@@ -25,7 +27,8 @@ def _up_gradients(up: Up, recipe: Recipe, packed: Tensor, sums: Tensor, needed: 
             grads["x"] = packed @ torch.cat([up.weight, up.other_weight])
         else:
             grads["x"] = parts[0] @ up.weight + parts[1] @ up.other_weight
-    together = joined and needed.weight and needed.other_weight and up.weight.is_contiguous()
+    together = needed.weight and needed.other_weight and up.weight.is_contiguous()
+    together = together and (joined or up.weight.numel() <= SMALL_WEIGHT)
     both = recipe.unpack(packed.t() @ up.x, 0) if together else None
     for at, (prefix, part) in enumerate(zip(("", "other_"), parts, strict=False)):
         if getattr(needed, prefix + "weight"):
