@@ -48,7 +48,7 @@ def parse() -> tuple[argparse.Namespace, list[Case]]:
     parser.add_argument("cases", nargs="*", help="groups (loss), cases (loss/gpt2) or shapes (loss:4096,1024,32000)")
     parser.add_argument("--modes", nargs="+", choices=BOTH, default=BOTH)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    parser.add_argument("--rounds", type=int, default=9, help="turns for each contender; the median is reported")
+    parser.add_argument("--rounds", type=int, default=21, help="the most turns for each; the median is reported")
     parser.add_argument("--profiles", type=int, default=3, help="further turns, under the profiler, for device time")
     parser.add_argument("--jobs", type=int, default=1, help="cases compiled at once; they are timed one at a time")
     parser.add_argument("--slow", action="store_true", help=f"compile {', '.join(SLOW_TO_COMPILE)} too")

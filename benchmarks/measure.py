@@ -34,6 +34,7 @@ SETTINGS: dict[str, dict[str, Any]] = {  # arguments of `torch.compile`, for the
 PEERS = ("liger", "liger-16", "liger-mlp", "cce", "hyper-connections")
 CONTENDERS = ("eager", *BACKENDS, *SETTINGS, "floor", *PEERS)
 TURN_SECONDS = 0.02
+CASE_SECONDS, FEWEST_ROUNDS = 3, 7  # A slow case, whose turns scatter less, gets fewer rounds and profiles.
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -165,7 +166,11 @@ class Race:
     def _time(self, rounds: int, profiles: int) -> list[Result]:
         """The card's clock drifts as it heats, so each round gives every contender a turn, in a new order."""
         self._check_and_weigh()
-        repeats = {name: max(round(TURN_SECONDS / _seconds(step, 2)), 2) for name, step in self._steps.items()}
+        seconds = {name: _seconds(step, 2) for name, step in self._steps.items()}
+        repeats = {name: max(round(TURN_SECONDS / each), 2) for name, each in seconds.items()}
+        affordable = int(CASE_SECONDS / sum(max(TURN_SECONDS, 2 * each) for each in seconds.values() or [0]))
+        rounds = min(rounds, max(affordable, FEWEST_ROUNDS))
+        profiles = profiles if affordable >= FEWEST_ROUNDS else min(profiles, 1)
         walls: dict[str, list[float]] = {name: [] for name in self._steps}
         kernels: dict[str, list[tuple[float, int, dict[str, float]]]] = {name: [] for name in self._steps}
         order = random.Random(0)
