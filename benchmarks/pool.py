@@ -37,8 +37,10 @@ class Pool:
         far_end.close()
         self._assign(pipe)
 
-    def _dismiss(self, pipe: Any) -> None:
-        _signal([worker := self._workers.pop(pipe)], signal.SIGKILL)
+    def _dismiss(self, pipe: Any, patience: float = 10) -> None:
+        pipe.close()
+        (worker := self._workers.pop(pipe)).join(patience)
+        _signal([worker], signal.SIGKILL)
         worker.join()
 
     def _assign(self, pipe: Any) -> None:
@@ -86,4 +88,4 @@ class Pool:
                     yield from self._serve(pipe)
         finally:
             for pipe in list(self._workers):
-                self._dismiss(pipe)
+                self._dismiss(pipe, patience=0)

@@ -38,7 +38,10 @@ def work(pipe: Any, paused: Any, args: argparse.Namespace) -> None:
 
     sharing = Sharing(args.jobs > 1, lambda: paused.value, alone)
     while True:
-        case = pipe.recv()
+        try:
+            case = pipe.recv()
+        except EOFError:
+            return
         skipped = ["stock"] if case.name in SLOW_TO_COMPILE and not args.slow else []
         try:
             contenders = [name for name in args.contenders if name not in skipped]

@@ -80,8 +80,11 @@ def test_the_hugging_face_example():
 
 
 def test_the_benchmark_harness_saves_its_results(tmp_path):
-    arguments = "logsumexp:16,8,40", "--cpu", "--rounds", 1, "--out", tmp_path / "out.json"
-    python("-m", "benchmarks", *arguments, "--contenders", "eager", "forced", "floor", env={"TRITON_INTERPRET": None})
-    eager, forced, floor = json.loads((tmp_path / "out.json").read_text())["results"]
+    """Two jobs, so that one is suspended. The case that cannot be built does not stop the other."""
+    cases, out = ("logsumexp:16,8,40", "loss:16,8,40,0,0,unknown"), tmp_path / "out.json"
+    options = "--cpu", "--jobs", 2, "--modes", "forward", "--out", out, "--contenders", "eager", "forced", "floor"
+    assert python("-m", "benchmarks", *cases, *options, env={"TRITON_INTERPRET": None}, check=False).returncode == 1
+    eager, forced, floor, failed = sorted(json.loads(out.read_text())["results"], key=lambda result: result["case"])
     assert (forced["contender"], forced["note"], floor["error"]) == ("forced", "1 rewritten", None)
     assert 0 < forced["error"] < eager["error"] < 1e-2
+    assert failed["note"].startswith("failed: ValueError")
