@@ -6,10 +6,10 @@ from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
 CHART = DOCS / "loss.svg"
-CASES = {  # the rows to draw: the largest vocabulary, the largest depth, the smallest head, and ignored labels
-    "gemma2-2b": "Gemma 2 2B",
-    "llama3-8b": "Llama 3 8B",
+CASES = {  # the rows to draw: three sizes of head, and ignored labels
     "gpt2": "GPT-2",
+    "qwen-0.5b": "Qwen 0.5B",
+    "llama3-8b": "Llama 3 8B",
     "llama3-8b-sft": "Llama 3 8B, 60% ignored",
 }
 STYLES = {  # by column: label, colour, marker
@@ -47,7 +47,7 @@ def draw(path: Path) -> None:
         panel.xaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
         panel.grid(color="#e8e8e8")
     panels[0].set_ylabel("forward and backward, ms")
-    figure.suptitle("A model's head and cross-entropy, in bf16 on an H200. Lower and further left is better.")
+    figure.suptitle("A model's head and cross-entropy, in bf16 on an H100. Lower and further left is better.")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(STYLES), frameon=False)
     figure.savefig(path, dpi=150, metadata={"Description": json.dumps(figures()), "Date": None, "Creator": None})
 

@@ -95,7 +95,11 @@ def test_memory_estimates_are_near_what_the_benchmarks_measured():
     assert planned(mlp, *up, unwritten(4096, 14336)) == ((8192, 14336), 672 - 448)
     assert planned(mlp, *up, unwritten(4096, 14336), recompute_mlp=True)[1] == 672
     assert planned(mlp, *up, unwritten(4096, 14336, grad=False))[1] == 0
-    head = unwritten(8192, 640), unwritten(262144, 640), labels(8192, classes=9)
+    x, gate, other = (unwritten(8192, 2048) for _ in range(3))  # llama3.2-1b
+    layers = 16 * planned(mlp, x, gate, other, unwritten(2048, 8192))[1]
+    head = x, unwritten(128256, 2048), labels(8192, classes=9)
+    assert layers + planned(with_logits, *head)[1] == pytest.approx(16365 - 11286, rel=0.15)
+    head = unwritten(8192, 640), unwritten(262144, 640), head[2]  # gemma3-270m, with only its loss rewritten
     assert planned(with_logits, *head) == ((8192, 262144), pytest.approx(16284 - 9283, rel=0.15))
     assert planned(with_logits, *head, drop_logits=True)[1] == pytest.approx(16284 - 5187, rel=0.15)
     head = unwritten(8192, 896), unwritten(151936, 896), head[2]
