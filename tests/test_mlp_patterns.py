@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
 from inductor_ext.kernels import runtime
+from inductor_ext.ops import _mlp
 
 UP, BACKWARD, GATE = (f"inductor_ext.{op}.default" for op in ("mlp_up", "mlp_up_backward", "gate"))
 
@@ -193,11 +194,18 @@ def test_a_down_projection_that_is_a_head_is_left_to_the_loss():
     ("trained", "count", "fused"),
     [("x w v down", 6, 1), ("x", 3, 1), ("w v down", 4, 1), ("v", 2, 1), ("down", 2, 0), ("", 1, 0)],
 )
-def test_frozen_tensors_skip_their_gemms(trained, count, fused):
+def test_frozen_tensors_skip_their_gemms(trained, count, fused, monkeypatch):
+    monkeypatch.setattr(_mlp, "SMALL_WEIGHT", 0)
     names = "x", "w", "v", "both", "bias", "down"
     given = [tensor.requires_grad_(name in trained.split()) for name, tensor in zip(names, inputs(), strict=True)]
     done = probe(swiglu, *given)
     assert (gemms(done), done.ops.count(BACKWARD)) == (count, fused)
+
+
+def test_small_weights_share_the_gemm_for_their_gradients():
+    done = probe(swiglu, *inputs())
+    assert gemms(done) == 5
+    assert not any("cat" in str(node.target) for graph in done.graphs for node in graph.nodes)
 
 
 def test_with_many_tokens_the_backward_joins_the_weights():
