@@ -1,3 +1,4 @@
+import dataclasses
 import os
 
 import torch
@@ -20,8 +21,8 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
-def _speed_up_the_interpreter():
-    """It patches `triton.language` anew for every call within a kernel. Once a launch and module is enough."""
+def _patch_the_language_once():
+    """The interpreter patches `triton.language` anew for every call in a kernel. Once a launch and module is enough."""
     patch, run, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
 
     def patch_once(fn):
@@ -36,8 +37,15 @@ def _speed_up_the_interpreter():
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, run_afresh
 
 
+def _skip_the_unread_overflow_checks():
+    """The interpreter repeats each integer operation in 64 bits, for an assertion that it then drops."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
 if runtime.INTERPRETED:
-    _speed_up_the_interpreter()
+    _patch_the_language_once()
+    _skip_the_unread_overflow_checks()
 
 
 def pytest_runtest_setup(item):
