@@ -44,15 +44,19 @@ def test_stream_mixers(fn, dtype):
     assert half_steps(probe(fn, normal(2, 9, 4, 4, std=4, dtype=dtype))) == [40]
 
 
-def check_module(module, x, steps):
+def check_module(module, x, loops, steps):
+    """The loops are counted as they run: after a graph break, layers share one compiled frame and its rewrite."""
     done = Probe()
     for parameter in module.to(DEVICE).parameters():
         parameter.data.normal_(std=0.5)  # They start out where every variant agrees.
-    found = []
-    for fn in (torch.compile(module, backend=done), module):
+    found, compiled = [], torch.compile(module, backend=done)
+    for fn in (compiled, module):
         out = fn(x)
         found.append([out, *torch.autograd.grad(out.sin().sum(), [x, *module.parameters()], allow_unused=True)])
-    assert half_steps(done) == steps
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        compiled(x)
+    assert sum(event.name == "inductor_ext::sinkhorn" for event in profile.events()) == loops
+    assert set(half_steps(done)) == {steps}
     assert (
         max(error(ours.detach(), eager.detach()) for ours, eager in zip(*found, strict=True) if eager is not None)
         < 1e-4
@@ -62,12 +66,12 @@ def check_module(module, x, steps):
 @pytest.mark.parametrize("log", [False, True])
 def test_a_layer_of_hyper_connections(log):
     layer = mhc.ManifoldConstrainedHyperConnections(4, dim=16, branch=torch.nn.Linear(16, 16), log_domain_sinkhorn=log)
-    check_module(layer, normal(2 * 4, 5, 16), [40])
+    check_module(layer, normal(2 * 4, 5, 16), loops=1, steps=40)
 
 
 def test_a_decoder_of_x_transformers():
     decoder = x_transformers.Decoder(dim=16, depth=1, heads=2, attn_dim_head=8, num_residual_streams=4)
-    check_module(decoder, normal(2, 5, 16), [10, 10])  # Its matrices are 1 x 4.
+    check_module(decoder, normal(2, 5, 16), loops=2, steps=10)  # Its matrices are 1 x 4.
 
 
 @pytest.mark.parametrize("shape", [(20, 31), (600, 40)], ids=str)
