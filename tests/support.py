@@ -134,6 +134,13 @@ def probe(fn, *inputs, dynamic=False, precision=None, fullgraph=True, **settings
     return backend
 
 
+def ops_run_by(fn, *args):
+    """The package's ops, once for each call. Tracing calls them too, so `fn` must have been compiled already."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        fn(*args)
+    return [event.name.split("::")[1] for event in profile.events() if event.name.startswith("inductor_ext::")]
+
+
 def python(*args, env=None, cwd=ROOT, check=True):
     """Run a fresh interpreter that imports from `cwd`. A variable set to None is removed."""
     merged = {key: value for key, value in {**os.environ, "PYTHONPATH": str(cwd), **(env or {})}.items() if value}

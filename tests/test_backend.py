@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, FORCED, ROOT, assert_agrees, labels, normal, python, up
+from support import DEVICE, FORCED, ROOT, assert_agrees, labels, normal, ops_run_by, python, up
 from torch._dynamo.utils import counters
 from torch._inductor import metrics
 from torch._inductor.cudagraph_trees import get_manager
@@ -29,12 +29,14 @@ def inputs(rows=10, grad=True):
 
 def fused_ops(fn, *args):
     """The package's ops that run during a call, once it is compiled."""
-    for _ in range(2):
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            out = fn(*args)
-            if out.requires_grad:
-                torch.autograd.grad(out, args[:2])
-    return {event.name.split("::")[1] for event in profile.events() if event.name.startswith("inductor_ext::")}
+
+    def step():
+        out = fn(*args)
+        if out.requires_grad:
+            torch.autograd.grad(out, args[:2])
+
+    step()
+    return set(ops_run_by(step))
 
 
 FORWARD = {"sinkhorn", "linear_statistics"}

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hyper_connections import manifold_constrained_hyper_connections as mhc
 from hyper_connections import mHCv2
-from support import DEVICE, Probe, error, normal, probe
+from support import DEVICE, Probe, error, normal, ops_run_by, probe
 from transformers.models.superglue.modeling_superglue import log_optimal_transport
 from x_transformers import x_transformers
 
@@ -53,9 +53,7 @@ def check_module(module, x, loops, steps):
     for fn in (compiled, module):
         out = fn(x)
         found.append([out, *torch.autograd.grad(out.sin().sum(), [x, *module.parameters()], allow_unused=True)])
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        compiled(x)
-    assert sum(event.name == "inductor_ext::sinkhorn" for event in profile.events()) == loops
+    assert ops_run_by(compiled, x).count("sinkhorn") == loops
     assert set(half_steps(done)) == {steps}
     assert (
         max(error(ours.detach(), eager.detach()) for ours, eager in zip(*found, strict=True) if eager is not None)
