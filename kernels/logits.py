@@ -1,5 +1,7 @@
 """The kernels that work on tiles of logits: two epilogues for the GEMM of `x @ weight.T`."""
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -15,13 +17,21 @@ INDEX, GUESS, SLOPE, ASTRAY, STEEPEST, SCALE, TABLE_ROWS = map(tl.constexpr, ran
 PLANES = ("top", "total", "weighted", "entropy", "argmax", "steepest")
 WEIGHTED_AT, ENTROPY_AT, ARGMAX_AT, STEEPEST_AT = map(tl.constexpr, range(2, len(PLANES)))
 ROW_PADDING = tl.constexpr(64)  # The weight's GEMM reads whole blocks of rows, so those past the count hold zeros.
-SHOWN_STRIP = tl.constexpr(64)  # Wider strips of returned logits would take a stage's shared memory.
 
 
 def planes_of(extras: list[str]) -> tuple[int, ...]:
     """Where each of `PLANES` lies, or 0 for an extra that is not computed."""
     used = [name for name in PLANES if name in ("top", "total", *extras)]
     return tuple(used.index(name) if name in used else 0 for name in PLANES)
+
+
+def access_to_logits(columns: int) -> tuple[int, int]:
+    """How many returned logits of a row are sure to be aligned together, and the width of the strips that are stored.
+
+    A wider strip would take a stage's shared memory, or give a thread more rows than it has registers to address.
+    """
+    vector = math.gcd(columns, 8)
+    return vector, 64 if vector >= 4 else 32
 
 
 @triton.constexpr_function
@@ -73,12 +83,15 @@ def _write_logits(
     """The rows are scattered, which rules out TMA."""
     original, first_column, columns = place
     DTYPE: tl.constexpr = HOW[2]
-    parts = strips(u, SHOWN_STRIP)
+    VECTOR: tl.constexpr = HOW[3]
+    STRIP: tl.constexpr = HOW[4]
+    columns = columns // VECTOR * VECTOR  # Triton itself notices only multiples of 16.
+    parts = strips(u, STRIP)
     for i in tl.static_range(len(parts)):
         # Rounded as in eager. The strip then crosses shared memory in 16 bits, even if it is stored in 32.
         rounded = narrow(parts[i], DTYPE).to(tl.float32) if logits.dtype.element_ty != DTYPE else parts[i]
         shown = narrow(transform(HOW[0], rounded, scalars, HOW[1], tl.float32 != DTYPE)[0], logits.dtype.element_ty)
-        column = first_column + i * SHOWN_STRIP + tl.arange(0, SHOWN_STRIP)[None, :]
+        column = first_column + i * STRIP + tl.arange(0, STRIP)[None, :]
         at = logits + original.to(tl.int64)[:, None] * columns + column
         tl.store(at, shown, (original >= 0)[:, None] & (column < columns))
 
@@ -164,6 +177,7 @@ def statistics_tiles(
     logits: "tl.tensor | None",
     TRANSFORM: tl.constexpr,
     LOGITS: tl.constexpr,
+    ACCESS: tl.constexpr,
     KEEP: tl.constexpr,
     PLANE: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -179,14 +193,18 @@ def statistics_tiles(
     """
     count, order, table, pitch = chunk
     columns, depth = sizes
-    HOW: tl.constexpr = (LOGITS, scalar_count(TRANSFORM), DTYPE)
+    HOW: tl.constexpr = (LOGITS, scalar_count(TRANSFORM), DTYPE, ACCESS[0], ACCESS[1])
+    # What is loaded before the product has a copy for each stage, and narrow stores give a thread many rows.
+    EARLY: tl.constexpr = ACCESS[0] == 8
     active, across, steps = tl.load(count), tl.cdiv(columns, TILE[1]), tl.cdiv(depth, TILE[2])
     me, programs, tiles = tl.program_id(0), tl.num_programs(0), tl.cdiv(active, TILE[0]) * across
     for tile in tl.range(me, tiles, programs, flatten=FLATTEN):
         row, left = tile_origin(tile, active, columns, TILE)
         guess = tl.load(table + GUESS * pitch + row + tl.arange(0, TILE[0]))  # The product hides these waits.
-        original = None if logits is None else _original_rows(order, row, all_rows, TILE[0])
+        original = _original_rows(order, row, all_rows, TILE[0]) if logits is not None and EARLY else None
         parts = strips(product((x, x_layout), (w, w_layout), row, left, 0, steps, TILE, PRECISION), STRIP)
+        if logits is not None and not EARLY:
+            original = _original_rows(order, row, all_rows, TILE[0])
         for i in tl.static_range(len(parts)):
             column = left + i * STRIP
             u = _with_bias(parts[i], vectors[0], column, columns)
@@ -198,8 +216,10 @@ def statistics_tiles(
         done = tl.cdiv(active, TILE[0]) * TILE[0]
         for tile in tl.range(programs - 1 - me, tl.cdiv(all_rows, TILE[0]) * across - tiles, programs, flatten=FLATTEN):
             row, left = tile_origin(tile, all_rows - done, columns, TILE)
-            original = _original_rows(order, done + row, all_rows, TILE[0])
+            original = _original_rows(order, done + row, all_rows, TILE[0]) if EARLY else None
             parts = strips(product((x, x_layout), (w, w_layout), done + row, left, 0, steps, TILE, PRECISION), STRIP)
+            if not EARLY:
+                original = _original_rows(order, done + row, all_rows, TILE[0])
             for i in tl.static_range(len(parts)):
                 u = _with_bias(parts[i], vectors[0], left + i * STRIP, columns)
                 _write_logits(u, (original, left + i * STRIP, columns), vectors[1], logits, HOW)

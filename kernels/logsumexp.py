@@ -87,6 +87,7 @@ class _Forward(_Pass):
             *(chunk.argument, None if shown is None else chunk.rows, tuple(head.weight.shape), self.vectors),
             *((partials, column_sums), shown),
             LOGITS=self.programs.logits,
+            ACCESS=logits.access_to_logits(0 if shown is None else vocabulary),
             KEEP=self.keep,
             PLANE=self.planes,
             RAGGED=vocabulary % plan.tile[1] != 0,

@@ -19,6 +19,7 @@ from .logits import (
     LOG_P,
     LOG_SUM,
     PICKED,
+    ROW_PADDING,
     SCALE,
     SLOPE,
     STEEPEST,
@@ -209,6 +210,16 @@ def merge_rows(
 
 
 @triton.jit
+def _clear_padding(kept: tl.tuple, active: tl.tensor, columns: int) -> None:
+    """Zero the rows past the count. All programs take part, as one alone would keep the GPU waiting."""
+    WIDTH: tl.constexpr = 128
+    row = active + tl.arange(0, ROW_PADDING)[:, None]
+    for first in range(tl.program_id(0) * WIDTH, columns, tl.num_programs(0) * WIDTH):
+        column = first + tl.arange(0, WIDTH)[None, :]
+        tl.store(kept[0] + row.to(tl.int64) * kept[1] + column, 0.0, (row < padded(active)) & (column < columns))
+
+
+@triton.jit
 def fold_rows(
     kept: tl.tuple,
     gathered: "tl.tuple | None",
@@ -226,6 +237,8 @@ def fold_rows(
     count, _, table, pitch = chunk
     columns, depth = sizes
     active = tl.load(count)
+    if active < padded(active):
+        _clear_padding(kept, active, columns)
     if tl.program_id(0) * ROWS >= padded(active):
         return
     dtype: tl.constexpr = kept[0].dtype.element_ty
@@ -236,16 +249,17 @@ def fold_rows(
     at_index = (soft * tl.exp(tl.load(of + LOG_P * pitch)) + hard) * tl.load(of + SLOPE * pitch)
     scale = soft * tl.exp(-log_sum) / exponential(top, guess)
     folds = live & (tl.load(of + ASTRAY * pitch) == 0) & ((at_index == 0) | (tl.abs(at_index / scale) < 1e25))
-    if tl.min(folds.to(tl.int32)) == 0:
+    rewritten = live & ~folds
+    if tl.max(rewritten.to(tl.int32)) == 1:
         for first in range(0, tl.cdiv(columns, WIDTH), TILES):
             tile = first + tl.arange(0, TILES)[None, :]
             tops = tl.load(partials + tile * pitch + row[:, None], (tile * WIDTH < columns) & live[:, None], other=0.0)
             unit = exponential(tops, tl.where(is_near(tops, guess[:, None]), guess[:, None], tops))
             factor = soft[:, None] / unit * tl.exp(tops - top[:, None] - log_sum[:, None])
-            factor = tl.where(live[:, None] & (tops != -INF), factor, 0.0)
+            factor = tl.where(tops != -INF, factor, 0.0)
             column = tile[:, :, None] * WIDTH + tl.arange(0, WIDTH)[None, None, :]
-            at, wanted = line[:, None, None] + column, (column < columns) & ~folds[:, None, None]
-            values = tl.load(at, wanted & live[:, None, None], other=0.0).to(tl.float32)
+            at, wanted = line[:, None, None] + column, (column < columns) & rewritten[:, None, None]
+            values = tl.load(at, wanted, other=0.0).to(tl.float32)
             tl.store(at, narrow(values * factor[:, :, None], dtype), wanted)
         tl.debug_barrier()
     scale = tl.where(folds, scale, 1.0)

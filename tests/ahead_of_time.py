@@ -91,6 +91,7 @@ def compile_instead_of_launching(name):
                 "kernel": compiled.name,
                 "shared": compiled.metadata.shared,
                 "threads": compiled.metadata.num_warps * target.warp_size,
+                "access": options.get("ACCESS"),
                 "scattered": has_scattered_threads(compiled),
             }
             print(json.dumps(facts | (amd_facts if amd else nvidia_facts)(compiled, options)), flush=True)
@@ -157,6 +158,10 @@ def call_every_launcher(thorough):
         statistics = logsumexp.forward(head, recipe, 1)[0].statistics
         if not recipe.logits:
             logsumexp.backward(head, recipe, (statistics, statistics), [False, False, False, True], 1)
+    if thorough:  # returned logits whose rows are not aligned
+        x, w = (torch.zeros(rows, 768, dtype=torch.bfloat16) for rows in (130, 529))
+        head = Head(x, w, None, None, ones[0] > 0, ones[0].long(), None, ones)
+        logsumexp.forward(head, Recipe("u", "", "u", "bfloat16", loss, "weight"), 1 << 27)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import triton
 from support import ROOT, python
 
 KERNELS = {
@@ -37,3 +38,6 @@ def test_every_kernel_compiles(target):
         assert any(kernel["asserts"] for kernel in compiled), "labels are no longer checked"
         tiny = next(kernel for kernel in compiled if kernel["kernel"] == "sinkhorn_forward")
         assert not tiny["shuffles"], "a 4 x 4 matrix no longer lies within one thread"
+    if target == "sm_90" and triton.__version__.startswith("3.6."):
+        (unaligned,) = (kernel for kernel in compiled if kernel["access"] == [1, 32])
+        assert not unaligned["spilled"], "addressing the rows of returned logits takes too many registers"

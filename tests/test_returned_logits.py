@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import DTYPES, FORCED, Probe, assert_agrees, each, probe, up
+from support import DTYPES, FORCED, Probe, assert_agrees, each, labels, normal, probe, up
 from test_loss_patterns import BACKWARD, V, head, loss, shifted
 
 from inductor_ext.kernels import runtime
@@ -51,6 +51,26 @@ def assert_written_once(done):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_returned_logits_stay_differentiable(dtype):
     assert_written_once(probe(causal, *head(dtype), dynamic=dtype == torch.float32))
+
+
+@pytest.mark.parametrize("vocabulary", [257, 258, 260, 264])
+def test_rows_of_every_alignment(vocabulary):
+    """The ignored rows share a tile with the others, and fill one of their own."""
+    x, w = normal(150, 16, dtype=torch.bfloat16), normal(vocabulary, 16, std=0.5, dtype=torch.bfloat16)
+    y = labels(150, classes=vocabulary, ignored=0.5)
+    assert_written_once(probe(lambda x, w, y: (F.cross_entropy(up(z := x @ w.T), y), z), x, w, y))
+
+
+def test_an_ignored_rows_nan_is_returned_and_reaches_no_gradient():
+    x, w = normal(9, 16, dtype=torch.bfloat16), normal(2300, 16, std=0.5, dtype=torch.bfloat16)
+    y = labels(9, classes=2300)
+    y[4] = -100
+    poisoned = x.detach().masked_fill(y[:, None] < 0, torch.nan).requires_grad_()
+    compiled = torch.compile(lambda x, w: (F.cross_entropy(z := x @ w.T, y), z), backend=Probe())
+    (want, _), (got, z) = compiled(x, w), compiled(poisoned, w)
+    assert torch.equal(z.isnan(), (y[:, None] < 0).expand_as(z))
+    gradients = torch.autograd.grad(got, (poisoned, w)), torch.autograd.grad(want, (x, w))
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
 
 @each(FORMS)
