@@ -9,7 +9,9 @@ from .gemm import Plan, tma_can_multiply
 from .head import Head, Recipe, programs
 from .workspace import round_up
 
-SHALLOW = 1536  # the depth up to which an epilogue takes a noticeable share of a tile's time
+SHALLOW = 1536  # the depth up to which a fourth stage is worth more than wide stores
+# The depths up to which hiding the epilogue gains more than a narrow tile's loads cost: if it is light, and otherwise.
+IN_TURNS_IF_LIGHT, IN_TURNS = 640, 1024
 # Steps in a transform's program, derivative included, up to which the registers hold a whole tile's epilogue.
 LINEAR, SOFTCAP = 3, 12
 
@@ -23,21 +25,24 @@ class Plans(NamedTuple):
 
 
 def _hopper_forward(wide: Plan, head: Head, recipe: Recipe) -> Plan:
-    shallow, plain = head.weight.shape[1] <= SHALLOW, head.bias is None and head.scalars is None
+    depth, plain = head.weight.shape[1], head.bias is None and head.scalars is None
     steps = programs(head, recipe).transform.count(";")
+    fits = plain and steps <= SOFTCAP
     if recipe.logits or recipe.extras:  # They pass through shared memory too.
-        return wide._replace(store_bytes=128) if shallow and not recipe.extras else wide._replace(stages=3)
+        return wide._replace(store_bytes=128) if depth <= SHALLOW and not recipe.extras else wide._replace(stages=3)
+    shallow = depth <= (IN_TURNS_IF_LIGHT if fits and not recipe.objective else IN_TURNS)
     if shallow and (not recipe.objective or (plain and steps <= LINEAR)):
         # Two programs share a processor, so one's epilogue runs under the other's product.
         return Plan((128, 128, 64), 4, 3, 2 * wide.programs, tma=True, store_bytes=128)
-    return wide._replace(stages=3, store_bytes=512, strip=256) if not shallow and plain and steps <= SOFTCAP else wide
+    return wide._replace(stages=3, store_bytes=512, strip=256) if fits and not shallow else wide
 
 
-def _hopper_gradients(wide: Plan, depth: int) -> Plan:
+def _hopper_gradients(wide: Plan, depth: int) -> tuple[Plan, Plan]:
     """These GEMMs have the head's depth for their width. A tall tile is slower, unless it saves a sixth of the work."""
     if 6 * round_up(depth, 128) <= 5 * round_up(depth, 256):
-        return wide._replace(tile=(256, 128, 64), store_bytes=128)
-    return wide._replace(stages=3, store_bytes=512)
+        tall = wide._replace(tile=(256, 128, 64), store_bytes=128)
+        return tall, tall
+    return wide._replace(stages=3), wide
 
 
 def precision(operand: torch.Tensor) -> str:
@@ -54,8 +59,7 @@ def plans(head: Head, recipe: Recipe) -> Plans:
         plan = Plan((64, 64, 32), 4, 3, 4 * device.processors, False, precision(weight), strip=64)
     elif device.hopper and tma_can_multiply(weight):
         wide = Plan((128, 256, 64), 8, 4, device.processors, tma=True, store_bytes=256)
-        bare = _hopper_gradients(wide, weight.shape[1])
-        return Plans(_hopper_forward(wide, head, recipe), wide, bare, bare, pointwise)
+        return Plans(_hopper_forward(wide, head, recipe), wide, *_hopper_gradients(wide, weight.shape[1]), pointwise)
     else:
         plan = Plan((128, 128, 32), 8, 3, 2 * device.processors, tma=False)
     return Plans(plan, plan, plan, plan, pointwise)
