@@ -16,6 +16,8 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from . import relaunch
+
 REMEMBERED = 64  # signatures
 _INTERPRETED = triton.knobs.runtime.interpret
 
@@ -57,10 +59,11 @@ class _Tape:
         self._held = [tensor for tensor in inputs if tensor is not None]  # only while recording
         self._bases = [tensor.data_ptr() for tensor in self._held]
         self._allocations: list[tuple[bool, tuple[Any, ...]]] = []
-        self._launches: list[tuple[Any, int, list[Any]]] = []
+        self._launches: list[relaunch.Launch] = []
         self._spans: list[TensorDescriptor] = []
         self._results: list[int | None] = []
         self._lock = threading.Lock()
+        self._interrupted = False  # while some launches still have the old addresses
         self.faithful = True
 
     def _buffer_of(self, tensor: Tensor) -> int:
@@ -87,8 +90,7 @@ class _Tape:
         self._bases.append(tensor.data_ptr())
 
     def launched(self, kernel: Any, programs: int, arguments: Sequence[Any]) -> None:
-        preamble = [kernel.function, kernel.packed_metadata, None, None, None]  # no launch hooks
-        self._launches.append((kernel, programs, preamble + list(map(self._relative, arguments))))
+        self._launches.append(relaunch.prepare(kernel, programs, list(map(self._relative, arguments))))
 
     def finish(self, results: Tensors) -> None:
         self._results = [None if tensor is None else self._buffer_of(tensor) for tensor in results]
@@ -100,13 +102,18 @@ class _Tape:
                 return self.replay(inputs, device)
         buffers = [tensor for tensor in inputs if tensor is not None]
         buffers += [empty(*layout).zero_() if zeroed else empty(*layout) for zeroed, layout in self._allocations]
+        bases = list(map(Tensor.data_ptr, buffers))
+        stream = triton.runtime.driver.active.get_current_stream(device.index)
         with self._lock:
-            self._bases[:] = map(Tensor.data_ptr, buffers)
-            for descriptor in self._spans:
-                span(descriptor, descriptor.spans_to)
-            stream = triton.runtime.driver.active.get_current_stream(device.index)
-            for kernel, programs, arguments in self._launches:
-                kernel.run(programs, 1, 1, stream, *arguments)
+            if moved := bases != self._bases or self._interrupted:
+                self._interrupted, self._bases[:] = True, bases
+                for descriptor in self._spans:
+                    span(descriptor, descriptor.spans_to)
+            for launch in self._launches:
+                if moved:
+                    launch.follow()
+                launch(stream)
+            self._interrupted = False
         return [None if at is None else buffers[at] for at in self._results]
 
 
