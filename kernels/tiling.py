@@ -12,7 +12,8 @@ from .workspace import round_up
 SHALLOW = 1536  # the depth up to which a fourth stage is worth more than wide stores
 # The depths up to which hiding the epilogue gains more than a narrow tile's loads cost: if it is light, and otherwise.
 IN_TURNS_IF_LIGHT, IN_TURNS = 640, 1024
-# Steps in a transform's program, derivative included, up to which the registers hold a whole tile's epilogue.
+# Steps in a transform's program, derivative included, up to which the registers hold a whole tile's epilogue:
+# if it stores the exponentials, and if not.
 LINEAR, SOFTCAP = 3, 12
 
 
@@ -26,15 +27,14 @@ class Plans(NamedTuple):
 
 def _hopper_forward(wide: Plan, head: Head, recipe: Recipe) -> Plan:
     depth, plain = head.weight.shape[1], head.bias is None and head.scalars is None
-    steps = programs(head, recipe).transform.count(";")
-    fits = plain and steps <= SOFTCAP
     if recipe.logits or recipe.extras:  # They pass through shared memory too.
         return wide._replace(store_bytes=128) if depth <= SHALLOW and not recipe.extras else wide._replace(stages=3)
-    shallow = depth <= (IN_TURNS_IF_LIGHT if fits and not recipe.objective else IN_TURNS)
-    if shallow and (not recipe.objective or (plain and steps <= LINEAR)):
-        # Two programs share a processor, so one's epilogue runs under the other's product.
-        return Plan((128, 128, 64), 4, 3, 2 * wide.programs, tma=True, store_bytes=128)
-    return wide._replace(stages=3, store_bytes=512, strip=256) if fits and not shallow else wide
+    # Two programs share a processor, so one's epilogue runs under the other's product.
+    in_turns = Plan((128, 128, 64), 4, 3, 2 * wide.programs, tma=True, store_bytes=128)
+    if plain and programs(head, recipe).transform.count(";") <= (LINEAR if recipe.objective else SOFTCAP):
+        whole = wide._replace(stages=3, store_bytes=512, strip=256)
+        return in_turns if depth <= (IN_TURNS if recipe.objective else IN_TURNS_IF_LIGHT) else whole
+    return in_turns if depth <= IN_TURNS and not recipe.objective else wide
 
 
 def _hopper_gradients(wide: Plan, depth: int) -> tuple[Plan, Plan]:

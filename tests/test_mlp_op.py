@@ -58,12 +58,14 @@ def test_every_packing(packing, dtype, device):
 
 
 @pytest.mark.parametrize("packing", ["single", "separate"])
-@pytest.mark.parametrize("limits", ["", "VERY_SHALLOW", "VERY_SHALLOW SHALLOW DEEP"])
-def test_every_tile_shape_with_more_tiles_than_programs(packing, limits, monkeypatch):
+@pytest.mark.parametrize(
+    ("limits", "bias"), [("", False), ("VERY_SHALLOW", False), ("VERY_SHALLOW", True), ("VERY_SHALLOW SHALLOW", False)]
+)
+def test_every_tile_shape_with_more_tiles_than_programs(packing, limits, bias, monkeypatch):
     for limit in limits.split():
         monkeypatch.setattr(plans, limit, 0)
     rows = 300 if runtime.INTERPRETED else 20000
-    assert_agrees(*pair(packing), *tensors(packing, rows, 72, 264, outputs=80, dtype=BF16))
+    assert_agrees(*pair(packing), *tensors(packing, rows, 72, 264, outputs=80, bias=bias, dtype=BF16))
 
 
 def laid_out(tensor, how):

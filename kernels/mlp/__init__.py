@@ -71,7 +71,7 @@ def forward(up: Up, recipe: Recipe, save: bool) -> tuple[Tensor, Tensor]:
 def backward(down: Down, recipe: Recipe, hidden: bool, sums: bool) -> tuple[Tensor, Tensor, Tensor]:
     packed, again, partial = new_gradients(down, recipe, hidden, sums)
     down = down._replace(grad=_aligned(down.grad))
-    plan, ahead = plans.backward(down.grad, down.weight)
+    plan, ahead = plans.backward(down.grad, down.weight, sums)
     # Each program reads ahead for its first tile, so each must have one.
     plan._replace(programs=min(plan.programs, plan.tiles(len(packed), down.width))).launch(
         gate_gradient_tiles,

@@ -7,9 +7,8 @@ from .. import runtime
 from ..gemm import Plan, tma_can_multiply
 from ..tiling import precision
 
-SHALLOW = 1024  # the depth up to which an ungated epilogue needs another program's product to hide under
-DEEP = 2048  # the depth beyond which the backward gains more from a wide tile than from two programs
-VERY_SHALLOW = 384  # the depth up to which the backward is bound by memory
+SHALLOW = 1024  # the depth up to which an epilogue, but for a stack's, needs another program's product to hide under
+VERY_SHALLOW = 640  # the depth up to which the backward is bound by memory
 
 
 def _portable(like: Tensor, processors: int) -> Plan:
@@ -35,7 +34,7 @@ def forward(x: Tensor, weights: list[Tensor], stacked: bool) -> Plan:
     return Plan((128, 256, 64), 8, 4, processors, tma=True, store_bytes=256)
 
 
-def backward(grad: Tensor, weight: Tensor | None) -> tuple[Plan, int]:
+def backward(grad: Tensor, weight: Tensor | None, sums: bool) -> tuple[Plan, int]:
     """Also how many strips of the saved operands to read ahead."""
     processors = runtime.hardware(grad.device).processors
     if weight is None:
@@ -44,6 +43,6 @@ def backward(grad: Tensor, weight: Tensor | None) -> tuple[Plan, int]:
         return _portable(grad, processors), 1
     if grad.shape[1] <= VERY_SHALLOW:
         return Plan((64, 128, 64), 4, 4, 2 * processors, tma=True, strip=32), 3
-    if grad.shape[1] <= DEEP:
-        return Plan((128, 128, 64), 8, 3, 2 * processors, tma=True, strip=32, registers=128), 1
+    if grad.shape[1] <= SHALLOW:  # Narrow strips spill less, but the warps meet for each strip's sums.
+        return Plan((128, 128, 64), 8, 3, 2 * processors, tma=True, strip=32 if sums else 16, registers=128), 1
     return Plan((128, 256, 64), 8, 4, processors, tma=True, strip=32), 2
