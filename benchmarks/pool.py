@@ -13,7 +13,7 @@ from typing import Any
 
 from .cases import Case
 from .measure import Result
-from .worker import READY, work
+from .worker import CROWDED_OUT, READY, work
 
 
 def _signal(workers: Iterable[Any], number: int) -> None:
@@ -29,6 +29,7 @@ class Pool:
         self._paused = self._context.RawValue("d")  # No lock: a suspended process might hold it.
         self._workers: dict[Any, Any] = {}  # by their pipes
         self._running: dict[Any, Case] = {}
+        self._postponed: list[Case] = []  # for lack of memory, until they can have the card to themselves
 
     def _start_worker(self) -> None:
         pipe, far_end = self._context.Pipe()
@@ -76,7 +77,10 @@ class Pool:
             self._dismiss(pipe)
             if self._waiting:
                 self._start_worker()
-        yield message
+        if message[0].note == CROWDED_OUT:
+            self._postponed.append(case)
+        else:
+            yield message
 
     def results(self) -> Iterator[list[Result]]:
         """Of each case, as it finishes."""
@@ -89,3 +93,5 @@ class Pool:
         finally:
             for pipe in list(self._workers):
                 self._dismiss(pipe, patience=0)
+        if self._postponed:
+            yield from Pool(self._postponed, argparse.Namespace(**vars(self._args) | {"jobs": 1})).results()

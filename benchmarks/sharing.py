@@ -11,7 +11,7 @@ import torch
 
 T = TypeVar("T")
 
-TRIES, PAUSE_SECONDS = 30, 10
+TRIES, PAUSE_SECONDS = 12, 10  # Those that wait keep their own memory, so waiting for long helps nobody.
 
 
 def release_memory() -> None:

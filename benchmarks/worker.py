@@ -14,7 +14,7 @@ from .cases import SLOW_TO_COMPILE
 from .measure import BACKENDS, DEVICE, Race, Result
 from .sharing import Sharing, release_memory
 
-READY, DONE = "ready", "done"
+READY, DONE, CROWDED_OUT = "ready", "done", "crowded out"
 
 
 def work(pipe: Any, paused: Any, args: argparse.Namespace) -> None:
@@ -48,7 +48,8 @@ def work(pipe: Any, paused: Any, args: argparse.Namespace) -> None:
             results = Race(case, contenders, sharing).measure(args.rounds, args.profiles)
         except Exception as error:
             traceback.print_exc()
-            results = [Result(case.name, case.mode, "all", note=f"failed: {error!r:.150}")]
+            note = CROWDED_OUT if sharing.is_crowded_out(error) else f"failed: {error!r:.150}"
+            results = [Result(case.name, case.mode, "all", note=note)]
         torch.compiler.reset()
         release_memory()
         pipe.send(results)

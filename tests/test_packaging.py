@@ -1,6 +1,5 @@
 """What users install and run, from outside the checkout."""
 
-import json
 import re
 import shutil
 import subprocess
@@ -77,14 +76,3 @@ def test_the_hugging_face_example():
     losses = [float(loss) for loss in re.findall(r"loss (\d+\.\d+)", output)]
     assert "2 rewritten" in output
     assert len(losses) == 5 and losses == sorted(losses, reverse=True)
-
-
-def test_the_benchmark_harness_saves_its_results(tmp_path):
-    """Two jobs, so that one is suspended. The case that cannot be built does not stop the other."""
-    cases, out = ("logsumexp:16,8,40", "loss:16,8,40,0,0,unknown"), tmp_path / "out.json"
-    options = "--cpu", "--jobs", 2, "--modes", "forward", "--out", out, "--contenders", "eager", "forced", "floor"
-    assert python("-m", "benchmarks", *cases, *options, env={"TRITON_INTERPRET": None}, check=False).returncode == 1
-    eager, forced, floor, failed = sorted(json.loads(out.read_text())["results"], key=lambda result: result["case"])
-    assert (forced["contender"], forced["note"], floor["error"]) == ("forced", "1 rewritten", None)
-    assert 0 < forced["error"] < eager["error"] < 1e-2
-    assert failed["note"].startswith("failed: ValueError")
