@@ -99,13 +99,15 @@ def test_memory_estimates_are_near_what_the_benchmarks_measured():
     layers = 16 * planned(mlp, x, gate, other, unwritten(2048, 8192))[1]
     head = x, unwritten(128256, 2048), labels(8192, classes=9)
     assert layers + planned(with_logits, *head)[1] == pytest.approx(16365 - 11286, rel=0.15)
-    head = unwritten(8192, 640), unwritten(262144, 640), head[2]  # gemma3-270m, with only its loss rewritten
-    assert planned(with_logits, *head) == ((8192, 262144), pytest.approx(16284 - 9283, rel=0.15))
-    assert planned(with_logits, *head, drop_logits=True)[1] == pytest.approx(16284 - 5187, rel=0.15)
+    x, gate, other = unwritten(8192, 640), unwritten(2048, 640), unwritten(2048, 640)  # gemma3-270m
+    layers, head = 18 * planned(mlp, x, gate, other, unwritten(640, 2048))[1], (x, unwritten(262144, 640), head[2])
+    shape, saved = planned(with_logits, *head)
+    assert (shape, layers + saved) == ((8192, 262144), pytest.approx(16278 - 8767, rel=0.15))
+    assert layers + planned(with_logits, *head, drop_logits=True)[1] == pytest.approx(16278 - 4671, rel=0.15)
     head = unwritten(8192, 896), unwritten(151936, 896), head[2]
     assert planned(loss, *head)[1] == pytest.approx(2648 - 782, rel=0.15)
     with torch.no_grad():
-        assert planned(loss, *head)[1] == pytest.approx(2374 - 45, rel=0.15)
+        assert planned(loss, *head)[1] == pytest.approx(2374 - 52, rel=0.15)
 
 
 def test_rewrites_are_in_the_structured_trace(without_inductor, monkeypatch):
