@@ -79,6 +79,8 @@ MLP_SWEEP = [
     *[f"{tokens},4096,14336" for tokens in (1024, 2400, 3600)],
     *("8192,5120,13824", "4096,8192,28672", "8191,896,4864", "12345,1000,2760", "12345,992,2784", "16384,1024,2624"),
     *[f"8192,2048,8192,silu,{layout}" for layout in ("transposed", "packed", "interleaved")],
+    *("8192,1024,4096,silu,transposed", "32768,768,2048,silu,transposed"),
+    *("65536,448,1792", "65536,512,2048", "65536,640,2560,gelu"),
     *("8192,2048,8192,squared_relu,ungated", "8192,4096,16384,gelu,ungated", "32768,768,2048,mish"),
 ]
 SLOW_TO_COMPILE = {"sinkhorn/match-1025"}  # Stock Inductor needs more than six minutes.

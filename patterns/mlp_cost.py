@@ -21,7 +21,8 @@ MANY_ROWS = 8  # times the width. From there, joining two weights moves less tha
 TRAFFIC = 220  # Stock's time goes as a product's entries times `depth + TRAFFIC`, which is called the work.
 GRAIN = 32  # Sides that are multiples of this are read and written in whole sectors.
 DEEPEST = 5120
-DEEPEST_SLIGHT = 2048  # where the gain is slight: with two accumulators, or ungated in training
+DEEPEST_UNGATED = 2048  # in training, where stock's passes are few
+DEEPEST_UNSTACKED = 1024  # Two accumulators take about a fifth longer than one.
 
 # About how many instructions a step of a 16-bit program takes, if not one.
 INSTRUCTIONS = {"const": 0, "abs": 0, "exp": 2, "exp2": 2, "tanh": 2, "sqrt": 3, "reciprocal": 4, "sigmoid": 5}
@@ -52,7 +53,13 @@ def _instructions(match: "Mlp") -> int:
     return sum(INSTRUCTIONS.get(name, 1) for name, *_ in evaluation.steps_of(program)[:-1])
 
 
-def _size_conditions(match: "Mlp", slight: bool) -> dict[str, Any]:
+def _deepest(match: "Mlp", stacked: bool) -> int:
+    if match.is_gated:
+        return DEEPEST if stacked else DEEPEST_UNSTACKED
+    return DEEPEST_UNGATED if match.needs_grad else DEEPEST
+
+
+def _size_conditions(match: "Mlp", deepest: int) -> dict[str, Any]:
     rows, width, depth = match.up.rows, match.up.width, value(match.up.linear.x).shape[-1]
     limits, entries = TRAINING if match.needs_grad else FORWARD, rows * width * len(match.operands)
     deep, work = (estimate(depth) or 0) > plans.SHALLOW, entries * (depth + TRAFFIC)
@@ -60,9 +67,7 @@ def _size_conditions(match: "Mlp", slight: bool) -> dict[str, Any]:
     share = max(match.surrounding_work // max(estimate(work) or 0, 1), 1)
     tile = 256 if deep else 128
     return {
-        f"at a depth of {estimate(depth)} the GEMMs dominate, and cuBLAS may be ahead": (
-            depth <= (DEEPEST_SLIGHT if slight else DEEPEST)
-        ),
+        f"at a depth of {estimate(depth)} the GEMMs dominate, and cuBLAS may be ahead": depth <= deepest,
         f"a width of {estimate(width)} leaves too much of its last tile empty": (
             (tile - 1 - (width - 1) % tile) * depth <= 128 * width
         ),
@@ -101,6 +106,6 @@ def objection(match: "Mlp") -> str | None:
             *map(is_aligned, weights), *(side % GRAIN == 0 for side in sides)
         ),
         "alternate columns of a transposed weight cannot be read by TMA": stacked or up.packing != "interleaved",
-        **_size_conditions(match, slight=not stacked if match.is_gated else trained),
+        **_size_conditions(match, _deepest(match, stacked)),
     }
     return first_unmet(match.region, conditions)

@@ -69,6 +69,11 @@ def selective(*given):
     return checkpoint(swiglu, *given, use_reentrant=False, context_fn=policy)
 
 
+def unstacked(x, gate, up, down):
+    """Both up projections read a weight that is stored as [in, out]."""
+    return swiglu(x, down.T, down.T, down)
+
+
 def mlp_verdicts(fn, tokens, depth, width, grad, dtype=torch.bfloat16, **settings):
     """Why each MLP's GEMMs are not joined, or None. The graph never runs, so the sizes can be real."""
     reports = []
@@ -96,7 +101,10 @@ def mlp_verdicts(fn, tokens, depth, width, grad, dtype=torch.bfloat16, **setting
         (swiglu, (16384, 1024, 2760), False, "multiples of 32"),
         (swiglu, (131072, 2048, 288), False, "last tile empty"),
         (swiglu, (16384, 16384, 16384), False, "the GEMMs dominate"),
-        (lambda x, gate, up, down: swiglu(x, down.T, down.T, down), (8192, 4096, 14336), False, "the GEMMs dominate"),
+        (unstacked, (8192, 1024, 4096), True, None),
+        (unstacked, (8192, 1056, 8192), False, "the GEMMs dominate"),
+        (lambda x, gate, up, down: F.gelu(x @ gate.T) @ down.T, (8192, 4096, 16384), False, None),
+        (lambda x, gate, up, down: F.gelu(x @ gate.T) @ down.T, (8192, 4096, 16384), True, "the GEMMs dominate"),
         (lambda x, gate, up, down: F.gelu(x @ gate.T) @ down.T, (16384, 1024, 4096), True, None),
         (lambda x, gate, up, down: F.gelu(x @ gate.T), (16384, 1024, 4096), True, "saves no traffic"),
         (partial(swiglu, activation=F.mish), (8192, 2048, 8192), True, None),
