@@ -1,6 +1,7 @@
 """The object that `torch.compile` calls. It imports the compiler on first use; see `_private`."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -89,9 +90,9 @@ class Backend:
 
     def reset(self) -> None:
         """Free CUDA graphs, as stock Inductor does when `torch.compiler.reset()` is called."""
-        from . import _compile
-
-        _compile.reset()
+        # An import would register functions with Dynamo, which is iterating over that registry.
+        if loaded := sys.modules.get(f"{__package__}._compile"):
+            loaded.reset()
 
 
 installed: Backend | None = None

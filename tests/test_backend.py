@@ -67,6 +67,21 @@ def test_cuda_graphs():
     assert get_manager(0, create_if_none_exists=False) is None
 
 
+RESET_UNUSED = """
+import torch, inductor_ext
+
+torch.compile(lambda x: x - 1, backend="eager")(torch.ones(()))
+torch.compiler.reset()
+compiled = torch.compile(lambda x: x + 1, backend=inductor_ext.backend)
+torch.compiler.reset()
+print(compiled(torch.ones(())).item())
+"""
+
+
+def test_a_reset_before_the_first_call():
+    assert python("-c", RESET_UNUSED).stdout.split() == ["2.0"]
+
+
 def test_a_float_argument_that_changes():
     def fn(a, slope):
         return F.leaky_relu(a, slope) * a
