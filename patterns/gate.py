@@ -10,8 +10,8 @@ from torch import Tensor, fx
 
 from .. import _private
 from .._settings import Settings
-from ..kernels import expressions
-from ..kernels.activations import A, B, in_words
+from ..kernels import evaluation, expressions
+from ..kernels.activations import A, B, in_words, programs_of
 from ..kernels.expressions import Expr
 from . import pointwise
 from .base import Builder, Match, Region, Replacement
@@ -19,6 +19,7 @@ from .elementwise import comes_from_memory, goes_to_memory, is_curved, lift, ope
 from .nodes import TRANSPOSES, aten, axes_order, is_held, keeps_order, plain, same, source_of, summary, value
 
 _LONGEST = 64  # nodes in a chain
+_INLINED = 20  # steps of a program. Inductor writes out a value of over 30 ops, with its loads, casts and neighbours.
 _PARTS = (aten.slice.Tensor, aten.select.int)
 
 
@@ -149,12 +150,22 @@ class Gate(Match):
             return f"the dtypes differ: {summary(a)} and {summary(b)} give {summary(self.output)}"
         return self.lossy_cast(value(a).dtype)
 
+    @property
+    def _argument(self) -> str:
+        """The formula as the op takes it."""
+        return f"({expressions.text(self.formula)})"
+
+    def _steps(self) -> int:
+        programs = programs_of(self._argument, value(self.output).dtype != torch.float32)
+        return len(evaluation.steps_of(programs.forward))
+
     def unprofitable(self) -> str | None:
         """A gate is bound by memory traffic, so the op is level with stock unless it adds some."""
         if self.shares_intermediates():
             return "the activation is used elsewhere too"
         if not self.needs_grad:
-            return None
+            level = goes_to_memory(self.output) or self._steps() <= _INLINED
+            return None if level else "the op is too long for Inductor to compute within what reads it"
         # Inductor's partitioner recomputes pointwise chains in the backward, but never through a custom op.
         if not all(map(comes_from_memory, self.inputs)) or not goes_to_memory(self.output):
             return "stock Inductor can recompute the ops around this gate, where the fused op would have to save them"
@@ -169,8 +180,7 @@ class Gate(Match):
         if self.halves is not None:
             both = operands[0].chunk(2, self.halves)
             operands = [both[0], both[1]]
-        formula = f"({expressions.text(self.formula)})"
-        return Replacement({self.output: torch.ops.inductor_ext.gate.default(*operands, formula, 0.0)})
+        return Replacement({self.output: torch.ops.inductor_ext.gate.default(*operands, self._argument, 0.0)})
 
     def describe(self) -> str:
         return f"{in_words(self.formula)} on {summary(self.output)}, on its own: {self.unjoined}"

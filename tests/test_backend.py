@@ -14,6 +14,7 @@ from torch._inductor.utils import run_and_get_code
 
 import inductor_ext
 from inductor_ext import ops, patterns
+from inductor_ext.patterns.base import Match
 
 
 def model(x, w, y):
@@ -176,6 +177,25 @@ def test_a_lowered_gate_fuses_with_its_neighbours_as_stock_does():
     assert FORCED.explain(fn, normal(8, 64), normal(8, 64)).rewrites
     (ours, called), (stock, _) = kernels(FORCED), kernels("inductor")
     assert (ours, called) == (stock, False)
+
+
+@pytest.mark.parametrize(("activation", "rewritten"), [(F.silu, True), (F.gelu, False)])
+def test_a_gate_before_a_pad_takes_no_more_kernels_than_stock(activation, rewritten, monkeypatch):
+    monkeypatch.setattr(Match, "on_gpu", True)
+
+    def fn(a, b):
+        return F.pad(activation(a) * b, (0, 0, 0, 7))
+
+    def kernels(backend):
+        torch.compiler.reset()
+        metrics.reset()
+        with torch._inductor.config.patch(force_disable_caches=True):
+            torch.compile(fn, backend=backend)(*arguments)
+        return metrics.generated_kernel_count
+
+    arguments = [normal(33, 64, dtype=torch.bfloat16, grad=False) for _ in range(2)]
+    assert kernels(inductor_ext.backend) == kernels("inductor") == 1
+    assert bool(inductor_ext.explain(fn, *arguments).rewrites) == rewritten
 
 
 def test_a_graph_with_no_match_is_stocks_own_cache_entry():

@@ -358,7 +358,7 @@ def test_tensors_on_a_device_that_is_not_current():
 
 def test_the_default_backend_rewrites_what_pays():
     def fn(x, w):
-        z = (F.gelu(x) * x).float().view(-1, 4, 4)
+        z = (F.silu(x) * x).float().view(-1, 4, 4)
         for _ in range(20):
             z = z.log_softmax(-1).log_softmax(-2)
         return (z.exp().view_as(x).to(x.dtype) @ w.T).float().logsumexp(-1)

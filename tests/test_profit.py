@@ -49,6 +49,8 @@ def assert_verdict(fn, inputs, reason):
         (lambda x, w: F.linear(F.silu(F.linear(x[None], w)) * F.linear(w[None], x), w), True, None),
         (lambda x, w: (F.gelu((h := x @ w).chunk(2, 0)[0]) * h.chunk(2, 0)[1]) @ w, True, None),
         (lambda x, w: (F.silu(x.clamp(max=7)) * w).sin(), False, None),
+        (lambda x, w: (F.gelu(x) * w) @ w, False, None),
+        (lambda x, w: (F.gelu(x) * w).sin(), False, "too long"),
         (lambda x, w: F.silu(x.clamp(max=7)) * w, True, None),
         (lambda x, w: F.silu(x + w) * w, True, "can recompute"),
         (lambda x, w: (F.silu(x) * w).sin(), True, "can recompute"),
