@@ -161,21 +161,22 @@ def test_an_unknown_option_is_named():
         torch.compile(model, backend=FORCED, options={"no_such_option": 1})(*inputs())
 
 
+def kernels_of(fn, backend, *arguments):
+    """How many kernels Inductor generates, and whether it calls the gate's op beside them."""
+    metrics.reset()
+    with torch._inductor.config.patch(force_disable_caches=True), torch.no_grad():
+        out, (code,) = run_and_get_code(torch.compile(fn, backend=backend), *arguments)
+        torch.testing.assert_close(out, fn(*arguments))
+    return metrics.generated_kernel_count, "torch.ops.inductor_ext.gate.default(" in code
+
+
 def test_a_lowered_gate_fuses_with_its_neighbours_as_stock_does():
     def fn(a, b):
         return (F.gelu(a + 1) * b.sin()).cos()
 
-    def kernels(backend):
-        torch.compiler.reset()
-        metrics.reset()
-        arguments = normal(8, 64), normal(8, 64)
-        with torch._inductor.config.patch(force_disable_caches=True), torch.no_grad():
-            out, (code,) = run_and_get_code(torch.compile(fn, backend=backend), *arguments)
-            torch.testing.assert_close(out, fn(*arguments))
-        return metrics.generated_kernel_count, "torch.ops.inductor_ext.gate.default(" in code
-
-    assert FORCED.explain(fn, normal(8, 64), normal(8, 64)).rewrites
-    (ours, called), (stock, _) = kernels(FORCED), kernels("inductor")
+    arguments = normal(8, 64), normal(8, 64)
+    assert FORCED.explain(fn, *arguments).rewrites
+    (ours, called), (stock, _) = kernels_of(fn, FORCED, *arguments), kernels_of(fn, "inductor", *arguments)
     assert (ours, called) == (stock, False)
 
 
@@ -186,15 +187,8 @@ def test_a_gate_before_a_pad_takes_no_more_kernels_than_stock(activation, rewrit
     def fn(a, b):
         return F.pad(activation(a) * b, (0, 0, 0, 7))
 
-    def kernels(backend):
-        torch.compiler.reset()
-        metrics.reset()
-        with torch._inductor.config.patch(force_disable_caches=True):
-            torch.compile(fn, backend=backend)(*arguments)
-        return metrics.generated_kernel_count
-
     arguments = [normal(33, 64, dtype=torch.bfloat16, grad=False) for _ in range(2)]
-    assert kernels(inductor_ext.backend) == kernels("inductor") == 1
+    assert kernels_of(fn, inductor_ext.backend, *arguments) == kernels_of(fn, "inductor", *arguments) == (1, False)
     assert bool(inductor_ext.explain(fn, *arguments).rewrites) == rewritten
 
 
