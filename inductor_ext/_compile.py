@@ -1,10 +1,8 @@
 """Rewrite a Dynamo graph, then call stock Inductor with caches that know about this package."""
 
 import contextlib
-import functools
-import hashlib
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,20 +12,9 @@ from . import _private, _report
 from ._outputs import finishing
 from ._rewrite import graph_modules, rewrite
 from ._settings import Settings
-from .kernels import rehearsal, runtime
+from .kernels import rehearsal, runtime, version
 
 _since_reset: list[Any] = []  # one Inductor for each distinct configuration
-
-
-@functools.cache
-def source_hash() -> str:
-    """AOTAutograd's cache keys name a custom op, but cover neither its backward nor its lowering."""
-    digest = hashlib.sha256()
-    for folder in (Path(__file__).parent / "ops", Path(runtime.__file__).parent):
-        # A frozen application ships bytecode alone.
-        for path in sorted(path for path in folder.rglob("*.py*") if path.parent.name != "__pycache__"):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
 
 
 def _calls_our_ops(graph: fx.GraphModule) -> bool:
@@ -37,9 +24,8 @@ def _calls_our_ops(graph: fx.GraphModule) -> bool:
 
 
 def _salt() -> str:
-    # The keys of PyTorch 2.11 record whether autocast is on, but not its dtype.
-    autocast = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
-    return f"{source_hash()} {autocast}"
+    """The keys of PyTorch 2.11 record whether autocast is on, but not its dtype."""
+    return str([(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")])
 
 
 def _kernels_meanwhile(example_inputs: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
@@ -60,19 +46,22 @@ def compile_graph(
     name: str | None,
 ) -> Callable[..., Any]:
     inductor = _private.stock_inductor(mode, options, name)
+    if restorable := _private.may_be_restored():  # Nothing may be left to do outside the graph.
+        settings = dataclasses.replace(settings, drop_logits=False)
     report, ending = rewrite(graph, settings)
     _private.trace_artifact("inductor_ext_report", "json", report.to_json)
     if report.rewrites:
         _private.trace_artifact("inductor_ext_graph", "string", lambda: graph.print_readable(print_output=False))
     if ours := _calls_our_ops(graph):  # Any other graph shares stock's cache entries.
         _private.salt_caches(inductor, _salt())
+        _private.guard_precompiled(version.__name__, "VERSION")
     if inductor not in _since_reset:
         _since_reset.append(inductor)
     with _kernels_meanwhile(example_inputs) if ours else contextlib.nullcontext():
         compiled = inductor(graph, example_inputs)
     for listener in _report.listeners:  # Only now: AOTAutograd may have Dynamo start again.
         listener(report)
-    return finishing(compiled, ending)
+    return _private.restorable(compiled) if restorable else finishing(compiled, ending)
 
 
 def reset() -> None:

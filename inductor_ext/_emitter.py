@@ -16,7 +16,10 @@ from . import _private
 from ._in_place import Writes
 from ._record import stand_in, tensors_in
 from ._shadow import Shadow, example_of, name_of, run, storages_read
+from .ops._copy import opaque_copy
+from .patterns.base import Match
 from .patterns.calls import Call
+from .patterns.exposure import is_exposed
 from .patterns.linear import PRODUCTS
 from .patterns.nodes import HOLDER, estimate, same
 
@@ -33,10 +36,12 @@ class SpliceError(Exception):
 class Emitter(GraphAppendingTracer):
     """Adds nodes that carry example values, as Dynamo's own do. A `Builder`."""
 
-    def __init__(self, shadow: Shadow, place: Call, main: fx.Node, writes: Writes, collective: bool) -> None:
+    def __init__(self, shadow: Shadow, place: Call, match: Match, writes: Writes) -> None:
         super().__init__(place.node.graph)
-        self._shadow, self._place, self._main, self._writes = shadow, place, main, writes
-        self._collective = collective
+        self._shadow, self._place, self._main, self._writes = shadow, place, match.output.meta[HOLDER], writes
+        self._collective = match.takes_dtensors
+        self._exposed = set(filter(is_exposed, match.saved_inputs)) if match.needs_grad else set()
+        self._snapshots: dict[fx.Node, Tensor] = {}
         self._copies: dict[fx.Node, fx.Node] = {}
         self.added: list[fx.Node] = []
 
@@ -79,6 +84,10 @@ class Emitter(GraphAppendingTracer):
 
     def operand(self, node: fx.Node) -> Any:
         tensor = self.proxy(self._here(node.meta[HOLDER]))
+        if node in self._exposed and not _private.is_dtensor(example_of(tensor.node)):
+            if node not in self._snapshots:
+                self._snapshots[node] = opaque_copy(tensor)
+            return self._snapshots[node]
         return tensor.clone() if self._writes.overwrites(node) else tensor
 
     def tensor(self, node: fx.Node) -> Any:
@@ -112,6 +121,9 @@ class Emitter(GraphAppendingTracer):
 
     def numbers(self, sizes: Sequence[Any]) -> list[Any]:
         return [self.number(size) for size in sizes]
+
+    def scalar(self, number: Any) -> Any:
+        return self.full((), 1.0) * self.number(number)
 
     def full(self, shape: Sequence[Any], fill: float) -> Any:
         return self.call(torch.full, list(shape), fill, dtype=torch.float32, device=example_of(self._main).device)

@@ -2,11 +2,11 @@
 
 from torch import Tensor, fx
 
-from ._record import storage_of, tensors_in
+from ._record import tensors_in
 from ._shadow import Shadow, example_of, name_of, storages_read
 from .patterns.base import Match
 from .patterns.calls import Call, call_of
-from .patterns.nodes import HOLDER, value
+from .patterns.nodes import HOLDER, storage_of, value
 
 
 def target_of(writer: Call) -> fx.Node:

@@ -6,12 +6,12 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from . import _private
 from ._in_place import Writes
-from ._record import storage_of, tensors_in
+from ._record import tensors_in
 from ._shadow import Shadow, example_of, name_of
 from .kernels import runtime
 from .patterns.base import Match
 from .patterns.calls import Call, call_of, opaque
-from .patterns.nodes import HOLDER, is_held, value
+from .patterns.nodes import HOLDER, is_held, storage_of, value
 
 
 def _tensor_objection(match: Match) -> str | None:

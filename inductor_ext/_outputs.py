@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .ops._once import tied
 from .ops._returned import DroppedLogits, Projection, linked
 
 
@@ -25,20 +26,9 @@ class Ending(NamedTuple):
     saves_gradients: bool = False  # whether an op saves its gradients, in the place of the inputs that stock saves
 
 
-class _Tie(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, grad: Tensor, *inputs: Tensor) -> Tensor:
-        return grad.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> None:
-        raise RuntimeError("torch.compile does not support a second derivative")
-
-
 @torch.compiler.disable  # The backward may be called from a compiled function.
 def _tied(inputs: Sequence[weakref.ref[Tensor]], grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    alive = [tensor for reference in inputs if (tensor := reference()) is not None]
-    return tuple(None if grad is None else _Tie.apply(grad, *alive) for grad in grads)
+    return tuple(tied(grads, [tensor for reference in inputs if (tensor := reference()) is not None]))
 
 
 def _tie(inputs: Sequence[weakref.ref[Tensor]], grads: Sequence[Tensor | None]) -> tuple[Any, ...] | None:

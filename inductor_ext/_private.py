@@ -17,18 +17,26 @@ from typing import Any
 
 import torch
 import torch._dynamo.config as dynamo_config
+import torch._functorch.config as autograd_config
 import torch._inductor.config as inductor_config
 from torch import Tensor
 from torch._C._dynamo.eval_frame import reset_code
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import convert_frame, eval_frame, pgo
+from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
+from torch._dynamo.utils import get_current_node as node_being_traced
 from torch._inductor.async_compile import get_compile_threads as compile_threads
 from torch._inductor.ir import FallbackKernel, Pointwise, TensorBox
+from torch._inductor.lowering import clone as lowered_copy
 from torch._inductor.lowering import register_lowering
 from torch._inductor.pattern_matcher import MULTIPLE, CallFunction, KeywordArg, PatternExpr, is_match
 from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 from torch._inductor.utils import fresh_cache
+from torch._inductor.virtualized import V
 from torch._inductor.virtualized import ops as inductor_ops
 from torch._logging._internal import trace_structured
 from torch._ops import OpOverload, OpOverloadPacket
@@ -52,6 +60,8 @@ __all__ = [
     "fresh_cache",
     "inductor_ops",
     "is_match",
+    "lowered_copy",
+    "node_being_traced",
     "really",
     "register_lowering",
     "tree_leaves",
@@ -87,10 +97,31 @@ PRELU = aten._prelu_kernel.default
 GROUPED_MM = aten._grouped_mm.default
 
 
+# What a call of `vmap` leaves in a graph, and how each changes the number of those that are open.
+_VMAP = {"_vmap_increment_nesting": 1, "_vmap_decrement_nesting": -1, "lazy_load_decompositions": 0}
+_BATCHING = ("_add_batch_dim", "_remove_batch_dim")
+
+
+def _functorch_name(target: object) -> str | None:
+    return getattr(target, "__name__", "") if "functorch" in (getattr(target, "__module__", None) or "") else None
+
+
+def vmap_nesting(target: object) -> int | None:
+    return _VMAP.get(_functorch_name(target) or "")
+
+
 def differentiates_inside(target: object) -> bool:
-    """Whether a Dynamo target belongs to `torch.func`, forward-mode AD or a backward pass within the graph."""
-    module, name = getattr(target, "__module__", None) or "", getattr(target, "__name__", "")
-    return target is torch.autograd.grad or "functorch" in module or "dual_level" in name
+    """Whether a Dynamo target belongs to a `torch.func` derivative, forward-mode AD or a backward within the graph."""
+    if target is torch.autograd.grad or "dual_level" in getattr(target, "__name__", ""):
+        return True
+    return _functorch_name(target) not in (None, *_VMAP, *_BATCHING)
+
+
+def unbatched(value: Tensor) -> Tensor:
+    """What lies behind a tensor under `vmap`; any other as it is."""
+    while torch._C._functorch.is_batchedtensor(value):
+        value = torch._C._functorch.get_unwrapped(value)
+    return value
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
@@ -145,6 +176,15 @@ def expression_of(number: object) -> Any:
     return number.node.expr if isinstance(number, torch.SymInt | torch.SymFloat) else None
 
 
+def constant_value(number: Any) -> int | float | None:
+    """A number that is not symbolic, or no longer: a guard may have fixed it."""
+    if isinstance(number, int | float):
+        return number
+    if not number.node.expr.is_number:
+        return None
+    return number.node.pytype(number.node.expr)  # type: ignore[no-any-return]
+
+
 def was_ever_written(value: Tensor) -> bool:
     return value.is_inference() or value._version > 0
 
@@ -174,8 +214,8 @@ def bypass_dispatcher(op: OpOverload) -> None:
 
     def lowering(*arguments: Any) -> Any:
         results: Any = FallbackKernel.create(op, *arguments)
-        kernel = results[0].inputs[0]
-        kernel.python_kernel_name += ".directly"
+        if not (V.graph.cpp_wrapper or V.graph.fx_wrapper):  # These do not call an op by its name in Python.
+            results[0].inputs[0].python_kernel_name += ".directly"
         return list(map(TensorBox.create, results))
 
     register_lowering(op, type_promotion_kind=None)(lowering)
@@ -240,6 +280,23 @@ def salt_caches(inductor: Any, salt: str) -> None:
     """Make `salt` part of the keys of Inductor's and AOTAutograd's caches, for this one compiler."""
     setting = "unsafe_marked_cacheable_functions"
     inductor.config[setting] = {**inductor.config.get(setting, getattr(inductor_config, setting)), "inductor_ext": salt}
+
+
+def may_be_restored() -> bool:
+    """Whether what AOTAutograd returns may be saved, and later be loaded without the backend, as by `aot_compile`."""
+    return bool(dynamo_config.caching_precompile or autograd_config.bundled_autograd_cache)
+
+
+def restorable(compiled: Any) -> Any:
+    """In the form that `aot_compile` asks of a backend."""
+    return BundledAOTAutogradSerializableCallable(compiled) if autograd_config.force_autograd_cache else compiled
+
+
+def guard_precompiled(module: str, name: str) -> None:
+    """Have the precompile cache serve the frame being compiled only while a module's constant keeps its value."""
+    if dynamo_config.caching_precompile and not autograd_config.force_autograd_cache:
+        source = AttrSource(InstructionTranslator.current_tx().import_source(module), name)
+        install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
 def settle_triton_cache(gpu: torch.device) -> None:

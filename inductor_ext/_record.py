@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from . import _private
+from .patterns.nodes import storage_of
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,6 @@ def tensors_in(value: object) -> list[Tensor]:
     found: list[Tensor] = []
     map_aggregate(value, lambda leaf: found.append(leaf) if isinstance(leaf, Tensor) else None)  # type: ignore[type-var]
     return found
-
-
-def storage_of(tensor: Tensor) -> int | None:
-    """Equal for example values that share memory. None if that cannot be told."""
-    tensor = _private.local_part(tensor)
-    return id(tensor.untyped_storage()) if _private.is_plain(tensor) else None
 
 
 def stand_in(example: Any) -> Any:

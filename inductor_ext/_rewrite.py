@@ -15,9 +15,10 @@ from . import _breaks, _legality, _private
 from ._dump import Dump
 from ._emitter import SpliceError
 from ._outputs import Ending
+from ._record import tensors_in
 from ._report import Declined, Report, Rewrite
 from ._settings import Settings
-from ._shadow import Shadow, trace
+from ._shadow import Shadow, example_of, trace
 from ._splice import Splice
 from .patterns import FAMILIES
 from .patterns.base import Match, NearMiss
@@ -67,12 +68,18 @@ def _apart_from(recognised: set[fx.Node], found: Match | NearMiss | None) -> Mat
     return found
 
 
+def _vmapped_floats(shadow: Shadow) -> fx.Node | None:
+    """The last node under `vmap` that could be part of a pattern. A mask made from indices has none."""
+    nodes = (call.node for call in reversed(shadow.calls) if call.vmapped)
+    return next((node for node in nodes if any(t.is_floating_point() for t in tensors_in(example_of(node)))), None)
+
+
 def _plan(graph: fx.GraphModule, settings: Settings, splices: list[Splice]) -> Report:
     """Add to `splices`. Until they are committed, the graph computes what it did."""
     report = Report()
     for node in (node for module in graph_modules(graph) for node in module.graph.nodes):
         if _private.differentiates_inside(node.target):
-            reason = "the graph uses torch.func or differentiates within itself, which the fused ops do not support"
+            reason = "the graph differentiates within itself, as with torch.func, which the fused ops do not support"
             return Report(declined=[Declined("all", *_source(node), reason)])
     for shadow in trace(graph):
         claimed: set[fx.Node] = set()
@@ -96,6 +103,8 @@ def _plan(graph: fx.GraphModule, settings: Settings, splices: list[Splice]) -> R
                     report.rewrites.append(
                         Rewrite(family.family, *source, match.describe(), shape, match.saved_bytes())
                     )
+        if node := _vmapped_floats(shadow):
+            report.declined.append(Declined("all", *_source(node), "what runs under vmap is left to stock Inductor"))
         for miss in _breaks.separated_losses(shadow):
             if miss.output not in claimed:
                 report.declined.append(Declined("logsumexp", *_source(call_of(miss.output).node), miss.reason))

@@ -17,9 +17,9 @@ from torch import Tensor, fx
 from torch.fx.node import map_aggregate, map_arg
 
 from . import _private
-from ._record import Recording, Slot, record, storage_of, tensors_in
+from ._record import Recording, Slot, record, tensors_in
 from .patterns.calls import CALL, FINAL, SELECTIVE, STALE, Call, Modes, call_of, opaque
-from .patterns.nodes import HOLDER, VALUE, Symbol
+from .patterns.nodes import HOLDER, VALUE, Symbol, storage_of
 
 log = logging.getLogger("inductor_ext")
 
@@ -141,6 +141,7 @@ class Shadow:
         self.sizes: dict[Any, tuple[fx.Node, int]] = {}  # likewise, the first tensor and axis that have it as a size
         self._final = final
         self._modes = modes
+        self._open_vmaps = 0
         self._outer_modes: dict[fx.Node, Modes] = {}
         self._recordings = recordings
         self._values: dict[fx.Node, Any] = {}
@@ -148,7 +149,7 @@ class Shadow:
         altered = (node.all_input_nodes[0] for node in module.graph.nodes if _changes_metadata(node))
         self._unreliable = {id(example_of(node)) for node in altered}
         for node in module.graph.nodes:
-            call = Call(node, len(self.calls), self._modes)
+            call = Call(node, len(self.calls), self._modes, vmapped=self._open_vmaps > 0)
             self.calls.append(call)
             self._values[node] = self._visit(call)
             for storage in call.writes | call.may_write:
@@ -186,7 +187,12 @@ class Shadow:
             return None
         if self._track_modes(node, args) or node.target in _private.ASSERTIONS:
             return None
-        if node.target is operator.getitem and isinstance(args[0], list | tuple) and isinstance(args[1], int):
+        if (nesting := _private.vmap_nesting(node.target)) is not None:
+            self._open_vmaps += nesting
+            return None
+        if call.vmapped and tensors_in(example):
+            value = self._add_opaque(call, cells)
+        elif node.target is operator.getitem and isinstance(args[0], list | tuple) and isinstance(args[1], int):
             call.pure, value = True, args[0][args[1]]
         elif _is_numeric(example) and (not cells or node.target is getattr or _is_transparent(node)):
             value = example  # a size, or arithmetic on sizes
@@ -230,7 +236,7 @@ class Shadow:
             call.barrier = not cells and not tensors_in(example)
             # What returns nothing is there for its effect.
             (call.writes if example is None else call.may_write).update(storages)
-        if node.target is _private.CHECKPOINT:
+        if node.target is _private.CHECKPOINT and not call.vmapped:
             self.checkpoints.append((getattr(self.module, name_of(node.all_input_nodes[0])), call.modes))
         inputs = [cell.aten for cell in cells]
         if node.op == "placeholder":

@@ -10,11 +10,10 @@ from ._emitter import Emitter, node_of
 from ._in_place import Writes, target_of
 from ._legality import place_of
 from ._outputs import Ending, Output
-from ._record import storage_of
 from ._shadow import Shadow, example_of
 from .patterns.base import Match, Returned
 from .patterns.calls import call_of
-from .patterns.nodes import HOLDER, value
+from .patterns.nodes import HOLDER, storage_of, value
 
 
 class Splice:
@@ -23,7 +22,7 @@ class Splice:
     def __init__(self, match: Match, shadow: Shadow) -> None:
         self.match, self._shadow = match, shadow
         place, self._writes = place_of(match, shadow), Writes(match, shadow)
-        self._emitter = emitter = Emitter(shadow, place, match.output.meta[HOLDER], self._writes, match.takes_dtensors)
+        self._emitter = emitter = Emitter(shadow, place, match, self._writes)
         self._returned: tuple[Returned, fx.Node] | None = None
         try:
             # The replacement must run under the modes of its place.

@@ -9,10 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from . import runtime
-from .activations import programs_of
-from .evaluation import in_torch, in_triton
+from .formula.activations import Programs, programs_of
+from .formula.evaluation import in_torch, in_triton
+from .formula.programs import Program
 from .numerics import narrow
-from .programs import Program
 
 
 @triton.jit
@@ -108,9 +108,19 @@ def _evaluate(program: Program, inputs: Sequence[Tensor], count: int) -> tuple[T
     return outputs
 
 
-def forward(a: Tensor, b: Tensor, formula: str) -> Tensor:
-    return _evaluate(programs_of(formula, a.dtype != torch.float32).forward, (a, b), 1)[0]
+def programs(formula: str, dtype: torch.dtype, numbers: int) -> Programs:
+    return programs_of(formula, dtype != torch.float32, numbers=numbers)
 
 
-def backward(grad: Tensor, a: Tensor, b: Tensor, formula: str) -> tuple[Tensor, ...]:
-    return _evaluate(programs_of(formula, a.dtype != torch.float32).backward, (a, b, grad), 2)
+def _broadcast(numbers: Tensor | None, a: Tensor) -> list[Tensor]:
+    return [] if numbers is None else [number.expand_as(a) for number in numbers]
+
+
+def forward(a: Tensor, b: Tensor, formula: str, numbers: Tensor | None = None) -> Tensor:
+    rest = _broadcast(numbers, a)
+    return _evaluate(programs(formula, a.dtype, len(rest)).forward, (a, b, *rest), 1)[0]
+
+
+def backward(grad: Tensor, a: Tensor, b: Tensor, formula: str, numbers: Tensor | None = None) -> tuple[Tensor, ...]:
+    rest = _broadcast(numbers, a)
+    return _evaluate(programs(formula, a.dtype, len(rest)).backward, (a, b, *rest, grad), 2)

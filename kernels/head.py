@@ -3,14 +3,16 @@
 import functools
 from typing import NamedTuple
 
-import sympy
 import torch
 from torch import Tensor
 
-from . import expressions
-from .expressions import numbered
-from .programs import Program, flatten
+from .formula.algebra import simplified
+from .formula.expr import ZERO, numbered, variable
+from .formula.gradient import gradients
+from .formula.programs import Program, flatten, value_of, with_slopes
+from .formula.syntax import parse
 from .tape import allocate
+from .version import stamped, unstamped
 
 # The rows of the statistics' table. A row's logsumexp is `top + log_sum`: adding the two first would round at the size
 # of the logits, and so lose a small loss. `top` counts as a constant, so `log_sum` has logsumexp's gradient.
@@ -23,7 +25,7 @@ STATISTICS = (
     "entropy",  # of softmax(z)
 )
 DIFFERENTIABLE = ("x", "weight", "bias", "scalars")
-PRODUCT = sympy.Symbol("u")  # `x @ weight.T + bias` in a transform, whose other variables are s0, s1, ...
+PRODUCT = variable("u")  # `x @ weight.T + bias` in a transform, whose other variables are s0, s1, ...
 
 
 class Head(NamedTuple):
@@ -50,7 +52,7 @@ class Recipe(NamedTuple):
     gradients: str = ""  # by these of `DIFFERENTIABLE`.
 
     def encode(self) -> str:
-        return "; ".join([f"{name}={value}" for name, value in zip(self._fields, self, strict=True) if value])
+        return stamped("; ".join([f"{name}={value}" for name, value in zip(self._fields, self, strict=True) if value]))
 
     @property
     def needed(self) -> list[bool]:
@@ -59,7 +61,7 @@ class Recipe(NamedTuple):
 
 @functools.cache
 def decode(text: str) -> Recipe:
-    fields = dict(part.strip().partition("=")[::2] for part in text.split(";"))
+    fields = dict(part.strip().partition("=")[::2] for part in unstamped(text).split(";"))
     if unknown := fields.keys() - set(Recipe._fields):
         raise ValueError(f"a recipe has no field {min(unknown)!r}")
     return Recipe(**fields)
@@ -75,15 +77,14 @@ class Programs(NamedTuple):
 @functools.cache
 def _programs(recipe: Recipe, scalars: int, terms: int) -> Programs:
     variables = [PRODUCT, *numbered("s", scalars)]
-    z = expressions.parse(recipe.transform)
-    transform = flatten([z, *map(z.diff, variables)], variables)
-    logits = flatten([expressions.parse(recipe.logits)], variables) if recipe.logits else None
+    transform = with_slopes(parse(recipe.transform), variables)
+    logits = value_of(parse(recipe.logits), variables) if recipe.logits else None
     if not recipe.objective:
         return Programs(transform, logits, None, False)
-    statistics = sympy.symbols(STATISTICS)
-    slopes = [sympy.S.Zero, *map(expressions.parse(recipe.objective).diff, statistics[1:])]
+    statistics = list(map(variable, STATISTICS))
+    slopes = [ZERO, *gradients(simplified(parse(recipe.objective)), statistics[1:])]
     objective = flatten(slopes, [*statistics, *numbered("t", terms)])
-    return Programs(transform, logits, objective, any(slope != 0 for slope in slopes[-2:]))
+    return Programs(transform, logits, objective, any(slope != ZERO for slope in slopes[-2:]))
 
 
 def programs(head: Head, recipe: Recipe) -> Programs:

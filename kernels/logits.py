@@ -5,10 +5,10 @@ import math
 import triton
 import triton.language as tl
 
-from .evaluation import in_triton, operand_count
+from .formula.evaluation import in_triton, operand_count
 from .gemm import load_block, per_column, product, store_block, strips, tile_origin
 from .head import STATISTICS
-from .numerics import INF, LOG2_E, finite_or_zero, narrow
+from .numerics import INF, INTERPRETED, LOG2_E, finite_or_zero, narrow
 
 # The rows of a chunk's table: the statistics, their gradients, and what one kernel leaves for the next.
 TOP, LOG_SUM, PICKED, LOG_P, WEIGHTED, ENTROPY, GRAD = map(tl.constexpr, range(len(STATISTICS) + 1))
@@ -66,7 +66,8 @@ def exponential(z: tl.tensor, shift: tl.tensor) -> tl.tensor:
     # The factor is the rounding of `shift * scale`. Where that would be too large, neighbouring floats are 32 or more
     # apart: only ties with the maximum count, under any scale near 1.
     scale = tl.where(tl.abs(shift) < 5e8, LOG2_E, 1.0)
-    return tl.exp2(tl.fma(z, scale, -(shift * scale)))
+    # The interpreter's `fma` rounds the product, at the size of the logits.
+    return tl.exp2((z - shift) * scale if INTERPRETED else tl.fma(z, scale, -(shift * scale)))
 
 
 @triton.jit
@@ -117,7 +118,7 @@ def _reduce_strip(
     DTYPE: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> None:
-    first_row, first_column, columns, strip_count, active, guess = place
+    first_row, first_column, columns, strip_count, active, table, guess = place
     _, scalars, class_weight = vectors
     partials, column_sums = outputs
     HALF: tl.constexpr = tl.float32 != DTYPE
@@ -130,6 +131,10 @@ def _reduce_strip(
         u = narrow(u, DTYPE).to(tl.float32)
     values = transform(TRANSFORM, u, scalars, scalar_count(TRANSFORM), HALF)
     z, slope = values[0], values[1]
+    if not HALF:  # Under a large common offset, a logit that was summed in another order would spoil the gradient.
+        index = tl.load(table + INDEX * pitch + row).to(tl.int32, bitcast=True) - first_column
+        picked = tl.sum(tl.where(lane == index[:, None], z, 0.0), 1)
+        tl.store(table + PICKED * pitch + row, picked, (index >= 0) & (index < u.shape[1]))
     if column_sums is not None:
         sums, which = tl.sum(tl.where(row[:, None] < active, z, 0.0), 0), first_column + tl.arange(0, u.shape[1])
         tl.store(column_sums + (first_row // u.shape[0]).to(tl.int64) * columns + which, sums, which < columns)
@@ -210,7 +215,7 @@ def statistics_tiles(
             u = _with_bias(parts[i], vectors[0], column, columns)
             if logits is not None:
                 _write_logits(u, (original, column, columns), vectors[1], logits, HOW)
-            place = row, column, columns, across * len(parts), active, guess
+            place = row, column, columns, across * len(parts), active, table, guess
             _reduce_strip(u, place, (kept, kept_layout), pitch, vectors, outputs, TRANSFORM, KEEP, PLANE, DTYPE, RAGGED)
     if logits is not None:  # Triton cannot flatten a loop with a branch, so tiles with no active row have their own.
         done = tl.cdiv(active, TILE[0]) * TILE[0]

@@ -92,3 +92,36 @@ def atan(x: tl.tensor) -> tl.tensor:
     s = t * t
     angle = 4 * (t + t * s * (-1 / 3 + s * (1 / 5 + s * (-1 / 7 + s * (1 / 9)))))
     return angle + tl.where(x > 1, HALF_PI, tl.where(x < -1, -HALF_PI, 0.0))
+
+
+@triton.jit
+def asinh(x: tl.tensor) -> tl.tensor:
+    """From 1e9 on, where the square may overflow, it is `log(2 * x)`."""
+    t = tl.abs(x)
+    small = t < 1e9
+    size = log1p(tl.where(small, t + t * t / (1 + tl.sqrt(1 + t * t)), t)) + tl.where(small, 0.0, 1 / LOG2_E)
+    return tl.where(x < 0, -size, size)
+
+
+@triton.jit
+def erfc(x: tl.tensor) -> tl.tensor:
+    """`1 - erf` would lose the tail. The polynomial is a fit of `erfc(x) * exp(x * x) / t`, good to 3e-7."""
+    t = 1 / (1 + 0.4 * tl.abs(x))
+    high = 0.100474023 + t * (0.056471693 + t * (0.112745938 + t * (-0.154789357 + t * 0.0443339799)))
+    tail = tl.exp(-x * x) * t * (0.225648727 + t * (0.226178487 + t * (0.203901991 + t * (0.185034608 + t * high))))
+    return tl.where(x < 0, 2 - tail, tail)
+
+
+@triton.jit
+def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """A divisor that many share is inverted once, as PyTorch does with a number on a GPU."""
+    return a * (1 / b) if not INTERPRETED and b.numel < a.numel else a / b
+
+
+@triton.jit
+def power(a: tl.tensor, n: tl.tensor) -> tl.tensor:
+    """With C's special cases. Those that a constant `n` rules out cost nothing."""
+    size = tl.where(n == 0, 1.0, tl.where(tl.abs(a) == 1, 1.0, tl.exp2(n * tl.log2(tl.abs(a)))))
+    is_whole, is_even = tl.floor(n) == n, tl.floor(n * 0.5) == n * 0.5
+    of_negative = tl.where(is_whole, tl.where(is_even, size, -size), tl.where(a == -INF, size, float("nan")))
+    return tl.where(a < 0, of_negative, size)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .evaluation import in_torch
+from .formula.evaluation import in_torch
 from .head import Gradients, Head, Recipe, Results, early_dtype, new_gradients, new_results, programs
 
 TEMPORARIES = 16  # fp32 tensors of a chunk's size that may be alive at once

@@ -7,7 +7,7 @@ every kernel reads that count and does no more. `chunk` is (count, original row 
 import triton
 import triton.language as tl
 
-from .evaluation import in_triton
+from .formula.evaluation import in_triton
 from .gemm import widen
 from .logits import (
     ARGMAX_AT,
@@ -112,12 +112,13 @@ def gather_rows(
 
 
 @triton.jit
-def _agree_with_tile(picked: tl.tensor, top: tl.tensor, total: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+def _agree_with_tile(picked: tl.tensor, top: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Take the tile's own value for a picked logit that dominates it.
 
-    `gather_rows` sums in another order than the GEMM. That matters only where the target's probability is near 1.
+    `gather_rows` sums in another order than the GEMM. With 16-bit inputs, that matters only where the target's
+    probability is near 1. In fp32 the tile always provides the logit.
     """
-    slack = 0.4 + tl.abs(finite_or_zero(top)) * (1e-4 if HALF else 1e-6)
+    slack = 0.4 + tl.abs(finite_or_zero(top)) * 1e-4
     return tl.where((picked > top) | (picked - top > tl.log(total) - slack), top, picked)
 
 
@@ -179,7 +180,8 @@ def merge_rows(
     if kept is None:
         slot = partials + target // WIDTH * pitch + row
         picked = tl.load(of + PICKED * pitch)
-        picked = _agree_with_tile(picked, tl.load(slot, inside), tl.load(slot + plane, inside), HALF)
+        if HALF:
+            picked = _agree_with_tile(picked, tl.load(slot, inside), tl.load(slot + plane, inside))
     else:
         u = tl.load(kept[0] + row.to(tl.int64) * kept[1] + target, inside).to(tl.float32)
         picked = transform(TRANSFORM, u, scalars, scalar_count(TRANSFORM), HALF)[0]

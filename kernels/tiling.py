@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from . import runtime
+from .formula.programs import operations_in
 from .gemm import Plan, tma_can_multiply
 from .head import Head, Recipe, programs
 from .workspace import round_up
@@ -12,9 +13,9 @@ from .workspace import round_up
 SHALLOW = 1536  # the depth up to which a fourth stage is worth more than wide stores
 # The depths up to which hiding the epilogue gains more than a narrow tile's loads cost: if it is light, and otherwise.
 IN_TURNS_IF_LIGHT, IN_TURNS = 640, 1024
-# Steps in a transform's program, derivative included, up to which the registers hold a whole tile's epilogue:
+# Operations in a transform's program, derivative included, up to which the registers hold a whole tile's epilogue:
 # if it stores the exponentials, and if not.
-LINEAR, SOFTCAP = 3, 12
+LINEAR, SOFTCAP = 1, 7
 
 
 class Plans(NamedTuple):
@@ -31,7 +32,7 @@ def _hopper_forward(wide: Plan, head: Head, recipe: Recipe) -> Plan:
         return wide._replace(store_bytes=128) if depth <= SHALLOW and not recipe.extras else wide._replace(stages=3)
     # Two programs share a processor, so one's epilogue runs under the other's product.
     in_turns = Plan((128, 128, 64), 4, 3, 2 * wide.programs, tma=True, store_bytes=128)
-    if plain and programs(head, recipe).transform.count(";") <= (LINEAR if recipe.objective else SOFTCAP):
+    if plain and len(operations_in(programs(head, recipe).transform)) <= (LINEAR if recipe.objective else SOFTCAP):
         whole = wide._replace(stages=3, store_bytes=512, strip=256)
         return in_turns if depth <= (IN_TURNS if recipe.objective else IN_TURNS_IF_LIGHT) else whole
     return in_turns if depth <= IN_TURNS and not recipe.objective else wide

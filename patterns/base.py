@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from .. import _private
 from .._settings import Settings
+from ..kernels.formula import expr
 from ..ops._returned import Projection
 from .nodes import Symbol, is_cast, source_of, value
 
@@ -21,6 +22,7 @@ class Region:
 
     nodes: set[fx.Node] = field(default_factory=set)
     assumptions: list[Any] = field(default_factory=list)  # symbolic values to guard on
+    numbers: dict[expr.Expr, Any] = field(default_factory=dict)  # symbolic ones that are read at run time, by variable
 
     def take(self, pattern: _private.PatternExpr, node: fx.Node) -> dict[str, Any] | None:
         """If `pattern` matches at `node`, add its nodes and return its captures."""
@@ -44,6 +46,14 @@ class Region:
             argument = argument.number.node.hint
         return argument if isinstance(argument, int | float) else None
 
+    def variable(self, number: Any) -> expr.Expr:
+        """What stands for a symbolic number in a formula, so that changing it does not recompile."""
+        if (known := _private.constant_value(number)) is not None:
+            return expr.constant(known)
+        variable = expr.variable(f"number {number}")
+        self.numbers[variable] = number
+        return variable
+
     def assume(self, condition: bool | torch.SymBool) -> bool:
         """Whether a condition on sizes holds for the call being compiled. Calls that differ will recompile."""
         if isinstance(condition, bool):
@@ -60,6 +70,7 @@ class Region:
     def merge(self, other: "Region") -> None:
         self.nodes |= other.nodes
         self.assumptions += other.assumptions
+        self.numbers |= other.numbers
 
 
 @dataclass(frozen=True)
@@ -88,6 +99,9 @@ class Builder(Protocol):
         """A size or float, symbolic or not."""
 
     def numbers(self, sizes: Sequence[Any]) -> list[Any]: ...
+
+    def scalar(self, number: Any) -> Tensor:
+        """A size or float as an fp32 tensor without dimensions."""
 
     def full(self, shape: Sequence[Any], fill: float) -> Tensor:
         """An fp32 tensor on the match's device."""
@@ -163,6 +177,11 @@ class Match(ABC):
     @property
     def outputs(self) -> Sequence[fx.Node]:
         return (self.output,)
+
+    @property
+    def saved_inputs(self) -> Sequence[fx.Node]:
+        """Inputs that the fused backward reads, and stock's may not. It gets a copy of those that a caller can edit."""
+        return ()
 
     @property
     def takes_dtensors(self) -> bool:

@@ -39,6 +39,7 @@ class Call:
     unseen: bool = False  # what it writes is later read through another tensor, which the trace shows as unchanged
     stale: bool = False  # it is such a reader
     barrier: bool = False  # changes global state in an unknown way
+    vmapped: bool = False  # runs under `vmap`, where shapes are not what they seem
     pure: bool = False  # known to do nothing but compute its result
 
 

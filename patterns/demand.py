@@ -11,10 +11,13 @@ import torch
 from torch import Tensor, fx
 
 from .._settings import Settings
-from ..kernels import evaluation, expressions, workspace
-from ..kernels.expressions import Expr, numbered
+from ..kernels import workspace
+from ..kernels.formula import evaluation, syntax
+from ..kernels.formula.algebra import as_polynomial
+from ..kernels.formula.expr import ONE, Expr, numbered
+from ..kernels.formula.gradient import gradients
+from ..kernels.formula.programs import value_of
 from ..kernels.head import DIFFERENTIABLE, PRODUCT, Head, Recipe
-from ..kernels.programs import flatten
 from ..ops._returned import Projection
 from ..ops._statistics import linear_statistics
 from . import placements
@@ -27,7 +30,7 @@ from .uses import Objective
 
 
 def text(formula: Expr, variables: Sequence[Expr], prefix: str) -> str:
-    return expressions.text(formula.xreplace(dict(zip(variables, numbered(prefix, len(variables)), strict=True))))
+    return syntax.text(formula.replaced(dict(zip(variables, numbered(prefix, len(variables)), strict=True))))
 
 
 @dataclass(frozen=True)
@@ -68,10 +71,15 @@ class Demand:
         return self.returned is not None and not self.settings.drop_logits
 
     @property
+    def _scale(self) -> float | None:
+        """The number that the transform multiplies by, if that is all that it does."""
+        polynomial = as_polynomial(self.group.transform, [PRODUCT]) or {}
+        return polynomial[1,].value if polynomial.keys() == {(1,)} else None
+
+    @property
     def extras(self) -> list[Expr]:
         """The statistics that cost the kernel more. The sum of logits that are affine in `x` is cheaper outside it."""
-        affine = self.group.transform.diff(PRODUCT).is_Number and self.group.transform.subs(PRODUCT, 0).is_Number
-        affine = affine and not self.ranks
+        affine = self._scale is not None and not self.ranks
         return [symbol for symbol in (*[WEIGHTED] * (not affine), ENTROPY, ARGMAX) if self.uses(symbol)]
 
     def _sources(self, terms: Sequence[Expr]) -> list[fx.Node]:
@@ -95,6 +103,16 @@ class Demand:
         operands = self.linear.x, self.linear.weight, self.group.columns.bias
         return tuple(dict.fromkeys(filter(None, [*operands, *sources])))
 
+    @property
+    def saved_inputs(self) -> list[fx.Node]:
+        """To compute the logits again takes every operand. Stock saves a factor only for the other's gradient."""
+        linked = self.returned if self.returned and self.writes_logits and value(self.returned).requires_grad else None
+        slopes = gradients(self.lifting.values[linked].formula, [PRODUCT, *self.scalars]) if linked else []
+        saved = self._sources(self.scalars) if linked or (self.trained and not self.objective) else []
+        if (self.trained and not self.objective) or any(slope.has(PRODUCT) for slope in slopes):
+            saved += [*self.linear.unsaved_factors, *filter(None, [self.group.columns.bias])]
+        return saved
+
     def _head(self, graph: Builder) -> Head:
         terms, columns = self.lifting.terms, self.group.columns
         x, weight = self.linear.operands(graph.operand(self.linear.x), graph.operand(self.linear.weight))
@@ -109,7 +127,7 @@ class Demand:
             weight, bias = weight[part], None if bias is None else bias[part]
         scalars = torch.stack([terms[term].make(graph) for term in self.scalars]) if self.scalars else None
         needs = {need for node in self.exits for need in self.lifting.values[node].needs}
-        masks = [] if 1 in needs else [terms[need].make(graph).bool() for need in terms.used_in(*needs)]
+        masks = [] if ONE in needs else [terms[need].make(graph).bool() for need in terms.used_in(*needs)]
         wanted = {"pick": self.uses(PICKED, LOG_P), "class_weight": self.uses(WEIGHTED)}
         shared = {name: terms[term].make(graph) for name, term in self.group.shared.items() if term and wanted[name]}
         return Head(x, weight, bias, scalars, functools.reduce(operator.or_, masks) if masks else None, **shared)
@@ -121,13 +139,12 @@ class Demand:
         total = (head.x.float() * (head.weight.float() * weights[:, None]).sum(0)).sum(-1).reshape(-1)
         if head.bias is not None:
             total = total + (head.bias.float() * weights).sum()
-        slope, offset = float(self.group.transform.diff(PRODUCT)), float(self.group.transform.subs(PRODUCT, 0))
-        return total * slope + weights.sum() * offset
+        return total * self._scale
 
     def _value(self, graph: Builder, rows: Rows, statistics: dict[Expr, Tensor]) -> Tensor:
         terms = self.lifting.terms
         known = statistics | {term: terms[term].make(graph) for term in terms.used_in(rows.formula)}
-        program = flatten([rows.formula], list(known))
+        program = value_of(rows.formula, list(known))
         (result,) = evaluation.in_torch(program, list(known.values()), known[STATISTICS[0]])
         if not rows.formula.has(*statistics):
             result = result.expand(graph.numbers(self.sizes[:1]))

@@ -10,12 +10,17 @@ from torch import Tensor, fx
 
 from .. import _private
 from .._settings import Settings
-from ..kernels import evaluation, expressions
-from ..kernels.activations import A, B, in_words, programs_of
-from ..kernels.expressions import Expr
+from ..kernels import gate as kernel
+from ..kernels.formula.activations import A, B, in_words
+from ..kernels.formula.expr import Expr, Kind, numbered, postorder, sigmoid, variable
+from ..kernels.formula.gradient import gradients, is_curved
+from ..kernels.formula.programs import UPSTREAM, steps_of
+from ..kernels.formula.syntax import text
+from ..kernels.version import stamped
 from . import pointwise
 from .base import Builder, Match, Region, Replacement
-from .elementwise import comes_from_memory, goes_to_memory, is_curved, lift, operands_of
+from .elementwise import comes_from_memory, goes_to_memory, lift, operands_of
+from .exposure import is_exposed
 from .nodes import TRANSPOSES, aten, axes_order, is_held, keeps_order, plain, same, source_of, summary, value
 
 _LONGEST = 64  # nodes in a chain
@@ -23,8 +28,13 @@ _INLINED = 20  # steps of a program. Inductor writes out a value of over 30 ops,
 _PARTS = (aten.slice.Tensor, aten.select.int)
 
 
+def _stand_in(source: fx.Node) -> Expr:
+    """`A`, if the tensor holds floats."""
+    return variable(A.label, pointwise.kind_of(value(source).dtype))
+
+
 class _Chain(NamedTuple):
-    """A factor of the product, as a function of `A`, which stands for `source`."""
+    """A factor of the product, as a function of what stands for `source`."""
 
     source: fx.Node
     formula: Expr
@@ -55,13 +65,13 @@ class _Chain(NamedTuple):
                 return None
             frontier = frontier - {node} | set(operands)
         (source,), region = frontier, Region()
-        formulas = {source: A}
+        formulas = {source: _stand_in(source)}
         for node in reversed(passed):
             if (formula := lift(region, node, formulas.__getitem__)) is None:
                 return None
             formulas[node] = formula
         region.merge(self.region)
-        formula = self.formula.xreplace({A: formulas[self.source]})
+        formula = self.formula.replaced({_stand_in(self.source): formulas[self.source]})
         return _Chain(source, formula, region, self.views) if pointwise.is_usable(formula) else None
 
     def longest(self, product: fx.Node) -> "_Chain":
@@ -79,8 +89,8 @@ class _Chain(NamedTuple):
 
 def _activation(factor: fx.Node, through_views: bool) -> _Chain | None:
     """The shortest chain that is not linear."""
-    chain: _Chain | None = _Chain(factor, A, Region())
-    while chain is not None and not (is_held(chain.source) and is_curved(chain.formula, A)):
+    chain: _Chain | None = _Chain(factor, _stand_in(factor), Region())
+    while chain is not None and not (is_held(chain.source) and is_curved(chain.formula, [A])):
         chain = chain.longer() or (chain.behind_a_view() if through_views else None)
     return chain
 
@@ -120,12 +130,12 @@ class Gate(Match):
     def at(cls, node: fx.Node) -> "Gate | None":
         if node.target is aten.glu.default:
             whole, dim = node.args
-            return cls(node, (whole,), Region({node}), A * expressions.sigmoid(B), dim)  # type: ignore[arg-type]
+            return cls(node, (whole,), Region({node}), A * sigmoid(B), dim)  # type: ignore[arg-type]
         if node.target is not aten.mul.Tensor or len(factors := operands_of(node)) != 2:
             return None
         for views, (activated, other) in itertools.product((False, True), (factors, factors[::-1])):
             if same(value(activated).shape, value(node).shape) and (f := _activation(activated, views)):
-                g = _Chain(other, A, Region())
+                g = _Chain(other, _stand_in(other), Region())
                 shortest, gate = cls._of(node, f, g), cls._of(node, f.longest(node), g.longest(node))
                 gate.shortest = None if gate.inputs == shortest.inputs else shortest
                 return gate
@@ -136,7 +146,8 @@ class Gate(Match):
         region = Region({product})
         region.merge(f.region)
         region.merge(g.region)
-        formula = expressions.without_cancellation(f.formula * g.formula.xreplace({A: B}))
+        formula = f.formula * g.formula.replaced({_stand_in(g.source): B})
+        formula = formula.replaced(dict(zip(region.numbers, numbered("n", len(region.numbers)), strict=True)))
         return cls(product, (f.source, g.source), region, formula, views=f.views)
 
     def simpler(self, objection: str) -> Match | None:
@@ -153,11 +164,22 @@ class Gate(Match):
     @property
     def _argument(self) -> str:
         """The formula as the op takes it."""
-        return f"({expressions.text(self.formula)})"
+        return stamped(f"({text(self.formula)})")
 
     def _steps(self) -> int:
-        programs = programs_of(self._argument, value(self.output).dtype != torch.float32)
-        return len(evaluation.steps_of(programs.forward))
+        programs = kernel.programs(self._argument, value(self.output).dtype, len(self.region.numbers))
+        return len(steps_of(programs.forward))
+
+    @property
+    def saved_inputs(self) -> list[fx.Node]:
+        """Stock saves an operand if the backward computes with it, or with a function of it. A mask is smaller."""
+        operands = dict(zip((A, B), (self.inputs[0], self.inputs[-1]), strict=True))
+        trained = [operand for operand, node in operands.items() if value(node).requires_grad]
+        forward = {y for y in postorder([self.formula]) if y.kind == Kind.FLOAT}
+        backward = (y for y in postorder(gradients(self.formula, trained, UPSTREAM)) if y.kind == Kind.FLOAT)
+        read = {given for y in backward if y not in forward for given in y.args if given in forward}
+        read |= {given for y in read for given in y.args}
+        return [node for operand, node in operands.items() if operand not in read]
 
     def unprofitable(self) -> str | None:
         """A gate is bound by memory traffic, so the op is level with stock unless it adds some."""
@@ -169,6 +191,8 @@ class Gate(Match):
         # Inductor's partitioner recomputes pointwise chains in the backward, but never through a custom op.
         if not all(map(comes_from_memory, self.inputs)) or not goes_to_memory(self.output):
             return "stock Inductor can recompute the ops around this gate, where the fused op would have to save them"
+        if any(map(is_exposed, self.saved_inputs)):
+            return "the fused op would have to save a copy of an input, where stock Inductor saves less"
         if not _private.known_contiguous(value(self.output)):
             return "the gradients would be written in another layout than the operands have"
         return None
@@ -180,7 +204,8 @@ class Gate(Match):
         if self.halves is not None:
             both = operands[0].chunk(2, self.halves)
             operands = [both[0], both[1]]
-        return Replacement({self.output: torch.ops.inductor_ext.gate.default(*operands, self._argument, 0.0)})
+        numbers = [torch.stack(list(map(graph.scalar, self.region.numbers.values())))] if self.region.numbers else []
+        return Replacement({self.output: torch.ops.inductor_ext.gate.default(*operands, self._argument, 0.0, *numbers)})
 
     def describe(self) -> str:
         return f"{in_words(self.formula)} on {summary(self.output)}, on its own: {self.unjoined}"

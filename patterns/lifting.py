@@ -7,18 +7,17 @@ from dataclasses import replace
 from operator import getitem
 from typing import Any
 
-import sympy
 from torch import fx
 
-from ..kernels import expressions
-from ..kernels.expressions import Expr
+from ..kernels.formula.expr import Expr, variable
+from ..kernels.formula.gradient import is_curved
 from ..kernels.head import PRODUCT
 from . import pointwise
 from .base import Region
 from .calls import call_of
 from .layouts import Layout
 from .linear import is_row_vector
-from .logits import LOG_SUM, PEAK, STATISTICS, Columns, Logits, Rows, Unsupported, detached, without_detach
+from .logits import PEAK, STATISTICS, Columns, Logits, Rows, Unsupported, detached, with_peak_cancelled, without_detach
 from .nodes import TRANSPOSES, aten, axes_order, is_cast, is_held, keeps_order, plain, same, source_of, value
 from .reductions import REDUCTIONS, Context
 
@@ -63,7 +62,7 @@ class Lifting(Context):
         if node.target is getitem and isinstance(first, tuple):
             if (result := first[node.args[1]]) is None:  # type: ignore[index]
                 raise Unsupported("a loss's total weight is used")
-        elif pointwise.rule_of(node):
+        elif pointwise.rule_of(node) and not is_cast(node):
             result = self._pointwise(node)
         elif not isinstance(first, Logits | Rows):
             raise Unsupported(f"the logits pass through {node.target}, which the kernel does not cover")
@@ -133,7 +132,7 @@ class Lifting(Context):
         return self._pointwise_rows(node, operands)
 
     def _apply(self, node: fx.Node, tensor: Callable[[fx.Node], Expr]) -> Expr:
-        if (formula := pointwise.formula_of(node, tensor, lambda number: self.number(plain(number)))) is None:
+        if (formula := pointwise.formula_of(node, tensor, self.number)) is None:
             raise Unsupported(f"the logits pass through a form of {node.target} that the kernel does not cover")
         return formula
 
@@ -163,7 +162,7 @@ class Lifting(Context):
             if isinstance(operand, Rows):
                 broadcast = [1] * (len(shape) - len(sizes)) + list(sizes)
                 fits = same(broadcast, [1 if dim == logits.axis else size for dim, size in enumerate(shape)])
-                fits &= operand.formula.free_symbols <= {*STATISTICS, PEAK} and not (
+                fits &= operand.formula.variables <= {*STATISTICS, PEAK} and not (
                     differentiable and operand.live > live
                 )
             else:
@@ -183,7 +182,7 @@ class Lifting(Context):
             alike = operand.group is first.group and operand.layout.matches(first.layout)
             if not alike or not same(value(given).numel(), value(node).numel()):
                 raise Unsupported(f"the operands of {node.target} come from the logits in different ways")
-        stand_ins = {given: sympy.Dummy() for given in operands}
+        stand_ins = {given: variable(given.name, operand.formula.kind) for given, operand in operands.items()}
         replaced = any(operand.formula.has(PEAK) for operand in operands.values())
 
         def tensor(given: fx.Node) -> Expr:
@@ -192,15 +191,9 @@ class Lifting(Context):
             return stand_ins[given] if given in operands else self.per_row(given, shape, first.layout)
 
         formula = self._apply(node, tensor)
-        if first.layout.summed:
-            slopes = [formula.diff(stand_in) for stand_in in stand_ins.values()]
-            if any(slope.has(*stand_ins.values()) for slope in slopes) or not value(node).is_floating_point():
-                raise Unsupported("a sum over rows goes through a function that is not linear")
-            formula = sum(slope * stand_in for slope, stand_in in zip(slopes, stand_ins.values(), strict=True))
-        formula = formula.xreplace({stand_ins[given]: operand.formula for given, operand in operands.items()})
-        if formula.func is expressions.log and formula.args[0].func is expressions.exp and replaced:
-            inner = formula.args[0].args[0]
-            formula = inner if inner == LOG_SUM - PEAK else formula
+        if first.layout.summed and (is_curved(formula, [*stand_ins.values()]) or not value(node).is_floating_point()):
+            raise Unsupported("a sum over rows goes through a function that is not linear")
+        formula = formula.replaced({stand_ins[given]: operand.formula for given, operand in operands.items()})
         if not pointwise.is_usable(formula):
             raise Unsupported("the loss is too long a formula")
         needs = frozenset().union(*(operand.needs for operand in operands.values()))
@@ -212,7 +205,7 @@ def _with_gradient(node: fx.Node, result: Value) -> Value:
     if isinstance(result, Rows):  # Logits without a gradient may still meet a learned scalar.
         passes &= value(node).requires_grad if is_held(node) else value(node).is_floating_point()
     if passes and result.live:
-        return result
+        return replace(result, formula=with_peak_cancelled(result.formula)) if isinstance(result, Rows) else result
     if isinstance(result, Rows):
         return replace(result, formula=detached(result.formula), live=False)
     return replace(result, formula=without_detach(result.formula), live=False)

@@ -23,6 +23,12 @@ class Linear:
     bias: fx.Node | None
     dtype: torch.dtype
 
+    @property
+    def unsaved_factors(self) -> list[fx.Node]:
+        """Autograd saves each factor only if the other needs a gradient."""
+        pairs = (self.x, self.weight), (self.weight, self.x)
+        return [factor for factor, other in pairs if not value(other).requires_grad]
+
     def cast(self, node: fx.Node, proxy: Tensor) -> Tensor:
         return proxy if value(node).dtype == self.dtype else proxy.to(self.dtype)
 

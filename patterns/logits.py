@@ -5,20 +5,21 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-import sympy
 from torch import Tensor, fx
 
-from ..kernels import expressions, head
-from ..kernels.expressions import Expr
+from ..kernels import head
+from ..kernels.formula.algebra import addends
+from ..kernels.formula.expr import ZERO, Expr, Kind, detach, rewritten, variable, where
+from ..kernels.formula.gradient import gradients
 from .base import Builder
 from .layouts import Layout
 
-STATISTICS = TOP, LOG_SUM, PICKED, LOG_P, WEIGHTED, ENTROPY = sympy.symbols(head.STATISTICS)
-ARGMAX = sympy.Symbol("argmax")
-LOG_SOFTMAX = sympy.Symbol("log_softmax")  # An entry of the logits is `LOG_SOFTMAX + TOP + LOG_SUM`.
+STATISTICS = TOP, LOG_SUM, PICKED, LOG_P, WEIGHTED, ENTROPY = tuple(map(variable, head.STATISTICS))
+ARGMAX = variable("argmax", Kind.INTEGER)
+ENTRY, LOG_SOFTMAX = variable("entry"), variable("log_softmax")  # The first is the second plus `TOP + LOG_SUM`.
 # Zero, with the gradient of a row's maximum. The op has no such gradient, so this must cancel, as it does in a
 # logsumexp that is written out by hand.
-PEAK = sympy.Symbol("peak")
+PEAK = variable("peak")
 
 
 class Unsupported(Exception):
@@ -42,7 +43,7 @@ class Terms:
 
     def symbol(self, key: Hashable, make: Callable[[Builder], Tensor], *sources: fx.Node) -> Expr:
         if key not in self._symbols:
-            self._symbols[key] = sympy.Symbol(f"term{len(self._symbols):04}")
+            self._symbols[key] = variable(f"term{len(self._symbols):04}")
             self._terms[self._symbols[key]] = Term(functools.cache(make), sources)
         return self._symbols[key]
 
@@ -50,7 +51,7 @@ class Terms:
         return self._terms[symbol]
 
     def used_in(self, *formulas: Expr) -> list[Expr]:
-        return [symbol for symbol in self._terms if any(symbol in formula.free_symbols for formula in formulas)]
+        return [symbol for symbol in self._terms if any(formula.has(symbol) for formula in formulas)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +85,7 @@ class Group:
 class Logits:
     """A tensor with an element for each entry of the product."""
 
-    formula: Expr  # in the product and scalar terms; or, with a group, in `LOG_SOFTMAX` and the statistics
+    formula: Expr  # in the product and scalar terms; or, with a group, in `ENTRY`, `LOG_SOFTMAX` and the statistics
     layout: Layout  # of the other axes
     axis: int  # of the columns
     columns: Columns
@@ -103,7 +104,7 @@ class Rows:
     layout: Layout
     group: Group
     live: bool
-    needs: frozenset[Expr]  # masks of the rows whose statistics it reads; 1 is all of them
+    needs: frozenset[Expr]  # masks of the rows whose statistics it reads; `ONE` is all of them
     offset: Expr | None = None  # a term to add after the sum
 
     @property
@@ -113,9 +114,28 @@ class Rows:
 
 
 def without_detach(formula: Expr) -> Expr:
-    return formula.replace(expressions.detach, lambda inner: inner).subs(PEAK, 0)
+    return rewritten(formula, lambda y: y.args[0] if y.op == "detach" else ZERO if y == PEAK else y)
 
 
 def detached(formula: Expr) -> Expr:
     formula = without_detach(formula)
-    return expressions.detach(formula) if formula.has(*STATISTICS[1:]) else formula
+    return detach(formula) if formula.has(*STATISTICS[1:]) else formula
+
+
+def only_where(mask: Expr, formula: Expr) -> Expr:
+    """0 in the other rows, and so is the gradient, even if the formula's slope is not finite there."""
+    return where(mask, formula.replaced({statistic: where(mask, statistic, 0) for statistic in STATISTICS[1:]}), 0)
+
+
+def with_peak_cancelled(formula: Expr) -> Expr:
+    """Finish a logsumexp that is written by hand.
+
+    `log(exp(LOG_SUM))` is `LOG_SUM`, which lies between 0 and the logarithm of the width, so `exp` cannot have left
+    fp32's range. `PEAK` is zero, so where its gradient is zero too it changes nothing.
+    """
+    if not formula.has(PEAK):
+        return formula
+    if formula.op == "log" and formula.args[0].op == "exp":
+        (inner,) = formula.args[0].args
+        formula = inner if dict(addends(inner)) == {LOG_SUM: 1, PEAK: -1} else formula
+    return formula.replaced({PEAK: ZERO}) if gradients(formula, [PEAK])[0].value == 0 else formula

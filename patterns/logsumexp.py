@@ -89,9 +89,13 @@ class LinearLogsumexp(Match):
         uses, product = Uses(liftings), liftings[0].product
         returned = None if placements.ranks(linear) else uses.only_returned(liftings[0])
         writers = [key for key in uses.exits if returned and key[0] is liftings[0] and _can_write(*key, returned)]
-        uses.settle(returned if writers else None)
+        # The link to autograd is made outside the graph.
+        unlinked = bool(returned and writers and value(returned).requires_grad and _private.may_be_restored())
+        uses.settle(returned if writers and not unlinked else None)
         stays = uses.stays(product)
         sharing = "the logits are used elsewhere too" if stays else None
+        if unlinked:
+            sharing = "a precompiled graph has to compute the gradient of the logits that it returns"
         if not stays and len(uses.exits) > 1:
             sharing = "the logits are reduced along both axes or under several transforms"
         for (lifting, group), exits in uses.exits.items():
@@ -135,6 +139,10 @@ class LinearLogsumexp(Match):
     def needs_grad(self) -> bool:
         returned = self.demand.returned
         return super().needs_grad or (returned is not None and value(returned).requires_grad)
+
+    @property
+    def saved_inputs(self) -> Sequence[fx.Node]:
+        return self.demand.saved_inputs
 
     @property
     def takes_dtensors(self) -> bool:

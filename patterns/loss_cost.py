@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..kernels import runtime, workspace
+from ..kernels.formula.expr import ZERO
+from ..kernels.formula.gradient import gradients
 from . import placements
 from .base import Region
 from .conditions import all_of, first_unmet, is_aligned
@@ -69,7 +71,7 @@ def objection(demand: Demand, region: Region, recomputes: str | None, sharing: s
     linear, objective, trained = demand.linear, demand.objective, bool(demand.trained)
     weight = value(linear.x if demand.flipped else linear.weight)
     device, saves = runtime.hardware(weight.device), trained or not demand.writes_logits
-    dense = objective is not None and any(objective.formula.diff(extra) != 0 for extra in demand.extras)
+    dense = objective is not None and any(grad != ZERO for grad in gradients(objective.formula, demand.extras))
     conditions = {  # Each must hold, or its key is why the op may be slower.
         f"{sharing}, so their GEMM would run twice": sharing is None,
         f"the backward would recompute the logits, one GEMM more than stock's: {recomputes}": (

@@ -8,13 +8,15 @@ import torch
 from torch import fx
 
 from .._settings import Settings
-from ..kernels import expressions
-from ..kernels.activations import OPERANDS, in_words
+from ..kernels.formula.activations import OPERANDS, in_words
+from ..kernels.formula.expr import Expr, numbered
+from ..kernels.formula.gradient import is_curved
+from ..kernels.formula.syntax import text
 from ..kernels.mlp.problem import Recipe, Up
 from ..ops._mlp import mlp
 from . import mlp_cost
 from .base import Builder, Match, Replacement
-from .elementwise import goes_to_memory, is_curved
+from .elementwise import goes_to_memory
 from .gate import Gate
 from .linear import Linear
 from .nodes import bytes_in, estimate, is_held, summary, value
@@ -54,7 +56,7 @@ class Mlp(Match):
         for node, hidden in reversed(values.items()):
             if not is_held(node) or taken & hidden.region.nodes or hidden.region.is_read_before(node):
                 continue
-            if not (_is_whole(hidden) and is_curved(hidden.formula, *hidden.operands.values())):
+            if not (_is_whole(hidden) and is_curved(hidden.formula, list(hidden.operands.values()))):
                 continue
             match = cls._of(settings, node, hidden)
             if (result := results.get(node)) is not None and result not in taken and len(node.users) == 1:
@@ -100,14 +102,19 @@ class Mlp(Match):
         return [operand.linear for operand in self.operands if not operand.part]
 
     @property
-    def formula(self) -> expressions.Expr:
+    def vectors(self) -> list[Expr]:
+        """The variables with a value for each column. A symbolic number has the same in all."""
+        return [*self.hidden.vectors.values(), *self.hidden.region.numbers]
+
+    @property
+    def formula(self) -> Expr:
         names = dict(zip(map(self.hidden.operands.__getitem__, self.operands), OPERANDS, strict=False))
-        names |= zip(self.hidden.vectors.values(), expressions.numbered("v", len(self.hidden.vectors)), strict=True)
-        return expressions.without_cancellation(self.hidden.formula.xreplace(names))
+        names |= zip(self.vectors, numbered("v", len(self.vectors)), strict=True)
+        return self.hidden.formula.replaced(names)
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe(self.up.packing or ("separate" if self.is_gated else "single"), expressions.text(self.formula))
+        return Recipe(self.up.packing or ("separate" if self.is_gated else "single"), text(self.formula))
 
     def simpler(self, objection: str) -> Match | None:
         if self.down is not None:
@@ -131,14 +138,22 @@ class Mlp(Match):
         first, rows, width = self.up.linear, estimate(self.up.rows), estimate(self.up.width)
         parameters: list[Any] = [tensor for linear in self.linears for tensor in linear.parameters(graph)]
         up = Up(first.cast(first.x, graph.tensor(first.x)), *parameters)
-        if self.hidden.vectors:
+        if self.vectors:
+            vectors = [graph.tensor(node).float() for node in self.hidden.vectors]
+            vectors += map(graph.scalar, self.hidden.region.numbers.values())
             columns = graph.number(self.up.width)
-            vectors = [graph.tensor(node).float().reshape(-1).expand(columns) for node in self.hidden.vectors]
-            up = up._replace(vectors=torch.stack(vectors))
+            up = up._replace(vectors=torch.stack([vector.reshape(-1).expand(columns) for vector in vectors]))
         down, bias = (None, None) if self.down is None else self.down.parameters(graph)
         joined = rows is not None and width is not None and rows >= mlp_cost.MANY_ROWS * width
         result = mlp(up, down, bias, self.recipe, recompute=self.settings.recompute_mlp, joined=joined)
         return Replacement({self.output: result})
+
+    @property
+    def saved_inputs(self) -> list[fx.Node]:
+        saved = list(self.hidden.vectors)
+        for linear in self.linears if self.settings.recompute_mlp else ():
+            saved += [*linear.unsaved_factors, *filter(None, [linear.bias])]
+        return saved
 
     def saved_bytes(self) -> int:
         """A forward never writes the operands. In training, stock holds them, and the result for the down weight."""

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import fx
 
-from ..kernels import evaluation, runtime
-from ..kernels.activations import programs_of
+from ..kernels import runtime
+from ..kernels.formula.activations import programs_of
+from ..kernels.formula.programs import operations_in
 from ..kernels.mlp import plans
 from .calls import SELECTIVE
 from .conditions import all_of, first_unmet, is_aligned
@@ -25,8 +26,9 @@ DEEPEST_UNGATED = 2048  # in training, where stock's passes are few
 DEEPEST_UNSTACKED = 1024  # Two accumulators take about a fifth longer than one.
 
 # About how many instructions a step of a 16-bit program takes, if not one.
-INSTRUCTIONS = {"const": 0, "abs": 0, "exp": 2, "exp2": 2, "tanh": 2, "sqrt": 3, "reciprocal": 4, "sigmoid": 5}
-INSTRUCTIONS |= {"expm1": 12, "log": 25, "erf": 25, "log1p": 32, "pow": 32, "atan": 32, "sin": 60, "cos": 60}
+INSTRUCTIONS = {"abs": 0, "neg": 0, "exp": 2, "exp2": 2, "tanh": 2, "sqrt": 3, "div": 3, "sigmoid": 5, "expm1": 12}
+INSTRUCTIONS |= {"erfc": 20, "log": 25, "log2": 25, "erf": 25, "log1p": 32, "pow": 32, "atan": 32, "asinh": 45}
+INSTRUCTIONS |= {"sin": 60, "cos": 60}
 MOST_INSTRUCTIONS = 32  # Stock's pass hides about forty behind its memory traffic; an epilogue does not.
 
 
@@ -49,8 +51,8 @@ def work_in(graph: fx.Graph) -> int:
 
 
 def _instructions(match: "Mlp") -> int:
-    program = programs_of(match.recipe.formula, True, len(match.operands), len(match.hidden.vectors)).forward
-    return sum(INSTRUCTIONS.get(name, 1) for name, *_ in evaluation.steps_of(program)[:-1])
+    program = programs_of(match.recipe.formula, True, len(match.operands), len(match.vectors)).forward
+    return sum(INSTRUCTIONS.get(name, 1) for name in operations_in(program))
 
 
 def _deepest(match: "Mlp", stacked: bool) -> int:

@@ -50,6 +50,12 @@ def value(node: fx.Node) -> Tensor:
     return tensor
 
 
+def storage_of(tensor: Tensor) -> int | None:
+    """Equal for example values that share memory. None if that cannot be told."""
+    tensor = _private.local_part(_private.unbatched(tensor))
+    return id(tensor.untyped_storage()) if _private.is_plain(tensor) else None
+
+
 def is_held(node: fx.Node) -> bool:
     """Whether the user's program has this value, and not only the inside of a call such as `F.linear`."""
     return HOLDER in node.meta

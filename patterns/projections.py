@@ -4,12 +4,10 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import sympy
 from torch import fx
 
 from .. import _private
-from ..kernels import expressions
-from ..kernels.expressions import Expr
+from ..kernels.formula.expr import Expr, sigmoid, variable
 from .base import Region
 from .conditions import all_of
 from .elementwise import is_view, lift, operands_of
@@ -80,7 +78,7 @@ class Projections:
                 self.values[node] = found
 
     def _symbol(self, meaning: Operand | fx.Node) -> Expr:
-        return self._symbols.setdefault(meaning, sympy.Symbol(f"u{len(self._symbols)}"))
+        return self._symbols.setdefault(meaning, variable(f"u{len(self._symbols)}"))
 
     def _start(self, operand: Operand, region: Region) -> Derived:
         return Derived(self._symbol(operand), {operand: self._symbol(operand)}, {}, region)
@@ -145,7 +143,7 @@ class Projections:
         if len(whole.operands) > 1 or whole.first.packing or whole.vectors:
             return None
         operand = whole.first._replace(packing=packing, part=part)
-        formula = whole.formula.xreplace({whole.operands[whole.first]: self._symbol(operand)})
+        formula = whole.formula.replaced({whole.operands[whole.first]: self._symbol(operand)})
         return replace(self._start(operand, whole.region), formula=formula)
 
     def _glu(self, node: fx.Node, whole: Derived) -> Derived | None:
@@ -155,7 +153,7 @@ class Projections:
         a, b = (self._part(whole.through(node), "halves", part) for part in (0, 1))
         if a is None or b is None:
             return None
-        return Derived(a.formula * expressions.sigmoid(b.formula), a.operands | b.operands, {}, a.region)
+        return Derived(a.formula * sigmoid(b.formula), a.operands | b.operands, {}, a.region)
 
     def _columns(self, node: fx.Node) -> Derived | None:
         """Judged by strides, so that it does not matter which views took the columns apart."""

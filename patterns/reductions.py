@@ -2,18 +2,19 @@
 
 import functools
 import math
+import operator
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import sympy
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
 from .. import _private
-from ..kernels import expressions
-from ..kernels.expressions import Expr, where
+from ..kernels.formula.algebra import addends, as_polynomial, folded, sum_of
+from ..kernels.formula.expr import ONE, ZERO, Expr, constant, exp, rewritten, variable
 from ..kernels.head import PRODUCT
 from ..ops._losses import CrossEntropy, cross_entropy_factors
 from .base import Builder, Region
@@ -22,11 +23,13 @@ from .layouts import Layout
 from .logits import (
     ARGMAX,
     ENTROPY,
+    ENTRY,
     LOG_P,
     LOG_SOFTMAX,
     LOG_SUM,
     PEAK,
     PICKED,
+    STATISTICS,
     TOP,
     WEIGHTED,
     Group,
@@ -34,11 +37,12 @@ from .logits import (
     Rows,
     Terms,
     Unsupported,
+    only_where,
 )
 from .nodes import aten, is_cast, is_held, keeps_order, same, source_of, value
 
-_ENTRY = LOG_SOFTMAX + TOP + LOG_SUM
-_SOFTMAX = sympy.Symbol("softmax")
+_LOGSUMEXP = TOP + LOG_SUM
+_SOFTMAX = variable("softmax")
 
 
 class Context:
@@ -65,9 +69,9 @@ class Context:
 
     def number(self, number: Any) -> Expr:
         """A symbolic number is read at run time, so that changing it does not recompile."""
-        if isinstance(number, int | float):
-            return expressions.number(number)
-        return self.terms.symbol(repr(number), lambda graph: graph.full((), 1.0) * graph.number(number))
+        if (known := _private.constant_value(number)) is not None:
+            return constant(known)
+        return self.terms.symbol(repr(number), lambda graph: graph.scalar(number))
 
     def scalar(self, node: fx.Node) -> Expr:
         held = self.independent(node)
@@ -88,7 +92,7 @@ class Context:
     def membership(self, layout: Layout) -> Expr:
         """1 for the rows that a layout has, else 0."""
         if not layout.drops_rows:
-            return sympy.S.One
+            return ONE
 
         def make(graph: Builder) -> Tensor:
             ones = graph.full(graph.numbers([math.prod(layout.steps[0].sizes)]), 1.0)
@@ -97,7 +101,7 @@ class Context:
         return self.terms.symbol(repr(layout), make)
 
     def total(self, rows: Rows) -> Rows:
-        formula = where(self.membership(rows.layout), rows.formula, 0) if rows.layout.drops_rows else rows.formula
+        formula = only_where(self.membership(rows.layout), rows.formula) if rows.layout.drops_rows else rows.formula
         return replace(rows, formula=formula, layout=Layout(total=True))
 
     def normalise(self, logits: Logits, width: Any = None) -> Logits:
@@ -109,7 +113,7 @@ class Context:
             if width is None or not logits.formula.has(PRODUCT):
                 raise Unsupported("the logits are combined with the statistics of other logits")
             self.groups[key] = Group(logits.columns, logits.formula, width)
-        return replace(logits, formula=_ENTRY, group=self.groups[key])
+        return replace(logits, formula=ENTRY, group=self.groups[key])
 
     def along(self, node: fx.Node, logits: Logits, dims: Any) -> tuple[Logits, Group]:
         """Check that `node` reduces over the columns and nothing else."""
@@ -117,6 +121,8 @@ class Context:
         dims = range(len(shape)) if dims is None or dims == [] else [dims] if isinstance(dims, int) else dims
         if [dim % len(shape) for dim in dims] != [logits.axis]:
             raise Unsupported("the reduction does not run over the columns of the product")
+        if not value(source_of(node)).is_floating_point():
+            raise Unsupported("what is reduced is not a float")
         logits = self.normalise(logits, shape[logits.axis])
         assert logits.group is not None
         return logits, logits.group
@@ -127,16 +133,20 @@ class Context:
         return Rows(formula, logits.layout, logits.group, logits.live, needs)
 
 
-def _shift(formula: Expr) -> Expr:
-    """`formula - LOG_SOFTMAX`, if that is the same in every column."""
-    if (shift := formula - LOG_SOFTMAX).has(LOG_SOFTMAX):
+def _shift(formula: Expr) -> Counter[Expr]:
+    """The terms of `formula - LOG_SOFTMAX`, if that is the same in every column.
+
+    They are regrouped, which is safe as all are statistics of the same logits. A number might be of any size.
+    """
+    terms = addends(formula.replaced({ENTRY: LOG_SOFTMAX + _LOGSUMEXP}))
+    if terms.pop(LOG_SOFTMAX, 0) != 1 or any(t.has(LOG_SOFTMAX) or not t.has(*STATISTICS, PEAK) for t in terms):
         raise Unsupported("logits that are already normalised are transformed and normalised again")
-    return shift
+    return terms
 
 
 def _logsumexp(context: Context, node: fx.Node, logits: Logits) -> Rows:
     logits, _ = context.along(node, logits, node.args[1])
-    return context.rows(logits, _shift(logits.formula))
+    return context.rows(logits, sum_of(_shift(logits.formula)))
 
 
 def _log_softmax(context: Context, node: fx.Node, logits: Logits, dim: Any = None) -> Logits:
@@ -146,42 +156,48 @@ def _log_softmax(context: Context, node: fx.Node, logits: Logits, dim: Any = Non
 
 
 def _softmax(context: Context, node: fx.Node, logits: Logits) -> Logits:
-    return replace(_log_softmax(context, node, logits), formula=expressions.exp(LOG_SOFTMAX))
+    return replace(_log_softmax(context, node, logits), formula=exp(LOG_SOFTMAX))
 
 
 def _maximum(context: Context, node: fx.Node, logits: Logits) -> Rows:
     logits, _ = context.along(node, logits, node.args[1])
-    return context.rows(logits, _shift(logits.formula) - LOG_SUM + PEAK)
+    return context.rows(logits, sum_of(_shift(logits.formula - LOG_SUM + PEAK)))
 
 
 def _argmax(context: Context, node: fx.Node, logits: Logits) -> Rows:
     logits, _ = context.along(node, logits, node.args[1])
-    _shift(logits.formula.args[0] if logits.formula.func is expressions.exp else logits.formula)
+    _shift(logits.formula.args[0] if logits.formula.op == "exp" else logits.formula)
     return context.rows(replace(logits, live=False), ARGMAX)
 
 
 def _sum(context: Context, node: fx.Node, logits: Logits) -> Rows:
     logits, group = context.along(node, logits, node.args[1])
 
-    def split(exponent: Expr) -> Expr:
-        if not exponent.has(LOG_SOFTMAX):
-            return expressions.exp(exponent)
-        return _SOFTMAX * (1 if (shift := _shift(exponent)) == 0 else expressions.exp(shift))
+    def split(y: Expr) -> Expr:
+        if y.op != "exp" or not y.has(ENTRY, LOG_SOFTMAX):
+            return y
+        return _SOFTMAX if (shift := sum_of(_shift(y.args[0]))) == ZERO else _SOFTMAX * exp(shift)
 
     width = context.number(group.width)
-    sums = {(0, 0): width, (1, 0): 1, (1, 1): -ENTROPY, (0, 1): WEIGHTED - width * (TOP + LOG_SUM)}
-    try:
-        parts = sympy.Poly(logits.formula.replace(expressions.exp, split), _SOFTMAX, LOG_SOFTMAX).terms()
-        formula = sympy.expand_mul(sum(sums[powers] * factor for powers, factor in parts))
-    except (sympy.PolynomialError, KeyError):
-        raise Unsupported("this sum over the logits is not one of the op's statistics") from None
+    sums: dict[tuple[int, ...], Expr] = {  # over the columns, by the powers of the softmax, its logarithm and the logit
+        (0, 0, 0): width,
+        (1, 0, 0): ONE,
+        (0, 1, 0): WEIGHTED - width * _LOGSUMEXP,
+        (0, 0, 1): WEIGHTED,
+        (1, 1, 0): -ENTROPY,
+        (1, 0, 1): _LOGSUMEXP - ENTROPY,
+    }
+    polynomial = as_polynomial(rewritten(logits.formula, split), [_SOFTMAX, LOG_SOFTMAX, ENTRY])
+    if polynomial is None or not polynomial.keys() <= sums.keys():
+        raise Unsupported("this sum over the logits is not one of the op's statistics")
+    formula = folded(functools.reduce(operator.add, (sums[powers] * factor for powers, factor in polynomial.items())))
     if formula.has(WEIGHTED):
         group.share("class_weight", None)
     return context.rows(logits, formula / width if node.target is aten.mean.dim else formula)
 
 
 def _at_index(logits: Logits) -> Expr:
-    return PICKED if logits.formula == _ENTRY else logits.formula.subs(LOG_SOFTMAX, LOG_P)
+    return logits.formula.replaced({ENTRY: PICKED, LOG_SOFTMAX: LOG_P})
 
 
 def _viewed(node: Any) -> fx.Node:
@@ -251,8 +267,8 @@ def _loss(context: Context, node: fx.Node, logits: Logits, reduction: str, ignor
     formula, counted = term("log_p") * _at_index(logits), term("counted")
     if smoothing:
         group.share("class_weight", class_weight)
-        formula += term("logsumexp") * (TOP + LOG_SUM) + term("weighted") * WEIGHTED
-    rows = context.rows(logits, where(counted, formula, 0), counted)
+        formula += term("logsumexp") * _LOGSUMEXP + term("weighted") * WEIGHTED
+    rows = context.rows(logits, only_where(counted, formula), counted)
     if reduction == "none":
         return rows
     offset = terms.symbol((node, "undefined"), lambda graph: factors(graph).undefined, *sources)

@@ -127,7 +127,7 @@ class Sinkhorn(Match):
         log, terms = step.sums.log, []
         for factor in factors:
             if factor.view is None:
-                term = graph.full((), 1.0) * graph.number(factor.number)
+                term = graph.scalar(factor.number)
             else:
                 met, base = dict(factor.labels), factor.view.base
                 have = [step.labels[met[axis]] if axis in met else None for axis in range(value(base).ndim)]
@@ -190,6 +190,11 @@ class Sinkhorn(Match):
             vector = as_in(step, vectors[at % 2], [label for label in self._order if label != step.axis])
             values[step.formula.node] = vector if step.formula.weight == -1 else vector * -step.formula.weight
         return Replacement(values)
+
+    @property
+    def saved_inputs(self) -> Sequence[fx.Node]:
+        """The marginals and the start. Stock too computes the first half-step again from the matrix."""
+        return self.inputs[len(self.ends.inputs) :]
 
     def saved_bytes(self) -> int:
         """Stock holds each half-step's sums in fp32, and some matrices too. The op does so only for a large matrix."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from ..kernels.expressions import Expr
+from ..kernels.formula.expr import Expr
 from . import placements, pointwise
 from .calls import FINAL, STALE, call_of, opaque
 from .lifting import Lifting

@@ -15,15 +15,17 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
-from inductor_ext.kernels import activations, gate, logsumexp, mlp, numerics, runtime, sinkhorn
-from inductor_ext.kernels.expressions import ATOMS
+from inductor_ext.kernels import gate, logsumexp, mlp, numerics, runtime, sinkhorn
+from inductor_ext.kernels.formula import activations
+from inductor_ext.kernels.formula.expr import SIGNATURES
 from inductor_ext.kernels.head import Head, Recipe
 from inductor_ext.kernels.mlp import problem
 from inductor_ext.kernels.sinkhorn.problem import Operands, Side
 from inductor_ext.kernels.sinkhorn.problem import Recipe as Steps
 
 # Large arguments of the sine and cosine are reduced in float64.
-UNARY = [name for name, atom in ATOMS.items() if 1 in atom.nargs and name not in ("sin", "cos")]
+CALLS = [f"{name}({', '.join(['u', '(u - s0)', 'True'][:arity])})" for name, (arity, *_) in SIGNATURES.items()]
+CALLS = [call for call in CALLS if not call.startswith(("sin", "cos"))] + ["u / 3", "int8(int64(u) * int64(-3))"]
 
 
 class AbsentDriver:
@@ -144,7 +146,7 @@ def call_every_launcher(thorough):
         sinkhorn.backward(sinkhorn.forward(operands, steps, False)[:2], operands, steps, None, vectors)
 
     capped, loss = "s0*tanh(u/s0)", "t0*log_p"
-    everything, every_atom = "weighted entropy argmax column_sums", " + ".join(f"{name}(u)" for name in UNARY)
+    everything, every_atom = "weighted entropy argmax column_sums", " + ".join(CALLS)
     for dtype, depth, recipe in [
         (torch.bfloat16, 2048, Recipe(capped, objective=loss, gradients="x weight bias")),
         (torch.float16, 2048, Recipe(capped, everything, capped, "float16", f"{loss} + entropy", "weight scalars")),

@@ -8,6 +8,8 @@ from expecttest import assert_expected_inline
 from support import labels, normal, probe
 from torch.fx.node import map_arg
 
+from inductor_ext.kernels.version import VERSION
+
 
 class Name(str):
     __repr__ = str.__str__
@@ -35,7 +37,7 @@ def listing(graph):
             names[node] = Name(f"t{len(lines)}")
             target = str(node.target).removesuffix(".default").removeprefix("aten.")
             lines.append(f"{names[node]} = {target}({', '.join(map(repr, map_arg(node.args, name)))})")
-    return "\n".join(lines)
+    return "\n".join(lines).replace(VERSION, "version")
 
 
 def graphs(fn, *inputs):

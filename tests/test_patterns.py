@@ -94,7 +94,7 @@ def test_both_chains_are_taken_in_whole():
     [
         ("erf gelu by hand", "gelu(a) * b"),
         ("relu times itself", "squared_relu(a) * b"),
-        ("nearly gelu", "a*b*sigmoid("),
+        ("nearly gelu", "a * 0.5 * (tanh((a + a ** 3 * 0.05)"),
     ],
 )
 def test_the_report_names_what_it_knows(name, words):

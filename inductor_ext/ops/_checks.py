@@ -1,8 +1,35 @@
 """Argument checks that the ops share. Real and fake implementations run the same ones."""
 
+import numpy
+import torch
 from torch import Tensor
 
 from ..kernels import runtime
+
+_INTEGERS = (int, numpy.integer, torch.SymInt)
+_NUMBERS = (*_INTEGERS, float, numpy.floating, torch.SymFloat)
+
+
+def _check_types(op: str, types: tuple[type, ...], wanted: str, given: dict[str, object]) -> None:
+    for name, value in given.items():
+        if not isinstance(value, types):
+            raise TypeError(f"{op}: {name} must be {wanted}, not {type(value).__name__}")
+
+
+def check_tensors(op: str, **given: object) -> None:
+    _check_types(op, (Tensor,), "a tensor", given)
+
+
+def check_optional_tensors(op: str, **given: object) -> None:
+    _check_types(op, (Tensor, type(None)), "a tensor or None", given)
+
+
+def check_integers(op: str, **given: object) -> None:
+    _check_types(op, _INTEGERS, "an integer", given)
+
+
+def check_numbers(op: str, **given: object) -> None:
+    _check_types(op, _NUMBERS, "a number", given)
 
 
 def check_floating(op: str, **tensors: Tensor) -> None:

@@ -1,21 +1,34 @@
 """Define an op that launches kernels."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..kernels import rehearsal
+from ._once import refuse_forward_mode
+
+
+def register_lowerings() -> None:
+    """Every compiler runs an op on fake tensors first. Doing this on import would load Inductor for everyone."""
+    from . import _lowerings  # noqa: F401
 
 
 def define(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """The schema comes from the annotations of `run`."""
 
+    @functools.wraps(run)
+    def running(*arguments: Any) -> Any:
+        refuse_forward_mode(name, arguments[0])
+        return run(*arguments)
+
     def announcing(*arguments: Any) -> Any:
+        refuse_forward_mode(name, arguments[0])
         results = fake(*arguments)
         rehearsal.request(run, arguments)
         return results
 
-    op = torch.library.custom_op(f"inductor_ext::{name}", run, mutates_args=())
+    op = torch.library.custom_op(f"inductor_ext::{name}", running, mutates_args=())
     op.register_fake(announcing)
     return op

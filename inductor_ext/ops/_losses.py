@@ -8,7 +8,16 @@ from torch import Tensor
 
 from ..kernels import workspace as budgets
 from ..kernels.head import DIFFERENTIABLE, Head, Recipe
-from ._checks import check_device, check_floating, check_projection, check_shape
+from ._checks import (
+    check_device,
+    check_floating,
+    check_integers,
+    check_numbers,
+    check_optional_tensors,
+    check_projection,
+    check_shape,
+    check_tensors,
+)
 from ._statistics import Outputs, linear_statistics
 
 
@@ -42,6 +51,8 @@ def cross_entropy_factors(
 
 
 def _head(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None) -> tuple[Head, Recipe]:
+    check_tensors(op, x=x, weight=weight)
+    check_optional_tensors(op, bias=bias)
     if x.device.type in ("cuda", "cpu") and torch.is_autocast_enabled(x.device.type):  # Cast as for `F.linear`.
         check_floating(op, x=x, weight=weight)
         dtype = torch.get_autocast_dtype(x.device.type)
@@ -49,6 +60,7 @@ def _head(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, softcap: floa
     check_projection(op, x, weight, bias)
     if softcap is None:
         return Head(x, weight, bias), Recipe()
+    check_numbers(op, softcap=softcap)
     if not 0 < softcap < math.inf:
         raise ValueError(f"{op}: softcap must be positive and finite, not {softcap}")
     return Head(x, weight, bias, x.new_ones(1, dtype=torch.float32) * softcap), Recipe("s0*tanh(u/s0)")
@@ -61,10 +73,13 @@ def _is_integer(tensor: Tensor) -> bool:
 def _subset(op: str, head: Head, rows: Tensor | None) -> Head:
     if rows is None:
         return head
+    check_tensors(op, rows=rows)
     check_device(op, x=head.x, rows=rows)
     if rows.dtype == torch.bool:
         check_shape(op, "a mask of rows", rows, head.x.shape[:-1])
         return head._replace(active=rows.reshape(-1))
+    if rows.dtype == torch.uint8:
+        raise TypeError(f"{op}: uint8 rows could be a mask or row numbers. Pass rows.bool() or rows.long()")
     if not _is_integer(rows):
         raise TypeError(f"{op}: rows must be a boolean mask or integer row numbers, not {rows.dtype}")
     return head._replace(x=head.x.reshape(math.prod(head.x.shape[:-1]), head.x.shape[-1])[rows.long()])
@@ -126,6 +141,10 @@ def linear_cross_entropy(
         softcap, rows, return_mean_logits, workspace: as in `linear_logsumexp`. Ignored rows are left out too.
     """
     op = "linear_cross_entropy"
+    check_tensors(op, target=target)
+    check_optional_tensors(op, class_weight=class_weight)
+    check_integers(op, ignore_index=ignore_index)
+    check_numbers(op, label_smoothing=label_smoothing, z_loss=z_loss)
     if reduction not in ("none", "mean", "sum"):
         raise ValueError(f"{op}: reduction must be 'none', 'mean' or 'sum', not {reduction!r}")
     if not 0 <= label_smoothing <= 1:

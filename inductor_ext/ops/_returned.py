@@ -10,9 +10,13 @@ import torch
 from torch import Tensor
 
 from .._private import without_values
-from ..kernels import evaluation, expressions
+from ..kernels.formula import evaluation
+from ..kernels.formula.algebra import simplified
+from ..kernels.formula.expr import numbered
+from ..kernels.formula.gradient import gradients
+from ..kernels.formula.programs import UPSTREAM, Program, flatten
+from ..kernels.formula.syntax import parse
 from ..kernels.head import PRODUCT
-from ..kernels.programs import Program, flatten
 
 
 class Projection(NamedTuple):
@@ -24,19 +28,22 @@ class Projection(NamedTuple):
 
 
 @functools.cache
-def _slopes(transform: str, scalars: int) -> tuple[Program, bool]:
-    """The derivatives by the product and each scalar, and whether any depends on the product."""
-    variables = [PRODUCT, *expressions.numbered("s", scalars)]
-    slopes = [expressions.parse(transform).diff(variable) for variable in variables]
-    return flatten(slopes, variables), any(slope.has(PRODUCT) for slope in slopes)
+def _pullback(transform: str, scalars: int) -> tuple[Program, bool]:
+    """The gradients of the product and of each scalar, and whether any depends on the product."""
+    variables = [PRODUCT, *numbered("s", scalars)]
+    grads = gradients(simplified(parse(transform)), variables, UPSTREAM)
+    return flatten(grads, [*variables, UPSTREAM]), any(grad.has(PRODUCT) for grad in grads)
 
 
 class _Link(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: list[Tensor], projection: Projection, *inputs: Tensor | None) -> Tensor:
+    def forward(ctx: Any, hidden: list[Tensor], projection: Projection, *inputs: Any) -> Tensor:
         """The logits come in a list: a returned argument would be a view, which cannot be edited in place."""
-        ctx.projection = projection
-        ctx.save_for_backward(*inputs)
+        x, weight, _, scalars = inputs
+        ctx.projection, ctx.shapes = projection, [None if given is None else given.shape for given in inputs]
+        ctx.program, ctx.curved = _pullback(projection.transform, 0 if scalars is None else len(scalars))
+        read = ctx.curved or weight.requires_grad, ctx.curved or x.requires_grad, ctx.curved, True
+        ctx.save_for_backward(*(given if is_read else None for given, is_read in zip(inputs, read, strict=True)))
         ctx.set_materialize_grads(False)  # DDP passes every output through one node, and so None to those unused.
         return hidden.pop().detach()
 
@@ -45,24 +52,23 @@ class _Link(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * 6
-        (x, weight, bias, scalars), (transform, dtype, transposed) = ctx.saved_tensors, ctx.projection
+        (x, weight, bias, scalars), (_, dtype, transposed) = ctx.saved_tensors, ctx.projection
         needs_x, needs_weight, needs_bias, needs_scalars = ctx.needs_input_grad[2:]
-        rows, matrix = x.reshape(-1, x.shape[-1]).to(dtype), (weight.T if transposed else weight).to(dtype)
-        grad, grad_scalars = grad.reshape(len(rows), len(matrix)), None
-        with torch.autocast(x.device.type, enabled=False):
-            if transform != PRODUCT.name:
-                program, curved = _slopes(transform, 0 if scalars is None else len(scalars))
-                u = (rows @ matrix.T).float() if curved else None
+        rows: Any = None if x is None else x.reshape(-1, x.shape[-1]).to(dtype)
+        matrix: Any = None if weight is None else (weight.T if transposed else weight).to(dtype)
+        grad, grad_scalars = grad.reshape(-1, grad.shape[-1]), None
+        with torch.autocast(grad.device.type, enabled=False):
+            if ctx.projection.transform != PRODUCT.label:
+                u = (rows @ matrix.T).float() if ctx.curved else None
                 if u is not None and bias is not None:
                     u += bias.reshape(-1)
-                grad = grad.float()
-                slope, *others = evaluation.in_torch(program, [u, *(() if scalars is None else scalars)], grad)
-                grad_scalars = torch.stack([(grad * other).sum() for other in others]) if needs_scalars else None
-                grad = grad * slope
+                variables, shape = [u, *(() if scalars is None else scalars), grad.float()], grad.shape
+                grad, *others = (part.expand(shape) for part in evaluation.in_torch(ctx.program, variables, grad))
+                grad_scalars = torch.stack([other.sum() for other in others]) if needs_scalars else None
             grad = grad.to(dtype)
-            grad_x = (grad @ matrix).view(x.shape) if needs_x else None
+            grad_x = (grad @ matrix).view(ctx.shapes[0]) if needs_x else None
             grad_weight = (rows.T @ grad if transposed else grad.T @ rows) if needs_weight else None
-            grad_bias = grad.sum(0, dtype=torch.float32).view(bias.shape) if needs_bias else None
+            grad_bias = grad.sum(0, dtype=torch.float32).view(ctx.shapes[2]) if needs_bias else None
         return None, None, grad_x, grad_weight, grad_bias, grad_scalars
 
 

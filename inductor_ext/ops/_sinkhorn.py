@@ -10,7 +10,7 @@ from ..kernels import sinkhorn as kernel
 from ..kernels import tape
 from ..kernels.sinkhorn import plain
 from ..kernels.sinkhorn.problem import Operands, Recipe, Side, fits_on_chip, parse
-from ._checks import check_device, check_floating, check_shape
+from ._checks import check_device, check_floating, check_integers, check_numbers, check_shape, check_tensors
 from ._define import define
 
 
@@ -190,6 +190,12 @@ def sinkhorn(
         row_sums: `sums` for dim -1: a number, or a tensor that broadcasts to `x.sum(-1)`. With `log`, a logarithm.
         column_sums: the same for dim -2.
     """
+    check_tensors("sinkhorn", x=x)
+    check_integers("sinkhorn", half_steps=half_steps, first_dim=first_dim)
+    check_numbers("sinkhorn", eps=eps)
+    for name, given in (("row_sums", row_sums), ("column_sums", column_sums)):
+        if given is not None and not isinstance(given, Tensor):
+            check_numbers("sinkhorn", **{name: given})
     if half_steps < 0:
         raise ValueError(f"sinkhorn: half_steps must not be negative, but is {half_steps}")
     if first_dim not in (-1, -2):

@@ -14,7 +14,9 @@ from torch import Tensor
 from ..kernels import logsumexp, plain, runtime
 from ..kernels.head import STATISTICS, Head, Recipe, decode, early_dtype, new_gradients, new_results
 from ._checks import check_device, check_projection, check_shape
+from ._copy import opaque_copy
 from ._define import define
+from ._once import tied
 
 _NAME = "linear_statistics"
 
@@ -123,7 +125,24 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.set_materialize_grads(False)
     recipe = decode(ctx.recipe)
     ctx.mark_non_differentiable(*(t for at, t in enumerate(output) if at != (4 if recipe.objective else 0)))
-    ctx.save_for_backward(*(output[5:] if recipe.objective else (*inputs[:7], output[0])))
+    ctx.save_for_backward(*(output[4:] if recipe.objective else (*inputs[:7], output[0])))
+    # AOTAutograd refuses a second derivative only if the backward reads an input that requires a gradient. Stock's
+    # reads each factor for the other's gradient, so a traced backward claims to as well.
+    traced = type(output[0]) is not Tensor and all(factor.requires_grad for factor in inputs[:2])
+    ctx.claimed = next((factor for factor in inputs[1::-1] if traced and factor.is_leaf), None)
+
+
+def _scaled(ctx: Any, upstream: Tensor, needed: list[bool]) -> list[Tensor | None]:
+    """The gradients that the forward computed, times the objective's own."""
+    anchor, *early = ctx.saved_tensors
+    with torch.no_grad():
+        scale = (upstream if ctx.claimed is None else opaque_copy(upstream, ctx.claimed)).view(1)
+        # With `out`, the product is taken in fp32 and no fp32 tensor is made.
+        grads = [
+            torch.mul(grad, scale, out=torch.empty_like(grad, dtype=dtype)) if wanted else None
+            for grad, wanted, dtype in zip(early, needed, ctx.dtypes, strict=True)
+        ]
+    return tied(grads, [anchor, upstream]) if torch.is_grad_enabled() else grads
 
 
 def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -134,11 +153,7 @@ def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, .
     if recipe.objective:
         if any(wanted and not computed for wanted, computed in zip(needed, recipe.needed, strict=True)):
             raise RuntimeError(f"{_NAME}: an input requires a gradient that the recipe does not list")
-        # With `out`, the product is taken in fp32 and no fp32 tensor is made.
-        grads = [
-            torch.mul(early, grad.view(1), out=torch.empty_like(early, dtype=dtype)) if wanted else None
-            for early, wanted, dtype in zip(ctx.saved_tensors, needed, ctx.dtypes, strict=True)
-        ]
+        grads = _scaled(ctx, grad, needed)
     else:
         x, weight, bias, scalars, active, *rest = ctx.saved_tensors
         moved = (grad[1:] != 0).any(0)  # A row that a mask multiplies by zero costs nothing either.

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..evaluation import in_triton
+from ..formula.evaluation import in_triton
 from ..gemm import load_block, per_column, product, products, store_block, strips, tile_origin
 from .fragments import fetch, restore, save
 from .problem import SUMMED_ROWS

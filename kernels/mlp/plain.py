@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..evaluation import in_torch
+from ..formula.evaluation import in_torch
 from .problem import Down, Recipe, Up, new_gradients, new_results
 
 

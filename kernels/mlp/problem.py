@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..activations import Programs, programs_of
+from ..formula.activations import Programs, programs_of
 from ..tape import allocate
+from ..version import stamped, unstamped
 
 # Where `a` and `b` come from: there is only `a`, each has a weight, or they share one's rows.
 PACKINGS = ("single", "separate", "halves", "interleaved")
@@ -22,7 +23,7 @@ class Recipe(NamedTuple):
     formula: str
 
     def encode(self) -> str:
-        return f"{self.packing}: {self.formula}"
+        return stamped(f"{self.packing}: {self.formula}")
 
     @property
     def operands(self) -> int:
@@ -52,7 +53,7 @@ class Recipe(NamedTuple):
 
 @functools.cache
 def decode(text: str) -> Recipe:
-    packing, _, formula = text.partition(": ")
+    packing, _, formula = unstamped(text).partition(": ")
     if packing not in PACKINGS:
         raise ValueError(f"a recipe begins with one of {', '.join(PACKINGS)}, not {packing!r}")
     return Recipe(packing, formula)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from ..version import stamped
+
 ON_CHIP = 1 << 14  # entries of a matrix, with both sides rounded up to powers of two
 LONGEST_ON_CHIP = 1 << 9  # A thin matrix's vectors take as many registers as its entries.
 _FLAGS = "log", "matrix", "factored", "absolute", "exp", "logits"
@@ -61,7 +63,7 @@ class Recipe(NamedTuple):
         sides = [f"{_spelt(side.constant)}:{side.guard}:{_spelt(side.eps)}" for side in self.sides]
         counts = [_spelt(self.half_steps), _spelt(self.first_dim)]
         flags = [name for name in _FLAGS if getattr(self, name)]
-        return " ".join([*counts, *sides, _spelt(self.softmax), _spelt(self.offset), self.dtype, *flags])
+        return stamped(" ".join([*counts, *sides, _spelt(self.softmax), _spelt(self.offset), self.dtype, *flags]))
 
 
 def _spelt(number: float) -> str:

@@ -1,0 +1,32 @@
+"""`inductor_ext::opaque_copy`: a copy that no pass removes or computes again. Inductor fuses it like any other."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._define import register_lowerings
+
+
+@torch.library.custom_op("inductor_ext::opaque_copy", mutates_args=())
+def _copy(x: Tensor, beside: Tensor | None = None) -> Tensor:
+    return x.clone()
+
+
+@_copy.register_fake
+def _(x: Tensor, beside: Tensor | None = None) -> Tensor:
+    register_lowerings()
+    return torch.empty_like(x)
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    return grad, None
+
+
+_copy.register_autograd(_differentiate)
+
+
+def opaque_copy(x: Tensor, beside: Tensor | None = None) -> Tensor:
+    """To the partitioner, it also reads `beside`. This also runs on FX proxies."""
+    result: Tensor = torch.ops.inductor_ext.opaque_copy.default(x, beside)
+    return result

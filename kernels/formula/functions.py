@@ -1,0 +1,65 @@
+"""The functions that have a gradient of their own but no instruction, in terms of those that a kernel runs."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from . import expr as e
+from .expr import Expr
+
+GELU_SCALE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+_MOST_MULTIPLIED = 32  # Up to this integer power, products are as exact as `exp2` and `log2`.
+
+# log2 of the normal CDF at -t, by powers of t. The CDF is then off by at most 2.1e-5 of its value, plus the 3e-8 that
+# `0.5 + 0.5 * erf` loses in fp32.
+_LOG2_TAIL = (-1.0, -1.1507425308, -0.4605448544, -0.0510997623, 0.0067559043, -0.0004250875)
+
+
+def gelu_tanh_factor(a: Expr) -> Expr:
+    return e.sigmoid(a * (a * a * (GELU_CUBIC * GELU_SCALE) + GELU_SCALE))
+
+
+def mish_factor(a: Expr) -> Expr:
+    """`tanh(softplus(a))` needs no logarithm. From 20 on it is 1 in fp32."""
+    power = e.exp(e.apply("minimum", a, 20))
+    return power * (power + 2) / (power * (power + 2) + 2)
+
+
+def _normal_cdf(a: Expr, half: bool) -> Expr:
+    if not half:
+        return 0.5 + 0.5 * e.erf(a * 0.5**0.5)
+    *lower, highest = map(e.constant, _LOG2_TAIL)
+    tail = e.exp2(functools.reduce(lambda higher, c: higher * e.absolute(a) + c, reversed(lower), highest))
+    return e.where(e.less(0, a), 1 - tail, tail)
+
+
+def _power(a: Expr, n: Expr) -> Expr:
+    if n.value is None or not (abs(n.value) == 0.5 or (n.value.is_integer() and abs(n.value) <= _MOST_MULTIPLIED)):
+        return a**n
+    if n.value <= 0:
+        return 1 / a**-n.value if n.value else e.ONE
+    if n.value <= 1:
+        return a if n.value == 1 else e.sqrt(a)
+    root = a ** (n.value // 2)
+    return root * root * a if n.value % 2 else root * root
+
+
+_DEFINITIONS: dict[str, Callable[..., Expr]] = {
+    "silu": lambda a: a * e.sigmoid(a),
+    "gelu": lambda a: a * e.ndtr(a),
+    "gelu_tanh": lambda a: a * gelu_tanh_factor(a),
+    "mish": lambda a: a * mish_factor(a),
+    "softcap": lambda a, cap: e.tanh(a / cap) * cap,
+    "pow": _power,
+}
+
+
+def expanded(y: Expr, half: bool) -> Expr:
+    """`half` says that the result will be rounded to 16 bits."""
+    definitions = _DEFINITIONS | {"ndtr": functools.partial(_normal_cdf, half=half)}
+
+    def expand(node: Expr) -> Expr:
+        definition = definitions[node.op](*node.args) if node.op in definitions else node
+        return node if definition == node else e.rewritten(definition, expand)
+
+    return e.rewritten(y, expand)
