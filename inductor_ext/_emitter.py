@@ -83,7 +83,7 @@ class Emitter(GraphAppendingTracer):
         return self._copies.get(node, node)
 
     def operand(self, node: fx.Node) -> Any:
-        tensor = self.proxy(self._here(node.meta[HOLDER]))
+        tensor: Any = self.proxy(self._here(node.meta[HOLDER]))
         if node in self._exposed and not _private.is_dtensor(example_of(tensor.node)):
             if node not in self._snapshots:
                 self._snapshots[node] = opaque_copy(tensor)
@@ -98,20 +98,22 @@ class Emitter(GraphAppendingTracer):
         return self.create_proxy("call_function", function, args, kwargs)
 
     def _spell(self, wanted: sympy.Expr) -> Any:
-        if wanted.is_Integer:
-            return int(wanted)
+        if wanted.is_Number:
+            return int(wanted) if wanted.is_Integer else float(wanted)
         number, sized = self._shadow.numbers.get(wanted), self._shadow.sizes.get(wanted)
         if number is not None and not self._is_later(number):
             return self.proxy(number)
-        if type(wanted) in _ARITHMETIC and wanted.is_integer:
+        if type(wanted) in _ARITHMETIC:
             return functools.reduce(_ARITHMETIC[type(wanted)], map(self._spell, wanted.args))
         if sized is not None and not self._is_later(sized[0]):
             return self.proxy(sized[0]).size(sized[1])
         if number is None:
-            raise SpliceError(f"the size {wanted} cannot be expressed in the graph's sizes")
+            raise SpliceError(f"the number {wanted} cannot be expressed in the graph's own")
         return self.proxy(self._here(number))
 
     def number(self, number: Any) -> Any:
+        if isinstance(number, sympy.Expr):
+            return self._spell(number)
         try:
             return number if isinstance(number, int | float) else self._spell(_private.expression_of(number))
         except SpliceError:

@@ -44,7 +44,7 @@ from torch._subclasses.fake_tensor import FakeTensor, maybe_get_fake_mode
 from torch._subclasses.fake_tensor import unset_fake_temporarily as really
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
-from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.functions import FloatTrueDiv, FloorDiv, IntTrueDiv, ToFloat
 
 __all__ = [
     "MULTIPLE",
@@ -55,6 +55,7 @@ __all__ = [
     "OpOverloadPacket",
     "PatternExpr",
     "Pointwise",
+    "ToFloat",
     "TorchDispatchMode",
     "compile_threads",
     "fresh_cache",
@@ -69,6 +70,8 @@ __all__ = [
 ]
 
 aten = torch.ops.aten
+
+TRUE_DIVISIONS = (FloatTrueDiv, IntTrueDiv)  # in the sympy expression of a symbolic number
 
 # Targets in Dynamo's graphs.
 SET_GRAD_ENABLED = torch._C._set_grad_enabled

@@ -96,7 +96,7 @@ class Builder(Protocol):
         """One node for a function that cannot run on proxies."""
 
     def number(self, number: Any) -> Any:
-        """A size or float, symbolic or not."""
+        """A size or float, symbolic or not, or a sympy expression in such."""
 
     def numbers(self, sizes: Sequence[Any]) -> list[Any]: ...
 

@@ -139,6 +139,7 @@ class Demand:
         total = (head.x.float() * (head.weight.float() * weights[:, None]).sum(0)).sum(-1).reshape(-1)
         if head.bias is not None:
             total = total + (head.bias.float() * weights).sum()
+        assert self._scale is not None
         return total * self._scale
 
     def _value(self, graph: Builder, rows: Rows, statistics: dict[Expr, Tensor]) -> Tensor:

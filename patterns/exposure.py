@@ -7,14 +7,14 @@ from .elementwise import is_view
 from .nodes import Symbol, aten, is_cast, source_of, storage_of, value
 
 _STORAGES = "exposed"  # key in the output node's `meta`
-_NEUTRAL = {aten.mul: 1, aten.div: 1, aten.pow: 1, aten.add: 0, aten.sub: 0}
+_NEUTRAL: dict[object, int] = {aten.mul: 1, aten.div: 1, aten.pow: 1, aten.add: 0, aten.sub: 0}
 
 
 def _may_be_its_source(node: fx.Node) -> bool:
     """Inductor removes ops that change nothing."""
     neutral = _NEUTRAL.get(getattr(node.target, "overloadpacket", None))
     if neutral is not None:
-        return not isinstance(node.args[1], fx.Node | Symbol) and node.args[1] == neutral
+        return not isinstance(node.args[1], fx.Node | Symbol) and bool(node.args[1] == neutral)
     return is_view(node) or is_cast(node) or node.target is aten.clone.default
 
 

@@ -9,7 +9,6 @@ until it no longer has that form. Once the weight is negative, the formula renew
 multiplied with (or added to) the matrix that was summed, it normalises that matrix.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,9 +19,11 @@ from .. import _private
 from .base import Region
 from .calls import call_of
 from .nodes import Symbol, aten, call, is_held, named, same, source_of, value
+from .scalars import Scalar, is_symbolic, rounded, scalar_of, settled
 from .views import Axes, View, Views, aligned, is_identity, may_be_view, order_of, through
 
 LONGEST = 24  # nodes of one half-step
+LARGEST_ADDEND = 1e4  # The numbers of a half-step are added up first, where a large one would have rounded the rest.
 UNIT = -1  # the label of a side of length 1, which only the matrix form may have
 
 _X, _DIM, _KEEP = named("x"), [named("dim")], named("keep")
@@ -51,12 +52,12 @@ _ADDITIVE: Powers = {
 
 @dataclass(frozen=True)
 class Factor:
-    """A tensor that does not vary along the lines, or a number that depends on sizes."""
+    """A tensor that does not vary along the lines, or a symbolic number."""
 
     view: View | None
     labels: tuple[tuple[int, int], ...]  # (its base's axis, the matrix's)
-    power: float
-    number: Any = None
+    power: Scalar
+    number: Scalar = None
 
 
 @dataclass(eq=False)
@@ -69,7 +70,7 @@ class Sums:
     log: bool
     normalises: bool  # It is read as a step of the matrix form.
     absolute: bool = False
-    scale: float = 1.0  # of the matrix
+    scale: Scalar = 1.0  # of the matrix
     vector: Factor | None = None  # that weights the sums; in the log domain `power` scales it
     previous: "Formula | None" = None  # the half-step that made the vector, or the matrix
     stops: list["Formula"] = field(default_factory=list)  # where the half-step could be said to end
@@ -80,13 +81,12 @@ class Formula:
     sums: Sums
     nodes: tuple[fx.Node, ...]  # The last has this value.
     axes: Axes
-    constant: float
-    weight: float = 1.0
+    constant: Scalar
+    weight: Scalar = 1.0
     guard: str = ""
-    eps: float = 0.0
+    eps: Scalar = 0.0
     factors: tuple[Factor, ...] = ()
     applied: View | None = None  # the matrix, as it was multiplied
-    symbols: tuple[Any, ...] = ()  # taken as constants
 
     @property
     def node(self) -> fx.Node:
@@ -94,30 +94,23 @@ class Formula:
 
     @property
     def is_step(self) -> bool:
-        return self.weight < 0 and (self.applied is not None) == self.sums.normalises
+        return (self.weight.is_negative if is_symbolic(self.weight) else self.weight < 0) and (
+            self.applied is not None
+        ) == self.sums.normalises
 
     @property
     def unit(self) -> "Formula":
         """A step with its weight scaled to -1, as the op takes it."""
-        return self.to_the(-1 / self.weight)
+        unit = self.to_the(-1 / self.weight)
+        if not is_symbolic(unit.constant):
+            return unit
+        return replace(unit, constant=0.0, factors=(*unit.factors, Factor(None, (), 1.0, unit.constant)))
 
-    def to_the(self, power: float) -> "Formula":
+    def to_the(self, power: Scalar) -> "Formula":
         """In the log domain, times `power`."""
-        factors = tuple(replace(factor, power=factor.power * power) for factor in self.factors)
+        factors = tuple(replace(factor, power=settled(factor.power * power)) for factor in self.factors)
         constant = self.constant * power if self.sums.log else self.constant**power
-        return replace(self, constant=constant, weight=self.weight * power, factors=factors)
-
-
-def _number(argument: Any) -> tuple[float, tuple[Any, ...]] | None:
-    """A finite constant, and the symbols that it was read from."""
-    region = Region()
-    number = region.number(argument)
-    return (float(number), tuple(region.assumptions)) if number is not None and math.isfinite(number) else None
-
-
-def _depends_on_sizes(argument: Any) -> bool:
-    expression = _private.expression_of(argument.number) if isinstance(argument, Symbol) else None
-    return expression is not None and all(symbol.is_integer for symbol in expression.free_symbols)
+        return replace(self, constant=settled(constant), weight=settled(self.weight * power), factors=factors)
 
 
 def _operands(node: fx.Node, log: bool) -> list[tuple[Any, int]]:
@@ -128,13 +121,13 @@ def _operands(node: fx.Node, log: bool) -> list[tuple[Any, int]]:
     return list(zip(node.args, powers, strict=False))
 
 
-def _multiple(node: fx.Node) -> tuple[fx.Node, float, tuple[Any, ...]] | None:
-    """If a node is a constant multiple of another: that one, the constant, and its symbols."""
+def _multiple(node: fx.Node) -> tuple[fx.Node, Scalar] | None:
+    """If a node is a multiple of another: that one, and the number."""
     if node.target is aten.neg.default:
-        return source_of(node), -1.0, ()
+        return source_of(node), -1.0
     operands = _operands(node, False)
-    if operands and (number := _number(operands[1][0])) and number[0] != 0:
-        return source_of(node), number[0] ** operands[1][1], number[1]
+    if operands and (number := scalar_of(operands[1][0])):
+        return source_of(node), number ** operands[1][1]
     return None
 
 
@@ -203,13 +196,13 @@ class HalfSteps:
         if not absolute and axis != UNIT:
             yield begin(Sums(node, view, axis, log, False), view.axes, nodes)
             for formula in self._weighted(node, given["x"], dim, log):
-                yield replace(begin(formula.sums, formula.axes, formula.nodes), symbols=formula.symbols)
+                yield begin(formula.sums, formula.axes, formula.nodes)
 
     def _weighted(self, anchor: fx.Node, inner: fx.Node, dim: int, log: bool) -> Iterator[Formula]:
         """Readings of `inner` as `matrix * vector`, or as `(matrix + vector) * constant`; with the matrix's axes."""
-        nodes, scale, symbols = [anchor], 1.0, ()
+        nodes, scale = [anchor], 1.0
         while len(nodes) < LONGEST and (multiple := _multiple(inner) if log else None):
-            nodes, inner, scale, symbols = [inner, *nodes], multiple[0], scale * multiple[1], symbols + multiple[2]
+            nodes, inner, scale = [inner, *nodes], multiple[0], settled(scale * multiple[1])
         operands = _operands(inner, log)
         if len(operands) != 2 or not all(isinstance(at, fx.Node) and (log or power == 1) for at, power in operands):
             return
@@ -219,7 +212,7 @@ class HalfSteps:
                 sums := self._join(anchor, view, dim, vector, log, scale * power)
             ):
                 sums.scale = scale * sign
-                yield Formula(sums, (inner, *nodes), view.axes, 0.0, symbols=symbols)
+                yield Formula(sums, (inner, *nodes), view.axes, 0.0)
 
     def _product(self, node: fx.Node) -> Iterator[Formula]:
         a, b = node.all_input_nodes[0], node.all_input_nodes[-1]
@@ -239,7 +232,7 @@ class HalfSteps:
         dim: int,
         vector: fx.Node,
         log: bool,
-        power: float = 1.0,
+        power: Scalar = 1.0,
         swapped: bool = False,
     ) -> Sums | None:
         def pairs(axes: Axes) -> dict[int, int] | None:
@@ -252,7 +245,7 @@ class HalfSteps:
         if (labels := pairs(view.axes)) is not None and is_held(view.base):
             sums.vector = Factor(view, tuple(labels.items()), power)
         for formula in self._formulas.get(vector, ()):
-            renews = formula.is_step and not formula.sums.normalises and math.isclose(formula.weight * power, -1)
+            renews = formula.is_step and not formula.sums.normalises and rounded(formula.weight * power) == "-1"
             if renews and self.views.key(formula.sums.matrix.base) == self.views.key(matrix.base):
                 sums.previous = formula if is_identity(pairs(formula.axes)) else sums.previous
         return sums if sums.vector else None
@@ -283,15 +276,14 @@ class HalfSteps:
     def _unary(self, formula: Formula, node: fx.Node) -> Formula | None:
         if formula.sums.log:
             multiple = _multiple(node)
-            return multiple and replace(formula.to_the(multiple[1]), symbols=formula.symbols + multiple[2])
+            return multiple and formula.to_the(multiple[1])
         if node.target is aten.reciprocal.default or (node.target is aten.pow.Tensor_Scalar and node.args[1] == -1):
             return formula.to_the(-1)
         clamps = node.target is aten.clamp_min.default or (node.target is aten.clamp.default and node.args[2] is None)
         adds = node.target is aten.add.Tensor and _operands(node, True)
         bare = formula.weight == 1 and formula.constant > 0 and not formula.guard and not formula.factors
-        if (clamps or adds) and bare and (eps := _number(node.args[1])):
-            guard = "clamp" if clamps else "add"
-            return replace(formula, guard=guard, eps=eps[0] / formula.constant, symbols=formula.symbols + eps[1])
+        if (clamps or adds) and bare and (eps := scalar_of(node.args[1])) is not None:
+            return replace(formula, guard="clamp" if clamps else "add", eps=eps / formula.constant)
         return None
 
     def _applied(self, formula: Formula, other: Any, depth: int) -> Formula | None:
@@ -314,19 +306,22 @@ class HalfSteps:
         return None
 
     def _times(self, formula: Formula, other: Any, power: int) -> Formula | None:
-        if _depends_on_sizes(other):
-            factor = Factor(None, (), power, other.number)
-        elif isinstance(other, fx.Node):
+        if isinstance(other, fx.Node):
             view = self.views.of(other)
             labels = aligned(view.axes, formula.axes)
             if labels is None or formula.sums.axis in labels.values() or not is_held(view.base):
                 return None
+            if any(factor.view and factor.view.base is view.base for factor in formula.factors) and formula.sums.log:
+                return None  # It might cancel here, after it has rounded the rest in the program.
             factor = Factor(view, tuple(sorted(labels.items())), power)
+        elif (number := scalar_of(other)) is None:
+            return None
+        elif is_symbolic(number):
+            factor = Factor(None, (), power, number)
+        elif formula.sums.log:
+            constant = formula.constant + number * power
+            return replace(formula, constant=constant) if abs(number) <= LARGEST_ADDEND else None
         else:
-            if (number := _number(other)) is None or not (formula.sums.log or 1e-30 < abs(number[0]) < 1e30):
-                return None
-            constant = (
-                formula.constant + number[0] * power if formula.sums.log else formula.constant * number[0] ** power
-            )
-            return replace(formula, constant=constant, symbols=formula.symbols + number[1])
+            constant = formula.constant * number**power if 1e-30 < abs(number) < 1e30 else 0.0
+            return replace(formula, constant=constant) if 1e-30 < abs(constant) < 1e30 else None
         return replace(formula, factors=(*formula.factors, factor))

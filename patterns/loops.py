@@ -1,13 +1,12 @@
 """Chain half-steps into loops: runs in which two kinds take turns, and nothing else sees what lies between."""
 
-import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import fx
 
-from .. import _private
 from .half_steps import UNIT, Factor, Formula, HalfSteps, Sums
+from .scalars import rounded
 from .views import Views, order_of
 
 
@@ -30,18 +29,13 @@ class Step:
         return {*self.sums.matrix.nodes, *(self.formula.applied.nodes if self.formula.applied else ())}
 
 
-def _rounded(number: float) -> str:
-    """Constants that cancel, as in `eps * (x / eps)`, do so only nearly."""
-    return f"{number + 0.0:.12g}"
-
-
 def _step(formula: Formula, labels: dict[int, int], views: Views) -> Step:
     def describe(factor: Factor) -> Hashable:
-        source = views.key(factor.view.base) if factor.view else _private.expression_of(factor.number)
-        return source, tuple((own, labels[label]) for own, label in factor.labels), _rounded(factor.power)
+        source = views.key(factor.view.base) if factor.view else rounded(factor.number)
+        return source, tuple((own, labels[label]) for own, label in factor.labels), rounded(factor.power)
 
     unit, sums = formula.unit, formula.sums
-    marginal = _rounded(unit.constant), tuple(map(describe, unit.factors))
+    marginal = rounded(unit.constant), tuple(map(describe, unit.factors))
     return Step(formula, labels, (labels[sums.axis], sums.log, sums.absolute, formula.guard, formula.eps, marginal))
 
 
@@ -86,7 +80,7 @@ class _Cutter:
             whole = all(len(labels) < 2 for labels in last.formula.axes)
             return whole and _is_private({last.formula.node, *step.matrix_views}, own | step.matrix_views)
         key = self._views.key
-        if key(sums.matrix.base) != key(first.matrix.base) or not math.isclose(sums.scale, first.scale, rel_tol=1e-12):
+        if key(sums.matrix.base) != key(first.matrix.base) or rounded(sums.scale) != rounded(first.scale):
             return False
         if len(loop) == 1:
             return first.vector is None or all(label != step.axis for _, label in first.vector.labels)

@@ -17,6 +17,7 @@ from .base import Builder, Match, Region, Replacement
 from .half_steps import UNIT, Factor, HalfSteps
 from .loops import Step, loops
 from .nodes import estimate, is_held, summary, value
+from .scalars import computed, is_symbolic
 from .sinkhorn_ends import Ends
 from .views import Axes, Views, arranged, order_of, own_axes
 
@@ -64,7 +65,6 @@ class Sinkhorn(Match):
         region.nodes.update(first.vector.view.nodes if first.vector and first.vector.view else ())
         for at, step in enumerate(steps):
             region.nodes.update(step.formula.nodes, step.matrix_views)
-            region.assumptions += step.formula.symbols
             if not first.normalises:
                 region.nodes |= views.repeats(step.sums.matrix.base, first.matrix.base)
             for factor, model in zip(step.formula.factors, steps[at % 2].formula.factors, strict=True):
@@ -127,14 +127,16 @@ class Sinkhorn(Match):
         log, terms = step.sums.log, []
         for factor in factors:
             if factor.view is None:
-                term = graph.scalar(factor.number)
+                term = computed(graph, factor.number)
             else:
                 met, base = dict(factor.labels), factor.view.base
                 have = [step.labels[met[axis]] if axis in met else None for axis in range(value(base).ndim)]
                 term = arranged(graph.tensor(base), have, [label for label in self._order if label != step.axis])
                 if len(factors) > 1 or factor.power != 1 or not value(base).is_floating_point():
                     term = term.float()
-            terms.append(term if factor.power == 1 else term * factor.power if log else 1 / term)
+            if factor.power != 1:
+                term = term * computed(graph, factor.power) if log else 1 / term
+            terms.append(term)
         return functools.reduce(operator.add if log else operator.mul, terms) if terms else None
 
     def _recipe(self) -> Recipe:
@@ -159,7 +161,7 @@ class Sinkhorn(Match):
         labels = _labels(self.views.of(self.entrance).axes)
         x = arranged(graph.tensor(ends.x), labels, order)
         if sums.scale != 1 or (recipe.factored and value(ends.x).dtype != value(self.output).dtype == torch.float32):
-            x = x.float() if sums.scale == 1 else x.float() * sums.scale
+            x = x.float() if sums.scale == 1 else x.float() * computed(graph, sums.scale)
         first, second = (self._vector(graph, s.formula.unit.factors, s) for s in self.steps[:2])
         start = None if sums.vector is None else self._vector(graph, [sums.vector], self.steps[1])
         scale = None if ends.scale is None else graph.tensor(ends.scale).reshape(())
@@ -176,6 +178,9 @@ class Sinkhorn(Match):
     def replace(self, graph: Builder) -> Replacement:
         recipe = self._recipe()
         operands = self._operands(graph, recipe)
+        if any(map(is_symbolic, recipe.small_numbers)):
+            numbers = torch.stack([graph.full((), 1.0) * computed(graph, number) for number in recipe.small_numbers])
+            operands, recipe = operands._replace(numbers=numbers), recipe.without_small_numbers()
 
         def as_in(step: Step, result: Any, have: list[int]) -> Any:
             want = [step.labels[label] for label in order_of(step.formula.axes) if label is not None]
@@ -188,7 +193,8 @@ class Sinkhorn(Match):
         vectors, values = run(operands, recipe, self.needs_grad), {}
         for at, step in enumerate(self.steps[-2:], len(self.steps)):
             vector = as_in(step, vectors[at % 2], [label for label in self._order if label != step.axis])
-            values[step.formula.node] = vector if step.formula.weight == -1 else vector * -step.formula.weight
+            weight = step.formula.weight
+            values[step.formula.node] = vector if weight == -1 else vector * computed(graph, -weight)
         return Replacement(values)
 
     @property

@@ -9,6 +9,7 @@ from torch import fx
 from .. import _private
 from .base import Region
 from .nodes import aten, call, estimate, is_held, is_hidden_cast, named, same, source_of, value
+from .scalars import Scalar, scalar_of
 
 _SOFTMAX = call(_private.SOFTMAX, named("x"), named("dim"), named("widens"))
 _SOFTMAXES = call(aten.add.Tensor, _SOFTMAX, named("offset"), alpha=1), _SOFTMAX
@@ -46,7 +47,7 @@ class Ends:
     bias: fx.Node | None = None
     logits: bool = False  # `exp` stands in place of the softmax
     softmax: int | None = None  # its axis
-    offset: float = 0.0
+    offset: Scalar = 0.0
     exp: fx.Node | None = None
 
     @staticmethod
@@ -72,7 +73,7 @@ class Ends:
             found = Region()
             if (given := found.take(pattern, node)) is None:
                 continue
-            dim, offset = given["dim"] % value(node).ndim, found.number(given.get("offset", 0.0))
+            dim, offset = given["dim"] % value(node).ndim, scalar_of(given.get("offset", 0.0))
             if dim in dims and offset is not None and (x := _absorb(region, found, given["x"])):
                 return Ends(x, softmax=dim, offset=offset)
         return Ends(node)

@@ -312,7 +312,7 @@ def test_caches_hit_until_a_backward_changes(tmp_path):
     (gradient, _), (again, hits) = run(), run()
     assert (again, hits) == (gradient, 1)
     source = tmp_path / "inductor_ext" / "ops" / "_sinkhorn.py"
-    source.write_text(source.read_text().replace("grads[:2], history)", f"[2 * grads[0]], history)  # {tmp_path}"))
+    source.write_text(source.read_text().replace("grads[:2], history", "[2 * grads[0]], history") + f"# {tmp_path}")
     assert run() == [2 * gradient, 0]
 
 

@@ -53,11 +53,11 @@ def test_gate():
         graphs(mlp, normal(3, 4), normal(8, 4, grad=False), normal(8, 4, grad=False), normal(4, 8, grad=False)),
         """\
 forward
-t0 = inductor_ext.mlp_up(in[3,4], in[8,4], None, in[8,4], None, None, 'separate: a*b*ndtr(a)', True)
+t0 = inductor_ext.mlp_up(in[3,4], in[8,4], None, in[8,4], None, None, 'separate: gelu(a) * b #version', True)
 t1 = t(in[4,8])
 t2 = mm(t0[0], t1)
 backward
-t0 = inductor_ext.mlp_up_backward(grad[3,4], in[4,8], in[128,256], None, 'separate: a*b*ndtr(a)', False, False)
+t0 = inductor_ext.mlp_up_backward(grad[3,4], in[4,8], in[128,256], None, 'separate: gelu(a) * b #version', False, False)
 t1 = slice.Tensor(t0[0], 1, 0, 8)
 t2 = slice.Tensor(t0[0], 1, 8, 16)
 t3 = mm(t1, in[8,4])
@@ -74,19 +74,20 @@ def test_logsumexp():
         graphs(partition, normal(2, 3, 4), normal(9, 4), normal(9)),
         """\
 forward
-t0 = inductor_ext.linear_statistics(in[2,3,4], in[9,4], in[9], None, None, None, None, None, 'transform=3*tanh(u/3)', 1073741824)
-t1 = select.int(t0[0], 0, 0)
-t2 = select.int(t0[0], 0, 1)
-t3 = add.Tensor(t2, t1)
-t4 = clone(t3)
-t5 = view(t4, [2, 3])
+t0 = inductor_ext.opaque_copy(in[9])
+t1 = inductor_ext.linear_statistics(in[2,3,4], in[9,4], t0, None, None, None, None, None, 'transform=tanh(u / 3) * 3 #version', 1073741824)
+t2 = select.int(t1[0], 0, 0)
+t3 = select.int(t1[0], 0, 1)
+t4 = add.Tensor(t2, t3)
+t5 = clone(t4)
+t6 = view(t5, [2, 3])
 backward
 t0 = view(grad[2,3], [6])
 t1 = select_backward(t0, [6, 6], 0, 1)
 t2 = slice.Tensor(t1, 0, 1, 9223372036854775807)
 t3 = ne.Scalar(t2, 0)
 t4 = any.dim(t3, 0)
-t5 = inductor_ext.linear_statistics_backward(in[2,3,4], in[9,4], in[9], None, t4, None, None, in[6,6], t1, 'transform=3*tanh(u/3)', [True, True, True, False], 1073741824)""",
+t5 = inductor_ext.linear_statistics_backward(in[2,3,4], in[9,4], in[9], None, t4, None, None, in[6,6], t1, 'transform=tanh(u / 3) * 3 #version', [True, True, True, False], 1073741824)""",
     )
 
 
@@ -118,16 +119,17 @@ t16 = expand(t15, [3])
 t17 = _to_copy(t1)
 t18 = expand(t17, [3])
 t19 = stack([t16, t18])
-t20 = inductor_ext.linear_statistics(in[3,4], in[9,4], None, None, t1, t3, None, t19, 'transform=u; objective=where(t1, log_p*t0, 0); gradients=x', 1073741824)
+t20 = inductor_ext.linear_statistics(in[3,4], in[9,4], None, None, t1, t3, None, t19, 'transform=u; objective=where(ne(t1, 0), t0 * where(ne(t1, 0), log_p, 0), 0); gradients=x #version', 1073741824)
 t21 = select.int(t20[0], 0, 0)
 t22 = select.int(t20[0], 0, 3)
-t23 = mul.Tensor(t22, t15)
-t24 = new_full(t21, [], 0.0)
-t25 = ne.Scalar(t1, 0)
-t26 = where.self(t25, t23, t24)
-t27 = sum(t26)
-t28 = add.Tensor(t27, t13)
-t29 = add.Tensor(t28, t20[4])
+t23 = new_full(t21, [], 0.0)
+t24 = ne.Tensor(t1, t23)
+t25 = where.self(t24, t22, t23)
+t26 = mul.Tensor(t15, t25)
+t27 = where.self(t24, t26, t23)
+t28 = sum(t27)
+t29 = add.Tensor(t28, t13)
+t30 = add.Tensor(t29, t20[4])
 backward
 t0 = view(grad[], [1])
 t1 = mul.Tensor(in[3,4], t0)""",
@@ -144,7 +146,7 @@ def test_sinkhorn():
         graphs(project, normal(5, 4, 4)),
         """\
 forward
-t0 = inductor_ext.sinkhorn(in[5,4,4], None, None, None, None, None, '40 -2 0.0::0.0 0.0::0.0 0 0.0 float32 log matrix exp', True)
+t0 = inductor_ext.sinkhorn(in[5,4,4], None, None, None, None, None, '40 -2 0.0::0.0 0.0::0.0 0 0.0 float32 log matrix exp #version', True)
 backward
-t0 = inductor_ext.sinkhorn_backward(in[5,4,4], None, None, None, None, None, '40 -2 0.0::0.0 0.0::0.0 0 0.0 float32 log matrix exp', False, [grad[5,4,4]], None)""",
+t0 = inductor_ext.sinkhorn_backward(in[5,4,4], None, None, None, None, None, '40 -2 0.0::0.0 0.0::0.0 0 0.0 float32 log matrix exp #version', False, [grad[5,4,4]], None)""",
     )

@@ -87,7 +87,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     a, b, numbers = ctx.saved_tensors
-    return *_backward(grad, a, b, *ctx.options, numbers), None, None, None
+    return *_backward(grad, a, b, *ctx.options, numbers), *[None] * (len(ctx.needs_input_grad) - 2)
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

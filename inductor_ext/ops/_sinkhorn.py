@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from ..kernels import sinkhorn as kernel
 from ..kernels import tape
@@ -27,12 +28,14 @@ def _check(operands: Operands, recipe: Recipe) -> None:
     if x.ndim < 2:
         raise ValueError(f"sinkhorn: x must have at least two dimensions, not shape {list(x.shape)}")
     first, second = ("row_sums", "column_sums")[:: 1 if recipe.first_dim == -1 else -1]
-    names = "x", first, second, "start", "scale", "bias"
+    names = "x", first, second, "start", "scale", "bias", "numbers"
     given = {name: tensor for name, tensor in zip(names, operands, strict=True) if tensor is not None}
     check_floating("sinkhorn", **given)
     check_device("sinkhorn", **given)
     for name, side in zip(names[1:4], (0, 1, 1), strict=True):
         _check_broadcast(name, given.get(name), kernel.vector_shape(x, recipe, side))
+    if operands.numbers is not None:
+        check_shape("sinkhorn", "numbers", operands.numbers, (len(recipe.small_numbers),))
     _check_broadcast("scale", operands.scale, ())
     _check_broadcast("bias", operands.bias, x.shape)
 
@@ -59,8 +62,9 @@ def _run_forward(
     bias: Tensor | None,
     recipe: str,
     keep: bool,
+    numbers: Tensor | None = None,
 ) -> list[Tensor]:
-    operands = Operands(x, first, second, start, scale, bias)
+    operands = Operands(x, first, second, start, scale, bias, numbers)
 
     def launcher() -> list[Tensor]:
         _check_op(operands, parse(recipe))
@@ -70,7 +74,7 @@ def _run_forward(
 
 
 def _fake_forward(*arguments: Any) -> list[Tensor]:
-    operands, recipe, keep = Operands(*arguments[:6]), parse(arguments[6]), arguments[7]
+    operands, recipe, keep = Operands(*arguments[:6], *arguments[8:]), parse(arguments[6]), arguments[7]
     _check_op(operands, recipe)
     return [
         operands.x.new_empty(shape, dtype=dtype) for shape, dtype in kernel.result_layouts(operands.x, recipe, keep)
@@ -88,8 +92,9 @@ def _run_backward(
     vectors: bool,
     grads: list[Tensor],
     history: Tensor | None,
+    numbers: Tensor | None = None,
 ) -> list[Tensor]:
-    operands = Operands(x, first, second, start, scale, bias)
+    operands = Operands(x, first, second, start, scale, bias, numbers)
 
     def launcher() -> list[Tensor]:
         steps = parse(recipe)
@@ -117,14 +122,14 @@ _backward = define("sinkhorn_backward", _run_backward, _fake_backward)
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.recipe = inputs[6]
     ctx.mark_non_differentiable(*output[2:])
-    ctx.save_for_backward(*inputs[:6], output[-1] if len(output) in (3, 5) else None)
+    ctx.save_for_backward(*inputs[:6], inputs[8], output[-1] if len(output) in (3, 5) else None)
 
 
 def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     *given, history = ctx.saved_tensors
     operands, needed = Operands(*given), ctx.needs_input_grad
     vectors = any(needed[1:4])
-    dx, *others = _backward(*operands, ctx.recipe, vectors, grads[:2], history)
+    dx, *others = _backward(*operands[:6], ctx.recipe, vectors, grads[:2], history, operands.numbers)
     results: list[Any] = [
         dx if operands.scale is None else dx * operands.scale,
         *(others.pop(0) if vectors and vector is not None else None for vector in operands[1:4]),
@@ -132,7 +137,8 @@ def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
         dx,
     ]
     wanted = zip(results, given, needed, strict=False)
-    return *(grad.sum_to_size(like.shape).to(like.dtype) if need else None for grad, like, need in wanted), None, None
+    results = [grad.sum_to_size(like.shape).to(like.dtype) if need else None for grad, like, need in wanted]
+    return *results, *[None] * (len(needed) - len(results))
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
@@ -140,7 +146,9 @@ _forward.register_autograd(_differentiate, setup_context=_save)
 
 def run(operands: Operands, recipe: Recipe, keep: bool) -> list[Tensor]:
     """The operator's results. `keep` spares a large matrix's backward from running the forward again."""
-    results: list[Tensor] = torch.ops.inductor_ext.sinkhorn.default(*operands, recipe.text(), keep)
+    results: list[Tensor] = torch.ops.inductor_ext.sinkhorn.default(
+        *operands[:6], recipe.text(), keep, operands.numbers
+    )
     return results
 
 
@@ -169,6 +177,16 @@ def normalised(operands: Operands, recipe: Recipe, keep: bool, learnt_marginals:
         result = plain.rescale(x, found[2].unsqueeze(a) + found[3].unsqueeze(b))
         result = result * found[0].unsqueeze(a) * found[1].unsqueeze(b)
     return result.to(recipe.torch_dtype)
+
+
+def _changes(given: Any) -> bool:
+    """Whether `torch.compile` has made a number symbolic. In the recipe, each of its values would recompile."""
+    return torch.compiler.is_compiling() and isinstance(given, int | float) and not has_static_value(given)
+
+
+def _as_tensor(number: Any, like: Tensor) -> Tensor:
+    result: Tensor = like.new_ones((), dtype=torch.float32) * number
+    return result
 
 
 def sinkhorn(
@@ -202,11 +220,15 @@ def sinkhorn(
         raise ValueError(f"sinkhorn: first_dim must be -1 or -2, not {first_dim}")
     if log and eps != 0:
         raise ValueError("sinkhorn: eps guards a division, and the log domain has none")
-    sums = (row_sums, column_sums) if first_dim == -1 else (column_sums, row_sums)
+    sums = [_as_tensor(given, x) if _changes(given) else given for given in (row_sums, column_sums)]
+    sums = sums if first_dim == -1 else sums[::-1]
     constants = [float(not log) if given is None or isinstance(given, Tensor) else float(given) for given in sums]
-    first, second = (Side(constant, "add" if eps else "", float(eps)) for constant in constants)
+    first, second = (Side(constant, "add" if eps != 0 else "", eps * 1.0) for constant in constants)
     recipe = Recipe(half_steps, first_dim, log, first, second, dtype=str(x.dtype).removeprefix("torch."))
     operands = Operands(x, *(given if isinstance(given, Tensor) else None for given in sums))
+    if _changes(eps):
+        numbers = torch.stack([_as_tensor(number, x) for number in recipe.small_numbers])
+        operands, recipe = operands._replace(numbers=numbers), recipe.without_small_numbers()
     _check(operands, recipe)
     if half_steps < 2 or x.numel() == 0:
         return plain.matrix(operands, recipe).clone(memory_format=torch.contiguous_format)

@@ -61,7 +61,7 @@ def _to_five_digits(y: Any) -> Any:
 
 @functools.cache
 def _names() -> dict[Any, str]:
-    names = {}
+    names: dict[Expr, str] = {}
     for name, activation in NAMED.items():
         f = activation(0.01)
         names |= {f: f"{name}(a)", f * B: f"{name}(a) * b", A * f.replaced({A: B}): f"a * {name}(b)"}

@@ -27,7 +27,7 @@ def mish_factor(a: Expr) -> Expr:
 
 def _normal_cdf(a: Expr, half: bool) -> Expr:
     if not half:
-        return 0.5 + 0.5 * e.erf(a * 0.5**0.5)
+        return e.erf(a * math.sqrt(0.5)) * 0.5 + 0.5
     *lower, highest = map(e.constant, _LOG2_TAIL)
     tail = e.exp2(functools.reduce(lambda higher, c: higher * e.absolute(a) + c, reversed(lower), highest))
     return e.where(e.less(0, a), 1 - tail, tail)
@@ -40,7 +40,7 @@ def _power(a: Expr, n: Expr) -> Expr:
         return 1 / a**-n.value if n.value else e.ONE
     if n.value <= 1:
         return a if n.value == 1 else e.sqrt(a)
-    root = a ** (n.value // 2)
+    root: Expr = a ** (n.value // 2)
     return root * root * a if n.value % 2 else root * root
 
 

@@ -42,12 +42,12 @@ def gradient_layouts(operands: Operands, recipe: Recipe, vectors: bool) -> list[
 
 
 def _expanded(operands: Operands, recipe: Recipe) -> Operands:
-    x, first, second, start, scale, bias = operands
+    x, first, second, start, scale, bias, numbers = operands
     first, second, start = (
         None if vector is None else vector.expand(vector_shape(x, recipe, side))
         for side, vector in zip((0, 1, 1), (first, second, start), strict=True)
     )
-    return Operands(x, first, second, start, scale, None if bias is None else bias.expand(x.shape))
+    return Operands(x, first, second, start, scale, None if bias is None else bias.expand(x.shape), numbers)
 
 
 def _merges(tensor: Tensor, dims: range) -> bool:
@@ -68,7 +68,8 @@ def _batched(operands: Operands, more: Sequence[Tensor]) -> tuple[Operands, list
     def regroup(tensor: Tensor) -> Tensor:
         return tensor.reshape(math.prod(batch[:at]), math.prod(batch[at:]), *tensor.shape[rank:])
 
-    named = {name: regroup(t) for name, t in operands._asdict().items() if t is not None and name != "scale"}
+    given = operands._replace(scale=None, numbers=None)._asdict()
+    named = {name: regroup(t) for name, t in given.items() if t is not None}
     return operands._replace(**named), list(map(regroup, more))
 
 

@@ -23,7 +23,7 @@ from ..numerics import INF
 from . import steps
 from .problem import Recipe
 from .steps import has
-from .tiles import load_vector
+from .tiles import guards_of, load_vector
 
 PULL_PLANES = tl.constexpr(4)
 ADJOINT = 3
@@ -138,7 +138,8 @@ def rule_of(
     if side[0] is not None:
         given = load_vector(side[0], matrix, inner, line, real)
         marginal = marginal + given if has(FORM, "log") else marginal * given
-    return tl.expand_dims(marginal, AXIS), side[2], side[3], tl.expand_dims(real, AXIS)
+    addend, floor = guards_of(side)
+    return tl.expand_dims(marginal, AXIS), addend, floor, tl.expand_dims(real, AXIS)
 
 
 @triton.jit(do_not_specialize=["turns"])

@@ -1,15 +1,22 @@
 """The Sinkhorn op in plain PyTorch, for devices without Triton. It is also the kernels' specification."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .problem import Operands, Recipe, Side
+from .problem import Operands, Recipe
 
 
-def _guard(total: Tensor, side: Side) -> Tensor:
-    return total.clamp_min(side.eps) if side.guard == "clamp" else total + side.eps
+def _small_numbers(operands: Operands, recipe: Recipe) -> Sequence[Any]:
+    return recipe.small_numbers if operands.numbers is None else operands.numbers  # type: ignore[return-value]
+
+
+def _guard(total: Tensor, operands: Operands, recipe: Recipe, step: int) -> Tensor:
+    numbers, at = _small_numbers(operands, recipe), step % 2 * 2
+    return total.clamp_min(numbers[at + 1]) if recipe.sides[step % 2].guard == "clamp" else total + numbers[at]  # type: ignore[no-any-return]
 
 
 def _marginal(operands: Operands, recipe: Recipe, step: int) -> Tensor | float:
@@ -39,13 +46,13 @@ def half_step(x: Tensor, operands: Operands, recipe: Recipe, step: int) -> Tenso
     marginal = _marginal(operands, recipe, step)
     if recipe.log:
         return x.log_softmax(recipe.dim(step)) + marginal
-    return x / _guard(_sum(x, recipe, step), recipe.sides[step % 2]) * marginal
+    return x / _guard(_sum(x, recipe, step), operands, recipe, step) * marginal
 
 
 def matrix(operands: Operands, recipe: Recipe) -> Tensor:
     x = _logits(operands)
     if recipe.softmax:
-        x = x.softmax(recipe.softmax) + recipe.offset
+        x = x.softmax(recipe.softmax) + _small_numbers(operands, recipe)[-1]
     elif recipe.logits:
         x = x.exp()
     for step in range(recipe.half_steps):
@@ -60,15 +67,16 @@ def _vectors(operands: Operands, recipe: Recipe) -> list[Tensor]:
     if operands.start is not None:
         vectors[1] = operands.start.float().unsqueeze(recipe.dim(1))
     for step in range(recipe.half_steps):
-        own, marginal, side = step % 2, _marginal(operands, recipe, step), recipe.sides[step % 2]
+        own, marginal = step % 2, _marginal(operands, recipe, step)
         if recipe.log:
             vectors[own] = marginal - (x + vectors[1 - own]).logsumexp(recipe.dim(step), keepdim=True)
         elif recipe.carried:
-            divisor = _guard(_sum(rescale(x, levels[0] + levels[1]) * vectors[0] * vectors[1], recipe, step), side)
+            total = _sum(rescale(x, levels[0] + levels[1]) * vectors[0] * vectors[1], recipe, step)
+            divisor = _guard(total, operands, recipe, step)
             shift = ((vectors[own].frexp().exponent - divisor.frexp().exponent) // 2).float()
             vectors[own], levels[own] = vectors[own] / rescale(divisor, shift) * marginal, levels[own] + shift
         else:
-            vectors[own] = marginal / _guard(_sum(x * vectors[1 - own], recipe, step), side)
+            vectors[own] = marginal / _guard(_sum(x * vectors[1 - own], recipe, step), operands, recipe, step)
     return [vector.squeeze(recipe.dim(at)) for at, vector in enumerate(vectors + levels * recipe.carried)]
 
 
@@ -82,7 +90,8 @@ def backward(grads: list[Tensor], operands: Operands, recipe: Recipe) -> list[Te
 
     def differentiate() -> list[Tensor | None]:
         leaves = [None if tensor is None else tensor.detach().float().requires_grad_() for tensor in given]
-        torch.autograd.backward(forward(Operands(*leaves), recipe)[: len(grads)], grads)  # type: ignore[arg-type]
+        results = forward(Operands(*leaves)._replace(numbers=operands.numbers), recipe)  # type: ignore[arg-type]
+        torch.autograd.backward(results[: len(grads)], grads)
         return [None if leaf is None else leaf.grad for leaf in leaves]
 
     with ThreadPoolExecutor(1) as thread:  # Within an op, autograd is switched off for the calling thread.

@@ -55,6 +55,14 @@ class Recipe(NamedTuple):
         dtype: torch.dtype = getattr(torch, self.dtype)
         return dtype
 
+    @property
+    def small_numbers(self) -> list[float]:
+        """Each side's addend and floor, and the offset. These may come in a tensor instead, and then change freely."""
+        return [*numbers(self.first)[1:], *numbers(self.second)[1:], self.offset]
+
+    def without_small_numbers(self) -> "Recipe":
+        return self._replace(first=self.first._replace(eps=0.0), second=self.second._replace(eps=0.0), offset=0.0)
+
     def dim(self, step: int) -> int:
         return self.first_dim if step % 2 == 0 else -3 - self.first_dim
 
@@ -81,7 +89,7 @@ def parse(text: str) -> Recipe:
 
 
 class Operands(NamedTuple):
-    """All but `scale` have the same leading axes. The gradients come in this form too."""
+    """All but `scale` and `numbers` have the same leading axes. The gradients come in this form too."""
 
     x: Tensor
     first: Tensor | None = None  # the marginal of the first half-step
@@ -89,6 +97,7 @@ class Operands(NamedTuple):
     start: Tensor | None = None  # the second side's vector, which the first half-step reads
     scale: Tensor | None = None  # one number. The matrix is `x * scale + bias`.
     bias: Tensor | None = None
+    numbers: Tensor | None = None  # fp32, in the place of the recipe's `small_numbers`
 
 
 def fits_on_chip(rows: Any, columns: Any) -> Any:

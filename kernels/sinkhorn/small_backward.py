@@ -11,6 +11,7 @@ from . import steps
 from .small_forward import advance, beginning, half_step, in_form, quick_problem, scaled, strayed
 from .small_io import logits, padded_with, prepare, read, read_vector, rule_of, write, write_vector
 from .steps import has
+from .tiles import offset_of
 
 
 @triton.jit
@@ -228,7 +229,9 @@ def sinkhorn_backward(
         where = tl.cast(block, tl.int32) * TILE[0], batch, inner, (sizes[0], sizes[1] * TILE[5])
         rules = rule_of(sides[0], where, AXIS, TILE, FORM), rule_of(sides[1], where, 3 - AXIS, TILE, FORM)
         begun = read_vector(start, 0.0 if has(FORM, "log") else 1.0, where, 3 - AXIS, TILE)
-        x, begun, shifts = prepare(logits(given, rules, where, TILE, FORM), offset, begun, rules, AXIS, FORM)
+        x, begun, shifts = prepare(
+            logits(given, rules, where, TILE, FORM), offset_of(sides, offset), begun, rules, AXIS, FORM
+        )
         problem = given, sides, rules, shifts
         quick_x, quick_start, quick_rules = quick_problem(x, begun, rules, FORM)
         states = beginning(quick_start, rules, QUICK)

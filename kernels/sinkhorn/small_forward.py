@@ -11,6 +11,7 @@ from ..numerics import log
 from . import steps
 from .small_io import logits, prepare, read_vector, rule_of, write, write_vector
 from .steps import has
+from .tiles import offset_of
 
 # exp(x) is at most 1, and lost below 2**-126. Times vectors of 2**40, what is lost stays far below rounding.
 LOG_STRAIN = tl.constexpr(2.0**40)
@@ -114,7 +115,9 @@ def sinkhorn_forward(
     where = tl.program_id(0) * TILE[0], batch, inner, (sizes[0], sizes[1] * TILE[5])
     rules = rule_of(sides[0], where, AXIS, TILE, FORM), rule_of(sides[1], where, 3 - AXIS, TILE, FORM)
     begun = read_vector(start, 0.0 if has(FORM, "log") else 1.0, where, 3 - AXIS, TILE)
-    x, begun, shifts = prepare(logits(given, rules, where, TILE, FORM), offset, begun, rules, AXIS, FORM)
+    x, begun, shifts = prepare(
+        logits(given, rules, where, TILE, FORM), offset_of(sides, offset), begun, rules, AXIS, FORM
+    )
     quick_x, quick_start, quick_rules = quick_problem(x, begun, rules, FORM)
     states = advance(quick_x, beginning(quick_start, rules, QUICK), quick_rules, pairs, ODD, AXIS, QUICK)
     if has(QUICK, "checked") and strayed(states, FORM):

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ..numerics import INF, finite_or_zero
 from .steps import has
-from .tiles import addresses, folded, load_vector, places, store_tile
+from .tiles import addresses, folded, guards_of, load_vector, places, store_tile
 
 
 @triton.jit
@@ -69,7 +69,8 @@ def rule_of(side: tl.tuple, where: tl.tuple, AXIS: tl.constexpr, TILE: tl.conste
     marginal = read_vector(side[0], 0.0 if has(FORM, "log") else 1.0, where, AXIS, TILE)
     if has(FORM, "marginal"):
         marginal = marginal + side[1] if has(FORM, "log") else marginal * side[1]
-    return marginal, side[2], side[3], tl.expand_dims(lines(where, AXIS, TILE)[2], AXIS)
+    addend, floor = guards_of(side)
+    return marginal, addend, floor, tl.expand_dims(lines(where, AXIS, TILE)[2], AXIS)
 
 
 @triton.jit

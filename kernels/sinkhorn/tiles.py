@@ -72,8 +72,20 @@ def vector_operand(x: Tensor | None) -> tuple[object, ...] | None:
 
 
 def side_operands(operands: Operands, recipe: Recipe) -> tuple[tuple[object, ...], ...]:
-    """(marginal, constant, addend, floor) of the first side and of the second."""
-    return tuple((vector_operand(m), *numbers(side)) for m, side in zip(operands[1:3], recipe.sides, strict=True))
+    """(marginal, constant, addend, floor, where the last two are loaded from) of the first side and of the second."""
+    given = (None, None) if operands.numbers is None else (operands.numbers, operands.numbers[2:])
+    sides = zip(operands[1:3], recipe.sides, given, strict=True)
+    return tuple((vector_operand(marginal), *numbers(side), guards) for marginal, side, guards in sides)
+
+
+@triton.jit
+def guards_of(side: tl.tuple) -> tl.tuple:
+    return (side[2], side[3]) if side[4] is None else (tl.load(side[4]), tl.load(side[4] + 1))
+
+
+@triton.jit
+def offset_of(sides: tl.tuple, offset: float) -> tl.tensor:
+    return offset if sides[0][4] is None else tl.load(sides[0][4] + 4)
 
 
 @triton.jit
