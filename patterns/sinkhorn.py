@@ -199,8 +199,8 @@ class Sinkhorn(Match):
 
     @property
     def saved_inputs(self) -> Sequence[fx.Node]:
-        """The marginals and the start. Stock too computes the first half-step again from the matrix."""
-        return self.inputs[len(self.ends.inputs) :]
+        """Stock too computes the first half-step again from the matrix, but in 16 bits it may save a later one."""
+        return self.inputs[len(self.ends.inputs) if value(self.ends.x).dtype == torch.float32 else 0 :]
 
     def saved_bytes(self) -> int:
         """Stock holds each half-step's sums in fp32, and some matrices too. The op does so only for a large matrix."""

@@ -1,7 +1,7 @@
 """Compile the generator's programs and compare outputs, strides, gradients and mutated inputs with eager's.
 
-usage: PYTHONPATH=. python tests/differential.py FIRST_SEED COUNT [--inductor]
-With TRITON_INTERPRET=1, CPU tensors run the kernels.
+usage: PYTHONPATH=. python tests/differential.py FIRST_SEED COUNT [--stage STAGE]
+With TRITON_INTERPRET=1, CPU tensors run the kernels for an eighth of the seeds.
 """
 
 import argparse
@@ -11,12 +11,34 @@ import sys
 import warnings
 from collections import Counter
 from typing import NamedTuple
+from unittest import mock
 
 import torch
-from generator import NAMES, Writer, tensor_for
+from conditioning import Jitter, nudged
+from generator import NAMES, Writer, argument_for
 from support import DEVICE, FLOOR, FORCED, Probe, error, results, without_codegen
 
-NUDGES = 4
+from inductor_ext.kernels import runtime
+
+# How far a rewritten graph is compiled, and the backend that goes as far without rewriting.
+STAGES = {"dynamo": "eager", "autograd": without_codegen, "inductor": "inductor"}
+NUDGES = 24
+
+
+def stage_of(seed, program):
+    """Each stage takes several times as long as the one before. AOTAutograd decides what is saved."""
+    return "inductor" if seed % 97 == 49 else "autograd" if seed % 9 == 0 or program.edited is not None else "dynamo"
+
+
+def editing(fn, at):
+    """`fn`, after which one of its arguments is overwritten."""
+
+    def call(*inputs):
+        outputs = fn(*inputs)
+        inputs[at].detach().mul_(-2)
+        return [output.clone() for output in outputs]
+
+    return call
 
 
 class Program(NamedTuple):
@@ -25,6 +47,7 @@ class Program(NamedTuple):
     precision: torch.dtype
     autocast: bool
     dynamic: bool
+    edited: int | None  # an input that is overwritten between the forward and the backward
 
     def function(self):
         file, names = f"<program {hash(self.source)}>", dict(NAMES, __name__=__name__)
@@ -32,38 +55,48 @@ class Program(NamedTuple):
         exec(compile(self.source, file, "exec"), names)
         return names["program"]
 
-    def run(self, backend=None, widen=False, inputs=None):
+    def run(self, backend=None, widen=False):
         fn = self.function()
         if backend is not None:
             torch.compiler.reset()
             fn = torch.compile(fn, backend=backend, dynamic=self.dynamic)
         fn = torch.autocast(DEVICE, self.precision)(fn) if self.autocast and not widen else fn
-        return results(fn, inputs or self.inputs, widen)
+        return results(fn if self.edited is None else editing(fn, self.edited), self.inputs, widen)
 
     def __str__(self):
-        shapes = "; ".join(f"{list(t.shape)} {t.stride()}{' grad' * t.requires_grad}" for t in self.inputs)
-        return f"{self.source}# {shapes}\n# {self.precision}, autocast={self.autocast}, dynamic={self.dynamic}"
+        inputs = (
+            t if isinstance(t, float) else f"{list(t.shape)} {t.stride()}{' grad' * t.requires_grad}"
+            for t in self.inputs
+        )
+        settings = f"{self.precision}, autocast={self.autocast}, dynamic={self.dynamic}, edited={self.edited}"
+        return f"{self.source}# {'; '.join(map(str, inputs))}\n# {settings}"
 
 
-def program_for(seed):
-    """The first of a seed's programs that eager can run."""
+def _holds_floats(given):
+    return isinstance(given, torch.Tensor) and given.is_floating_point()
+
+
+def programs_for(seed):
+    """Those of a seed's programs that eager can run, with finite results. Each comes with eager's and float64's."""
     for attempt in itertools.count():
         writer = Writer(f"{seed} {attempt}")
         source, precision = writer.source(), writer.pick(*[torch.float32] * 6, torch.bfloat16, torch.float16)
         autocast = precision != torch.float32 and writer.chance(0.4)
         torch.manual_seed(seed)
-        inputs = [
-            tensor_for(given, torch.float32 if autocast else precision, DEVICE) for given in writer.inputs.values()
-        ]
-        program = Program(source, inputs, precision, autocast, writer.chance(0.1))
+        dtype = torch.float32 if autocast else precision
+        inputs = [argument_for(given, dtype, DEVICE) for given in writer.inputs.values()]
+        edited = writer.pick(*(at for at, given in enumerate(inputs) if _holds_floats(given)))
+        edited = edited if writer.chance(0.2) else None
+        program = Program(source, inputs, precision, autocast, writer.chance(0.1), edited)
         try:
             # Within a checkpoint, eager does not notice that a saved tensor was overwritten.
-            program._replace(source=source.partition("\ndef program")[0].replace("inner", "program")).run()
-            program.run(widen=True)
-            if all(t.isfinite().all() for t in program.run().values()):
-                return program
+            if "checkpoint" in source:
+                program._replace(source=source.partition("\ndef program")[0].replace("inner", "program")).run()
+            eager, exact = program.run(), program.run(widen=True)
         except (RuntimeError, IndexError, ValueError, TypeError):
             continue
+        if all(t.isfinite().all() for t in (*eager.values(), *exact.values())):
+            yield program, eager, exact
 
 
 def _long_strides(t):
@@ -71,21 +104,38 @@ def _long_strides(t):
 
 
 def _noise(program, exact):
-    """How far eager's results move from `exact` when the inputs move by a rounding: some programs amplify that."""
-    noise, step = Counter(), torch.finfo(program.precision).eps
+    """For each entry, how far from `exact` other roundings of the inputs and of each op can take eager."""
+    noise = {name: torch.zeros_like(t, dtype=torch.float64) for name, t in exact.items()}
+    step = torch.finfo(program.precision).eps
     for _ in range(NUDGES):
-        inputs = [t.detach().clone() for t in program.inputs]
-        for t, given in zip(inputs, program.inputs, strict=True):
-            if t.is_floating_point():
-                t.mul_(1 + step * torch.randn_like(t)).requires_grad_(given.requires_grad)
-        for name, result in program.run(inputs=inputs).items():
-            noise[name] = max(noise[name], error(result, exact[name]))
+        inputs = [
+            nudged(t.detach(), step).requires_grad_(t.requires_grad) if _holds_floats(t) else t for t in program.inputs
+        ]
+        with Jitter():
+            found = program._replace(inputs=inputs).run()
+        for name in found.keys() & noise.keys():
+            noise[name] = noise[name].maximum((found[name].double() - exact[name].double()).abs().nan_to_num(0, 0))
     return noise
 
 
+def _inaccuracy(got, exact, noise, floor):
+    """By norm, and then entry by entry, since one huge entry hides the others from a norm."""
+    off, size = (got.double() - exact).abs(), exact.abs()
+    if not got.isfinite().all():
+        return "is not finite"
+    if off.numel() == 0 or off.max() <= floor / 8:  # A result that cancels to nothing has only an absolute error.
+        return None
+    if off.norm() > max(floor * size.norm(), 2 * noise.norm()):
+        return f"is off by {error(got, exact):.1e}"
+    excess = off / (4 * floor * (size + size.median()) + floor / 8 + 4 * noise)
+    if excess.max() > 1:
+        return f"has {got.flatten()[excess.argmax()]:.7g} for {exact.flatten()[excess.argmax()]:.7g}"
+    return None
+
+
 def differences(program, got, want, exact):
-    """`got` must have the form of `want`, and be as close to `exact`."""
-    found, noise = {}, None
+    """`got` must have the form of `want`, and be as close to `exact` as rounding lets `want` be."""
+    found, noise, floor = {}, None, FLOOR[program.precision]
     for name in sorted(got.keys() | want.keys()):
         if name not in got or name not in want:
             if got.get(name, want.get(name)).any():  # Stock too returns zeros where eager has no gradient.
@@ -94,52 +144,67 @@ def differences(program, got, want, exact):
             found[name] = f"is {got[name].dtype}{list(got[name].shape)}"
         elif name.startswith("output") and _long_strides(got[name]) != _long_strides(want[name]):
             found[name] = f"has strides {got[name].stride()}, not {want[name].stride()}"
-        elif not (off := error(got[name], exact[name])) <= max(
-            FLOOR[program.precision], 2 * error(want[name], exact[name])
-        ):
+        elif _inaccuracy(got[name], right := exact[name].double(), own := (want[name].double() - right).abs(), floor):
             noise = noise or _noise(program, exact)
-            # A result that cancels to nothing has only an absolute error.
-            if not (off <= 2 * noise[name] or (got[name] - exact[name]).abs().max() <= FLOOR[program.precision] / 8):
-                found[name] = f"is off by {off:.1e}"
+            if fault := _inaccuracy(got[name], right, own.maximum(noise.get(name, own)), floor):
+                found[name] = fault
     return found
 
 
-def check(seed, inductor=False):
-    """Returns the families that were rewritten. Where stock itself departs from eager, either result is right."""
-    program, done = program_for(seed), Probe()
-    eager, exact = program.run(), program.run(widen=True)
+def _outcome(program, backend):
     try:
-        got = program.run(done)
-        got = program.run(FORCED) if inductor else got
-        faults = differences(program, got, eager, exact)
+        return program.run(backend)
     except Exception as raised:
-        if "modified by an inplace operation" in str(raised) and done.compiled > 1:
-            return ["a saved input is overwritten after a graph break"]  # `docs/patterns.md` has this limit.
-        got, faults = None, {"compiling": f"raises {type(raised).__name__}: {str(raised)[:400]}"}
-    if faults:
-        try:
-            stock = program.run("inductor" if inductor else without_codegen)
-        except Exception:
-            if got is None:
-                return ["stock raises too"]
-            stock = eager
-        if got is not None and not (faults.keys() & differences(program, got, stock, exact | stock).keys()):
-            return [*done.families, "stock differs"]
-    faults |= {d.source: d.reason for d in done.declined if "analysis failed" in d.reason}
-    assert not faults, f"seed {seed}: {faults}\n{program}\n" + "\n".join(f"# {r.detail}" for r in done.rewrites)
-    return done.families or ["nothing rewritten"]
+        return f"raises {type(raised).__name__}: {str(raised)[:400]}"
+
+
+def _compare(program, eager, exact, stage):
+    """What was done and what is wrong. None if the program cannot be judged, because stock raises on it too."""
+    done = Probe(autograd=stage != "dynamo")
+    got = _outcome(program, done)
+    got = _outcome(program, FORCED) if stage == "inductor" else got
+    if isinstance(got, str) and stage == "dynamo":  # Run as it is, an op saves more than its backward reads.
+        return _compare(program, eager, exact, "autograd")
+    if isinstance(got, str):  # What stock saves for the backward depends on Inductor's decompositions.
+        stocks = [STAGES[stage], *["inductor"] * ("modified by an inplace operation" in got)]
+        return None if any(isinstance(_outcome(program, stock), str) for stock in stocks) else (done, {"it": got})
+    if faults := differences(program, got, eager, exact):
+        stock = _outcome(program, STAGES[stage])
+        if not isinstance(stock, str):  # Where stock itself departs from eager, either result is right.
+            departs = differences(program, stock, eager, exact).keys()
+            agrees = {name for name in departs & faults.keys() if _is_like(program, name, got, stock)}
+            faults = {name: fault for name, fault in faults.items() if name not in agrees}
+    return done, faults | {d.source: d.reason for d in done.declined if "analysis failed" in d.reason}
+
+
+def _is_like(program, name, got, stock):
+    if name not in got or name not in stock:
+        return name not in got and name not in stock
+    ours, theirs = ({name: side[name].nan_to_num(7.0, 8.0, 9.0)} for side in (got, stock))
+    return not differences(program, ours, theirs, theirs)
+
+
+def check(seed, stage=None):
+    """Compare the first of a seed's programs that can be judged. Returns the families that were rewritten."""
+    for program, eager, exact in programs_for(seed):
+        with mock.patch.object(runtime, "INTERPRETED", runtime.INTERPRETED and seed % 8 == 0):
+            judged = _compare(program, eager, exact, stage or stage_of(seed, program))
+        if judged is not None:
+            done, faults = judged
+            assert not faults, f"seed {seed}: {faults}\n{program}\n" + "\n".join(f"# {r.detail}" for r in done.rewrites)
+            return done.families or ["nothing rewritten"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("first", type=int)
     parser.add_argument("count", type=int)
-    parser.add_argument("--inductor", action="store_true", help="also generate code, which is ten times slower")
+    parser.add_argument("--stage", choices=STAGES, help="how far to compile every program; by default the seed decides")
     arguments, tally = parser.parse_args(), Counter()
     warnings.simplefilter("ignore")
     for done, seed in enumerate(range(arguments.first, arguments.first + arguments.count), 1):
         try:
-            tally.update(set(check(seed, arguments.inductor)))
+            tally.update(set(check(seed, arguments.stage)))
         except AssertionError as fault:
             tally["faults"] += 1
             print(fault, end="\n\n", flush=True)

@@ -23,9 +23,23 @@ def tripled(grad):
     return grad * 3
 
 
-NAMES = {"torch": torch, "F": F, "up": up, "checkpoint": checkpoint, "Scaled": Scaled, "tripled": tripled}
+def magic(t):
+    """Adding this and subtracting it rounds to an integer, in the float64 reference too."""
+    return 1.5 * 2**52 if t.dtype == torch.float64 else 1.5 * 2**23
 
-# In these templates, {t} is a tensor, {c} a positive number and {d} one of the last two axes.
+
+NAMES = {
+    "torch": torch,
+    "F": F,
+    "up": up,
+    "checkpoint": checkpoint,
+    "Scaled": Scaled,
+    "tripled": tripled,
+    "magic": magic,
+}
+
+# In these templates, {t} is a tensor, {c} a positive number, {big} and {tiny} extreme ones, and {d} one of the last two
+# axes.
 ALIASES = [
     *("{t}.view({t}.shape)", "{t}.flatten().view({t}.shape)", "{t}[...]", "{t}[None][0]", "{t}.clone()"),
     *("{t}.unsqueeze({d}).squeeze({d})", "{t}.contiguous()", "{t}.transpose(0, -1).transpose(-1, 0)"),
@@ -57,11 +71,42 @@ TRANSFORMS = [
     *("{c} * torch.tanh({t} / {c})", "{t} / {c}", "{t} * -{c}", "{t}.clamp(-{c}, {c})", "{t}.div_({c})"),
     *("up({t})", "up({t})", "{t}.sigmoid() * {c}", "{t} - {t}.amax({d}, keepdim=True)"),
 ]
+# What goes wrong if its arithmetic is reordered, or its gradient taken in another way than autograd's.
+DELICATE = [
+    # guards
+    *("torch.log(1 - {t}.sigmoid() + {tiny})", "torch.log({t}.sigmoid() + {tiny})", "{t} / ({t}.abs() + {tiny})"),
+    *("(1 - {t}.tanh().square() + 1e-6).log()", "({t}.square() + {tiny}).sqrt()", "{t}.relu().add({tiny}).log()"),
+    *("-torch.log(1 - torch.exp(-{t}.abs()) + {tiny})", "{t}.sigmoid().clamp({tiny}, 1 - 1e-6).log()"),
+    *("(({t} > 0) * -1.0 + 1 + {tiny}).log() * {t}", "(1 + {t}.erf() + 1e-6).log()", "({t}.erfc() + {tiny}).log()"),
+    # huge and tiny constants
+    *("({t} + magic({t})) - magic({t}) + {t} * 0.5", "({t} * 4 + magic({t}) - magic({t})) * {t}"),
+    *("(({t} - 1) * 1e4).sigmoid()", "({t} - 1) * {big} / {big}", "{t} * {tiny} * {big}", "({t} * {big}).tanh()"),
+    *("(({t} * 1e-20) * ({t} * 1e-15)) * 1e35", "({t} * 1e18).square() * 1e-36", "{t} + 1000", "{t} * 30"),
+    *("({t} * 1e30).clamp(-1, 1) * {t}", "{t}.lerp(torch.full_like({t}, {big}), 0.0)"),
+    # saturation
+    *("((e := {t}.clamp(max=60).exp()) / (1 + e)) ** 2", "(e := {t}.clamp(max=80).exp()) / (1 + e)"),
+    *("{t}.clamp(-80, 80).exp().log()", "(1 + {t}.tanh()) * {t}", "{t}.clamp(max=80).exp().log1p()"),
+    *("{t}.clamp(max=40).exp().pow(-2).clamp(max=9)", "({t} * {big}).asinh()", "F.softsign({t} * {big})"),
+    # masks
+    *("{t} + (({t} > 0).to({t}.dtype) - 1) * {big}", "{t} + (1 - ({t} > -{c}).to({t}.dtype)) * -{big}"),
+    *("{t} + (({t} < {c}).long() - 1) * {big}", "{t}.masked_fill({t} > {c}, -{big})", "{t} * (({t} > 0) & ({t} < 2))"),
+    *("{t}.masked_fill({t} < -{c}, -torch.inf)", "torch.where({t} > -1, {t}, torch.finfo({t}.dtype).min)"),
+    *("{t} * (({t} > 0).to(torch.uint8) - 1)", "{t} * (({t} > 0) + ({t} > 1))", "{t} * ({t}.clamp(max=0.1) == 0.1)"),
+    *("{t} * torch.full_like({t}, 2.5, dtype=torch.int32)", "{t} - {t}.clamp(-99, 99).long()"),
+    # kinks
+    *("{t}.abs()", "{t}.clamp(min={c})", "torch.maximum({t}, -{t})", "torch.minimum({t}, {t} * {t})", "F.relu6({t})"),
+    *("{t}.clamp(max={t} * {t})", "F.hardtanh({t})", "F.softshrink({t})", "{t}.sign() * {t}", "F.hardsigmoid({t})"),
+    # infinite slopes
+    *("{t}.relu().sqrt()", "({t} - {c}).relu() ** 0.3", "{t}.clamp(min=0) ** 0.7", "{t}.clamp(min={tiny}).rsqrt()"),
+    *("torch.where({t} > 0, {t}, 0).sqrt()", "torch.where({t} > 0, {t}, 1).log()", "F.hardshrink({t}).abs() ** 1.5"),
+]
+JOINS = ["{} + {}", "{} - {}", "{} * {}", "torch.maximum({}, {})", "{} / (1 + ({}).abs())"]
+KINKS = torch.tensor([0, 0, 0, 1, -1, 0.5, -0.5, 2, 3, -3, 6])
 
 
 class Input(NamedTuple):
     shape: tuple[int, ...]
-    kind: str  # "normal", "positive" or "labels"
+    kind: str  # "normal", "kinks", "near one", "positive", "labels", "mask" or "number"
     scale: float  # for labels, the number of classes
     grad: bool
     layout: str
@@ -71,6 +116,9 @@ class Writer:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.unrest = self.random.choice([0.03, 0.08, 0.15, 0.3])  # how often a step is disturbed
+        self.delicacy = self.random.choice([0, 0, 0.3, 0.6, 0.9])  # how often a step or an input is delicate
+        if self.delicacy:
+            self.unrest /= 3
         self.inputs, self.lines, self.tensors, self.outputs = {}, [], [], []
 
     def pick(self, *options):
@@ -80,7 +128,17 @@ class Writer:
         return self.random.random() < probability
 
     def fill(self, template, t):
-        return template.format(t=t, c=self.pick(0.5, 0.75, 1.0, 1.5, 2.0), d=self.pick(-1, -2))
+        c = self.given(kind="number") if "{c}" in template and self.chance(0.1) else self.pick(0.5, 0.75, 1.0, 1.5, 2.0)
+        big, tiny = self.pick(1e4, 1e9, 1e9, 1e30), self.pick(1e-6, 1e-8, 1e-8, 1e-12, 1e-30)
+        return template.format(t=t, c=c, big=big, tiny=tiny, d=self.pick(-1, -2))
+
+    def delicate(self, t):
+        """Perhaps some delicate functions of a tensor, one after another or side by side."""
+        for share in (1, 0.3):
+            if self.chance(self.delicacy * share):
+                first, second = (self.fill(self.pick(*pool), t) for pool in (DELICATE, DELICATE + ACTIVATIONS[:10]))
+                t = self.let(self.pick(*JOINS).format(f"({first})", f"({second})") if self.chance(0.15) else first)
+        return t
 
     def size(self):
         """Sizes often coincide, so that a wrong axis still runs."""
@@ -88,8 +146,11 @@ class Writer:
 
     def given(self, *shape, kind="normal", scale=1.0):
         name, layout = f"i{len(self.inputs)}", self.pick(*["dense"] * 5, "transposed", "sliced")
-        self.inputs[name] = Input(shape, kind, scale, kind != "labels" and self.chance(0.8), layout)
-        if kind == "labels" or not shape:
+        if kind == "normal" and shape and self.chance(self.delicacy / 2):
+            kind, scale = self.pick(("normal", scale * 10), ("normal", scale * 30), ("kinks", 1), ("near one", 1))
+        floats = kind not in ("labels", "mask", "number")
+        self.inputs[name] = Input(shape, kind, scale, floats and self.chance(0.8), layout)
+        if not floats or not shape:
             return name
         self.tensors.append(name)
         if self.chance(0.2):  # A leaf cannot be written to.
@@ -147,8 +208,13 @@ class Writer:
             a, b, width = x, self.let(self.pick(f"{x}.flip(0)", f"{x}.cos()", x)), depth
         else:
             a, b = self.linear(x, depth, width), self.linear(x, depth, width) if form == "two" else None
-        h = self.let(f"F.glu({a}, {self.axis(-1)})" if form == "glu" else self.fill(self.pick(*ACTIVATIONS), a))
+        h = self.delicate(a)
+        if h == a or form == "glu" or self.chance(0.4):
+            h = self.let(f"F.glu({h}, {self.axis(-1)})" if form == "glu" else self.fill(self.pick(*ACTIVATIONS), h))
+        if self.chance(0.1):
+            h = self.let(f"{h} / {h}.shape[0]")
         if b is not None:
+            b = self.delicate(b) if self.chance(0.3) else b
             b = self.let(self.fill(self.pick(*ACTIVATIONS, "{t} + {c}"), b)) if self.chance(0.2) else b
             h = self.let(self.pick(f"{h} * {b}", f"{b} * {h}", f"{h} * {b}", f"{h}.mul_({b})", f"{h} + {b}"))
         if self.chance(0.15):
@@ -161,6 +227,7 @@ class Writer:
         for _ in range(self.pick(0, 0, 1, 2)):
             learned = self.chance(0.2)
             z = self.let(f"{z} * {self.given()}.exp()" if learned else self.fill(self.pick(*TRANSFORMS), z))
+        z = self.delicate(z) if self.chance(0.7) else z
         if classes > 2 and self.chance(0.1):
             z, classes = self.let(self.pick(f"{z}[..., 1:]", f"{z}[..., :-1]")), classes - 1
         y = self.given(*rows, kind="labels", scale=classes)
@@ -171,12 +238,15 @@ class Writer:
             losses = self.let(
                 self.fill(self.pick("{t}.square()", "{t} * (1 - (-{t}).exp())", "{t}.clamp(max=2)"), losses)
             )
-        if self.chance(0.2):
-            losses = self.let(f"{losses} * ({y} > 1).view({losses}.shape)")
+        losses = self.delicate(losses) if self.chance(0.6) else losses
+        if self.chance(0.2 + self.delicacy / 4):
+            weights = self.pick(f"({y} > 1)", f"({y} > 1)", f"torch.full_like({y}, 2.5)", f"({y}.clamp(min=0) + 1)")
+            losses = self.let(f"{losses} * {weights}.view({losses}.shape)")
         total = self.pick("{t}", "{t}.mean()", "{t}.sum()", "{t}.sum() / {c}", "{t}.sum(-1).square().sum()")
         total = self.let(total.format(t=losses, c=3), calm=True)
         if self.chance(0.2):
             total = self.let(f"{total} + 0.1 * {z}.logsumexp({self.axis(-1)}).square().mean()", calm=True)
+        z = self.delicate(z) if self.chance(0.3) else z
         self.outputs += [total, *[z] * self.chance(0.25), *[f"{z}.amax(-1).detach()"] * self.chance(0.1)]
 
     def row_losses(self, z, y, classes):
@@ -190,6 +260,8 @@ class Writer:
             return self.let(f"({sums}.log() + {top} - {z}.gather(-1, {index}))[..., 0]")
         if form != "cross":
             z = self.let(f"{z}.log_softmax({axis})")
+        if form in ("gather", "nll") and self.chance(self.delicacy / 3):
+            z = self.let(self.fill(self.pick("(1 - {t}.exp() + {tiny}).log()", "({t}.exp() + {tiny}).log()"), z))
         if form == "entropy":
             return self.let(f"-({self.let(f'{z}.exp()')} * {z}).sum({self.axis(-1)})")
         if form == "gather":
@@ -208,12 +280,28 @@ class Writer:
     def sinkhorn(self, z, rows, columns):
         form = self.pick("log", "log", "linear", "linear", "potentials", "vectors")
         log, first = form in ("log", "potentials"), self.pick(0, 1)
-        z = z if log else self.let(self.pick(f"{z}.exp()", f"{z}.softmax(-1) + 0.01", f"{z}.sigmoid()"))
+        z = self.delicate(z) if self.chance(0.3) else z
+        small = self.given(kind="number") + " * 0.01" if self.chance(0.15) else self.pick(0.01, 1e-6, 1e-12)
+        z = (
+            z
+            if log
+            else self.let(self.pick(f"{z}.exp()", f"{z}.softmax(-1) + {small}", f"{z}.sigmoid()", f"{z}.abs()"))
+        )
+        if self.chance(self.delicacy / 2):
+            fill = self.pick(-1e4, -1e9, "-torch.inf") if log else self.pick(0, 1e-30)
+            z = self.let(f"{z}.masked_fill({self.given(rows, columns, kind='mask')}, {fill})")
+        if self.chance(self.delicacy / 3):
+            z = self.let(f"{z} + {self.pick(-1000, 100)}" if log else f"{z} * {self.pick(1e-15, 1e15)}")
+        eps = self.pick(None, 0.05, 2.0, self.given(kind="number")) if form == "potentials" else None
+        number = self.pick(0.5, 0.5, 1e-6, 1e3, self.given(kind="number")) if self.delicacy else 0.5
         marginals = [
-            self.pick(None, None, 0.5, self.chance(0.9) and shape) for shape in ((rows, 1), (1, columns))
+            self.pick(None, None, number, self.chance(0.9) and shape) for shape in ((rows, 1), (1, columns))
         ]  # fmt: skip
         marginals = [self.given(*m, kind="positive") if isinstance(m, tuple) else m for m in marginals]
-        guard, spelling = self.pick("", " + 0.01", " + 1e-6", ".clamp(min=0.9)"), self.pick(0, 1, 2)
+        guard, spelling = (
+            self.pick("", f" + {small}", f" + {small}", ".clamp(min=0.9)", f".clamp(min={small})"),
+            self.pick(0, 1, 2),
+        )
         vectors = [f"torch.{'zeros' if log else 'ones'}_like({z}[..., {part}])" for part in (":1", ":1, :")]
         for step in range(first, first + self.pick(2, 3, 4, 5, 6)):
             side, other = step % 2, vectors[1 - step % 2]
@@ -227,13 +315,18 @@ class Writer:
                 sums = self.let(f"{z}.sum({axis}, keepdim={not self.chance(self.unrest / 4)}){guard}")
                 z = self.let([f"{z} / {sums}", f"{z} * {sums}.reciprocal()", f"{z}.div_({sums})"][spelling])
                 z = self.let(f"{z} * {marginal}") if marginal else z
+            elif eps:
+                sums = self.let(f"{self.let(f'({other} - {z}) / {eps}')}.logsumexp({axis}, True)")
+                vectors[side] = self.let(f"-{eps} * {sums}" + f" + {marginal}" * bool(marginal))
             elif form == "potentials":
                 vectors[side] = self.let(f"{marginal or 0} - {self.let(f'{z} + {other}')}.logsumexp({axis}, True)")
             else:
                 product = f"({other}.mT @ {z})" if side else f"({z} @ {other}.mT)"
                 sums = self.let(product if spelling else f"({z} * {other}).sum({axis}, keepdim=True)")
                 vectors[side] = self.let(f"{marginal or 1} / ({sums}{guard})")
-        if form in ("potentials", "vectors"):
+        if eps:
+            z = self.let(f"({vectors[0]} + {vectors[1]} - {z}) / {eps}")
+        elif form in ("potentials", "vectors"):
             z = self.let((" + " if log else " * ").join([z, *vectors]))
         return self.let(f"{z}.exp()") if log and self.chance(0.4) else z, columns
 
@@ -257,12 +350,22 @@ class Writer:
         return f"def program({names}):\n{body}"
 
 
-def tensor_for(given, dtype, device):
+def _values(given, shape):
+    if given.kind == "labels":
+        return torch.randint(given.scale, shape).masked_fill(torch.rand(shape) < 0.2, -100)
+    if given.kind in ("mask", "positive"):
+        return torch.rand(shape) < 0.2 if given.kind == "mask" else torch.rand(shape) + 0.5
+    if given.kind == "kinks":
+        return KINKS[torch.randint(len(KINKS), shape)]
+    return 1 + 1e-4 * torch.randn(shape) if given.kind == "near one" else torch.randn(shape) * given.scale
+
+
+def argument_for(given, dtype, device):
+    if given.kind == "number":
+        return 0.25 + int(torch.randint(12, ())) / 7
     shape = given.shape[::-1] if given.layout == "transposed" else given.shape
     shape = (*shape[:-1], shape[-1] + 3) if given.layout == "sliced" and shape else shape
-    if given.kind == "labels":
-        t = torch.randint(given.scale, shape).masked_fill(torch.rand(shape) < 0.2, -100).to(device)
-    else:
-        t = (torch.randn(shape) * given.scale if given.kind == "normal" else torch.rand(shape) + 0.5).to(device, dtype)
+    t = _values(given, shape)
+    t = t.to(device, dtype if t.is_floating_point() else None)
     t = t.permute(*reversed(range(t.ndim))) if given.layout == "transposed" and shape else t
     return (t[..., 1:-2] if given.layout == "sliced" and shape else t).requires_grad_(given.grad)

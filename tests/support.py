@@ -101,15 +101,16 @@ def without_codegen(graph, example_inputs, graphs=None):
 class Probe:
     """The backend up to and including AOTAutograd, without Inductor's seconds of code generation."""
 
-    def __init__(self, force=True, **settings):
+    def __init__(self, force=True, autograd=True, **settings):
+        self.autograd = autograd  # Without it, the rewritten graph runs as it is.
         self.settings = Settings(force=force, dump=None, **settings)
         self.rewrites, self.declined, self.graphs, self.compiled = [], [], [], 0
 
     def __call__(self, graph, example_inputs):
         earlier = len(self.graphs)
         report, ending = rewrite(graph, self.settings)
-        compiled = without_codegen(graph, example_inputs, self.graphs)
-        assert len(self.graphs) > earlier
+        compiled = without_codegen(graph, example_inputs, self.graphs) if self.autograd else graph.forward
+        assert len(self.graphs) > earlier or not self.autograd
         # Only now: AOTAutograd may have Dynamo start again.
         self.compiled += 1
         self.rewrites += report.rewrites
