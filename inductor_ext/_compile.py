@@ -12,7 +12,7 @@ from . import _private, _report
 from ._outputs import finishing
 from ._rewrite import graph_modules, rewrite
 from ._settings import Settings
-from .kernels import rehearsal, runtime, version
+from .kernels import rehearsal, runtime
 
 _since_reset: list[Any] = []  # one Inductor for each distinct configuration
 
@@ -54,7 +54,6 @@ def compile_graph(
         _private.trace_artifact("inductor_ext_graph", "string", lambda: graph.print_readable(print_output=False))
     if ours := _calls_our_ops(graph):  # Any other graph shares stock's cache entries.
         _private.salt_caches(inductor, _salt())
-        _private.guard_precompiled(version.__name__, "VERSION")
     if inductor not in _since_reset:
         _since_reset.append(inductor)
     with _kernels_meanwhile(example_inputs) if ours else contextlib.nullcontext():

@@ -45,13 +45,13 @@ class Emitter(GraphAppendingTracer):
         self._copies: dict[fx.Node, fx.Node] = {}
         self.added: list[fx.Node] = []
 
-    def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
+    def create_node(self, *args: Any, example: Any = None, **kwargs: Any) -> fx.Node:
         node = self.graph.create_node(*args, **kwargs)
         self.added.append(node)
         node.meta.update({key: self._main.meta[key] for key in _INHERITED if key in self._main.meta})
         with _private.faking(example_of(self._main)):
             arguments = map_arg((node.args, node.kwargs), lambda argument: stand_in(example_of(argument)))
-            node.meta["example_value"] = run(node, *arguments)
+            node.meta["example_value"] = run(node, *arguments) if example is None else example
         return node
 
     def _is_later(self, node: fx.Node) -> bool:
@@ -79,7 +79,10 @@ class Emitter(GraphAppendingTracer):
             self._copies[node] = node  # counted before its inputs are
             if len(self._copies) > _MOST_COPIES or not self._can_run_earlier(self._shadow.call_at[node]):
                 raise SpliceError(f"the op needs the result of `{name_of(node)}`, which cannot be computed before it")
-            self._copies[node] = self.create_node(node.op, node.target, *map_arg((node.args, node.kwargs), self._here))
+            arguments = map_arg((node.args, node.kwargs), self._here)
+            # A symbolic float is the `item` of an input, which only Dynamo's own example value knows.
+            number = example_of(node) if isinstance(example_of(node), torch.SymFloat) else None
+            self._copies[node] = self.create_node(node.op, node.target, *arguments, example=number)
         return self._copies.get(node, node)
 
     def operand(self, node: fx.Node) -> Any:

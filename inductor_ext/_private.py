@@ -12,7 +12,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from traceback import FrameSummary
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 import torch
@@ -22,11 +22,8 @@ import torch._inductor.config as inductor_config
 from torch import Tensor
 from torch._C._dynamo.eval_frame import reset_code
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo import convert_frame, eval_frame, pgo
+from torch._dynamo import convert_frame, eval_frame, package, pgo, symbolic_convert
 from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch._dynamo.utils import get_current_node as node_being_traced
 from torch._inductor.async_compile import get_compile_threads as compile_threads
@@ -295,11 +292,18 @@ def restorable(compiled: Any) -> Any:
     return BundledAOTAutogradSerializableCallable(compiled) if autograd_config.force_autograd_cache else compiled
 
 
-def guard_precompiled(module: str, name: str) -> None:
-    """Have the precompile cache serve the frame being compiled only while a module's constant keeps its value."""
-    if dynamo_config.caching_precompile and not autograd_config.force_autograd_cache:
-        source = AttrSource(InstructionTranslator.current_tx().import_source(module), name)
-        install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+@functools.cache
+def _whole_source(module: ModuleType) -> package.InlinedSource:
+    lines = 1, sys.maxsize
+    return package.InlinedSource(module.__name__, *lines, package._hash_sourcelines(module, *lines), content="")
+
+
+def depend_on_sources(prefixes: tuple[str, ...]) -> None:
+    """Have the precompile cache drop what Dynamo is compiling once a loaded module with such a name changes."""
+    precompiled = getattr(getattr(symbolic_convert.tls, "current_tx", None), "package", None)
+    if precompiled is not None:
+        modules = [module for name, module in list(sys.modules.items()) if name.startswith(prefixes)]
+        precompiled._source_info.inlined_sources.update(map(_whole_source, modules))
 
 
 def settle_triton_cache(gpu: torch.device) -> None:

@@ -108,8 +108,10 @@ class Demand:
         """To compute the logits again takes every operand. Stock saves a factor only for the other's gradient."""
         linked = self.returned if self.returned and self.writes_logits and value(self.returned).requires_grad else None
         slopes = gradients(self.lifting.values[linked].formula, [PRODUCT, *self.scalars]) if linked else []
-        saved = self._sources(self.scalars) if linked or (self.trained and not self.objective) else []
-        if (self.trained and not self.objective) or any(slope.has(PRODUCT) for slope in slopes):
+        recomputes, saved = self.trained and not self.objective, []
+        if linked or recomputes:
+            saved += [*self._sources(self.scalars), *self.linear.copied_factors]
+        if recomputes or any(slope.has(PRODUCT) for slope in slopes):
             saved += [*self.linear.unsaved_factors, *filter(None, [self.group.columns.bias])]
         return saved
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, fx
 
+from .. import _private
 from .base import Builder, Region
 from .nodes import TRANSPOSES, aten, call, is_cast, is_held, keeps_order, long_axes_order, named, same, source_of, value
 
@@ -25,9 +26,22 @@ class Linear:
 
     @property
     def unsaved_factors(self) -> list[fx.Node]:
-        """Autograd saves each factor only if the other needs a gradient."""
+        """Autograd saves a factor only if the other needs a gradient."""
         pairs = (self.x, self.weight), (self.weight, self.x)
         return [factor for factor, other in pairs if not value(other).requires_grad]
+
+    @property
+    def copied_factors(self) -> list[fx.Node]:
+        """Autograd saves these as the product gets them: cast, or folded into a matrix.
+
+        Parameters are left out, since copying a head's would cost every step under autocast much memory.
+        """
+
+        def is_copied(tensor: Tensor) -> bool:
+            folded = tensor.ndim > 2 and not _private.known_contiguous(tensor)
+            return (tensor.dtype != self.dtype or folded) and not isinstance(tensor, torch.nn.Parameter)
+
+        return [factor for factor in (self.x, self.weight) if is_copied(value(factor))]
 
     def cast(self, node: fx.Node, proxy: Tensor) -> Tensor:
         return proxy if value(node).dtype == self.dtype else proxy.to(self.dtype)

@@ -199,8 +199,9 @@ class Sinkhorn(Match):
 
     @property
     def saved_inputs(self) -> Sequence[fx.Node]:
-        """Stock too computes the first half-step again from the matrix, but in 16 bits it may save a later one."""
-        return self.inputs[len(self.ends.inputs) if value(self.ends.x).dtype == torch.float32 else 0 :]
+        """Autograd saves the result of an `exp` or a softmax, and not its input. Vectors are no use without it."""
+        exponentiates = self._normalises and (self.steps[0].sums.log or self.ends.x is not self.entrance)
+        return [node for node in self.inputs[0 if exponentiates else 1 :] if node is not self.ends.scale]
 
     def saved_bytes(self) -> int:
         """Stock holds each half-step's sums in fp32, and some matrices too. The op does so only for a large matrix."""

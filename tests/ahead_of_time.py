@@ -114,7 +114,7 @@ def call_every_launcher(thorough):
         if dtype == torch.float16:
             a = torch.zeros(64, 2, 8, dtype=dtype).permute(1, 2, 0)
         gate.forward(a, b, activations.formula_of(activation, 0.1))
-        gate.backward(b, a, b, activations.formula_of(activation, 0.1))
+        gate.backward(b, a, b, activations.formula_of(activation, 0.1) + " / n0", torch.ones(1))
 
     for packing, dtype, depth, extras in [
         ("separate", torch.bfloat16, 2048, False),
@@ -143,6 +143,7 @@ def call_every_launcher(thorough):
         first, second = (x.sum(steps.dim(side)) if vectors else None for side in (0, 1))
         affine = (x[0, 0, 0], x[0]) if steps.softmax else ()
         operands = Operands(x, first, second, None if steps.matrix else second, *affine)
+        operands = operands._replace(numbers=torch.zeros(5) if steps.softmax or steps.absolute else None)
         sinkhorn.backward(sinkhorn.forward(operands, steps, False)[:2], operands, steps, None, vectors)
 
     capped, loss = "s0*tanh(u/s0)", "t0*log_p"

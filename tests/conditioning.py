@@ -23,14 +23,23 @@ def nudged(t, step):
 
 
 class Jitter(TorchDispatchMode):
-    """Moves the result of every inexact op by about one rounding, in the backward too."""
+    """Moves the result of every inexact op by about one rounding, in the backward too. `sums` count if regrouped."""
+
+    def __init__(self, sums):
+        super().__init__()
+        self.also = ("add", "add_", "sub", "sub_", "rsub") if sums else ()
+        self.saturating = []  # `1 + tanh` and `1 + erf` are computed in forms that keep the digits which eager loses.
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__
-        for t in tree_leaves(result) if INEXACT.fullmatch(name) else ():
+        for t in tree_leaves(result) if INEXACT.fullmatch(name) or name in self.also else ():
             if t.is_floating_point():
                 t.copy_(nudged(t, torch.finfo(t.dtype).eps))
             if name == "_log_softmax":  # The sum within it was rounded near 1.
                 t.add_(torch.randn_like(t) * torch.finfo(torch.float32).eps / 2).clamp_(max=0)
+        if name in ("tanh", "erf"):
+            self.saturating.append(result)
+        elif name in ("add", "rsub") and any(args[0] is t for t in self.saturating):
+            result.add_(torch.finfo(result.dtype).eps * torch.rand_like(result) ** 4)
         return result

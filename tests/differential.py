@@ -48,6 +48,7 @@ class Program(NamedTuple):
     autocast: bool
     dynamic: bool
     edited: int | None  # an input that is overwritten between the forward and the backward
+    regrouped: bool = False  # A fused Sinkhorn loop adds up its potentials apart from the matrix.
 
     def function(self):
         file, names = f"<program {hash(self.source)}>", dict(NAMES, __name__=__name__)
@@ -111,7 +112,7 @@ def _noise(program, exact):
         inputs = [
             nudged(t.detach(), step).requires_grad_(t.requires_grad) if _holds_floats(t) else t for t in program.inputs
         ]
-        with Jitter():
+        with Jitter(sums=program.regrouped):
             found = program._replace(inputs=inputs).run()
         for name in found.keys() & noise.keys():
             noise[name] = noise[name].maximum((found[name].double() - exact[name].double()).abs().nan_to_num(0, 0))
@@ -163,12 +164,14 @@ def _compare(program, eager, exact, stage):
     done = Probe(autograd=stage != "dynamo")
     got = _outcome(program, done)
     got = _outcome(program, FORCED) if stage == "inductor" else got
-    if isinstance(got, str) and stage == "dynamo":  # Run as it is, an op saves more than its backward reads.
+    program = program._replace(regrouped="sinkhorn" in done.families)
+    faults = {"it": got} if isinstance(got, str) else differences(program, got, eager, exact)
+    if faults and stage == "dynamo":  # What is saved, and what shares memory, is settled only by AOTAutograd.
         return _compare(program, eager, exact, "autograd")
     if isinstance(got, str):  # What stock saves for the backward depends on Inductor's decompositions.
         stocks = [STAGES[stage], *["inductor"] * ("modified by an inplace operation" in got)]
-        return None if any(isinstance(_outcome(program, stock), str) for stock in stocks) else (done, {"it": got})
-    if faults := differences(program, got, eager, exact):
+        return None if any(isinstance(_outcome(program, stock), str) for stock in stocks) else (done, faults)
+    if faults:
         stock = _outcome(program, STAGES[stage])
         if not isinstance(stock, str):  # Where stock itself departs from eager, either result is right.
             departs = differences(program, stock, eager, exact).keys()

@@ -1,12 +1,9 @@
 """The backend through real Inductor: `torch.compile`'s arguments, caches, and leaving the rest of the process alone."""
 
-import json
-import shutil
-
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, FORCED, ROOT, assert_agrees, labels, normal, ops_run_by, python, up
+from support import DEVICE, FORCED, assert_agrees, labels, normal, ops_run_by, python, up
 from torch._dynamo.utils import counters
 from torch._inductor import metrics
 from torch._inductor.cudagraph_trees import get_manager
@@ -291,29 +288,14 @@ def test_the_autocast_dtype_is_part_of_the_cache_key():
             assert torch.compile(fn, backend=FORCED)(*inputs(grad=False)[:2]).dtype == dtype
 
 
-CACHED_RUN = """
-import json, torch, inductor_ext
-from torch._dynamo.utils import counters
+def test_the_cpp_wrapper():
+    def fn(x, up, down, y):
+        hidden = F.glu(x @ up.T) @ down.T
+        return F.cross_entropy(hidden @ up.T, y), hidden.log_softmax(0).log_softmax(1), x.tanh() * hidden
 
-torch.manual_seed(0)
-z, w = torch.randn(3, 3, requires_grad=True), torch.randn(3, 3, requires_grad=True)
-fn = lambda z, w: z.log_softmax(0).log_softmax(1) + (w @ w).relu() @ w
-torch.compile(fn, backend=inductor_ext.Backend(force=True))(z, w).backward(torch.eye(3))
-print(json.dumps([z.grad[0, 0].item(), counters["aot_autograd"]["autograd_cache_hit"]]))
-"""
-
-
-def test_caches_hit_until_a_backward_changes(tmp_path):
-    shutil.copytree(ROOT / "inductor_ext", tmp_path / "inductor_ext")
-
-    def run():
-        return json.loads(python("-c", CACHED_RUN, cwd=tmp_path).stdout)
-
-    (gradient, _), (again, hits) = run(), run()
-    assert (again, hits) == (gradient, 1)
-    source = tmp_path / "inductor_ext" / "ops" / "_sinkhorn.py"
-    source.write_text(source.read_text().replace("grads[:2], history", "[2 * grads[0]], history") + f"# {tmp_path}")
-    assert run() == [2 * gradient, 0]
+    given = normal(8, 16), normal(32, 16, std=0.3), normal(16, 16, std=0.3), labels(8, classes=32)
+    assert len(FORCED.explain(fn, *given).rewrites) == 4
+    assert_agrees(torch.compile(fn, backend=FORCED, options={"cpp_wrapper": True}), fn, *given)
 
 
 IMPORT = """

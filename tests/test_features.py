@@ -21,6 +21,7 @@ from support import (
     up,
     without_codegen,
 )
+from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 FAMILIES = ["gate", "logsumexp", "sinkhorn"]
@@ -156,6 +157,37 @@ def test_transforms_succeed_or_fail_as_under_stock(fn, inside):
         assert ours == stock
     else:
         torch.testing.assert_close(ours, stock)
+
+
+def causal(size):
+    at = torch.arange(size, device=DEVICE)
+    return torch.vmap(torch.vmap(lambda i, j: j <= i, (None, 0)), (0, None))(at, at)
+
+
+def masked_before(x, w, y):
+    return F.cross_entropy(causal(len(x)).to(x.dtype) @ x @ w.T, y)
+
+
+def masked_within(x, w, y):
+    z = x @ w.T
+    return F.cross_entropy(z, y.masked_fill(causal(len(x))[3], -100))
+
+
+def with_a_block_mask(x, w, y):
+    blocks = create_block_mask(lambda b, h, i, j: j <= i, None, None, 256, 256, device=DEVICE)
+    return F.cross_entropy(x @ w.T, y), blocks.kv_num_blocks
+
+
+@pytest.mark.parametrize("fn", [masked_before, masked_within, with_a_block_mask])
+def test_a_vmap_over_indices_is_no_obstacle(fn):
+    done = probe(fn, normal(12, 16), normal(40, 16), labels(12, classes=40))
+    assert done.families == ["logsumexp"] and not done.declined
+
+
+def test_only_what_runs_under_vmap_is_left():
+    done = probe(lambda a, b: F.gelu(torch.vmap(lambda a, b: F.silu(a) * b)(a, b)) * b, normal(4, 6), normal(4, 6))
+    assert done.rewrites[0].detail.startswith("gelu(a) * b") and len(done.rewrites) == 1
+    assert "under vmap" in done.declined[0].reason
 
 
 def head_alone(x, wide, down, head, y):

@@ -161,7 +161,9 @@ def test_opcheck(dtype, factored, device):
     operands = x, None, x[0, 0, :, 0].clone(), None, None, None, recipe, True
     results = torch.ops.inductor_ext.sinkhorn.default(*operands)
     history = results[-1] if factored else None
-    torch.library.opcheck(torch.ops.inductor_ext.sinkhorn_backward.default, (*operands, results[:2], history))
+    torch.library.opcheck(
+        torch.ops.inductor_ext.sinkhorn_backward.default, (*operands, results[: 1 + factored], history)
+    )
     torch.library.opcheck(torch.ops.inductor_ext.sinkhorn.default, (x.requires_grad_(), *operands[1:]))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._define import register_lowerings
+from ._define import prepare_compiler
 
 
 @torch.library.custom_op("inductor_ext::opaque_copy", mutates_args=())
@@ -15,7 +15,7 @@ def _copy(x: Tensor, beside: Tensor | None = None) -> Tensor:
 
 @_copy.register_fake
 def _(x: Tensor, beside: Tensor | None = None) -> Tensor:
-    register_lowerings()
+    prepare_compiler()
     return torch.empty_like(x)
 
 

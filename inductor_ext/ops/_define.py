@@ -10,9 +10,12 @@ from ..kernels import rehearsal
 from ._once import refuse_forward_mode
 
 
-def register_lowerings() -> None:
+def prepare_compiler() -> None:
     """Every compiler runs an op on fake tensors first. Doing this on import would load Inductor for everyone."""
+    from .. import _private
     from . import _lowerings  # noqa: F401
+
+    _private.depend_on_sources(("inductor_ext.ops.", "inductor_ext.kernels."))
 
 
 def define(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -25,6 +28,7 @@ def define(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
 
     def announcing(*arguments: Any) -> Any:
         refuse_forward_mode(name, arguments[0])
+        prepare_compiler()
         results = fake(*arguments)
         rehearsal.request(run, arguments)
         return results

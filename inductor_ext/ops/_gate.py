@@ -10,7 +10,7 @@ from ..kernels import gate as kernel
 from ..kernels.formula.activations import NAMED, formula_of
 from ..kernels.version import stamped, unstamped
 from ._checks import check_device, check_floating, check_numbers, check_same_dtype, check_shape, check_tensors
-from ._define import register_lowerings
+from ._define import prepare_compiler
 from ._once import refuse_forward_mode
 
 # With these, Inductor's passes treat the ops as they treat the pointwise ops that they replace.
@@ -60,7 +60,7 @@ def _forward(a: Tensor, b: Tensor, activation: str, negative_slope: float, numbe
 @_forward.register_fake
 def _(a: Tensor, b: Tensor, activation: str, negative_slope: float, numbers: Tensor | None = None) -> Tensor:
     _check(a, numbers, b=b)
-    register_lowerings()
+    prepare_compiler()
     _stamp_traced_call()
     return a.new_empty(a.shape)
 
@@ -76,7 +76,7 @@ def _backward(
 
 @_backward.register_fake
 def _(grad: Tensor, a: Tensor, b: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    register_lowerings()
+    prepare_compiler()
     return a.new_empty(a.shape), b.new_empty(b.shape)
 
 

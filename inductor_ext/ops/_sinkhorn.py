@@ -48,9 +48,14 @@ def _check_op(operands: Operands, recipe: Recipe) -> None:
         raise ValueError(f"sinkhorn: the result for shape {list(operands.x.shape)} has to be factored")
 
 
+def _at_least_two(results: list[Tensor]) -> list[Tensor]:
+    """Inductor's C++ wrapper takes a list of one tensor for a tensor."""
+    return results if len(results) > 1 else [*results, results[0].new_empty(0)]
+
+
 def _taped(launcher: Callable[[], list[Tensor]], constants: Hashable, inputs: tape.Tensors) -> list[Tensor]:
     device = next(tensor.device for tensor in inputs if tensor is not None)
-    return [result for result in tape.run(launcher, constants, inputs, device) if result is not None]
+    return _at_least_two([result for result in tape.run(launcher, constants, inputs, device) if result is not None])
 
 
 def _run_forward(
@@ -76,9 +81,8 @@ def _run_forward(
 def _fake_forward(*arguments: Any) -> list[Tensor]:
     operands, recipe, keep = Operands(*arguments[:6], *arguments[8:]), parse(arguments[6]), arguments[7]
     _check_op(operands, recipe)
-    return [
-        operands.x.new_empty(shape, dtype=dtype) for shape, dtype in kernel.result_layouts(operands.x, recipe, keep)
-    ]
+    layouts = kernel.result_layouts(operands.x, recipe, keep)
+    return _at_least_two([operands.x.new_empty(shape, dtype=dtype) for shape, dtype in layouts])
 
 
 def _run_backward(
@@ -112,7 +116,7 @@ def _run_backward(
 
 def _fake_backward(*arguments: Any) -> list[Tensor]:
     layouts = kernel.gradient_layouts(Operands(*arguments[:6]), parse(arguments[6]), arguments[7])
-    return [arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in layouts]
+    return _at_least_two([arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in layouts])
 
 
 _forward = define("sinkhorn", _run_forward, _fake_forward)
@@ -120,8 +124,8 @@ _backward = define("sinkhorn_backward", _run_backward, _fake_backward)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.recipe = inputs[6]
-    ctx.mark_non_differentiable(*output[2:])
+    ctx.recipe, ctx.results = inputs[6], 1 + parse(inputs[6]).factored
+    ctx.mark_non_differentiable(*output[ctx.results :])
     ctx.save_for_backward(*inputs[:6], inputs[8], output[-1] if len(output) in (3, 5) else None)
 
 
@@ -129,7 +133,7 @@ def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     *given, history = ctx.saved_tensors
     operands, needed = Operands(*given), ctx.needs_input_grad
     vectors = any(needed[1:4])
-    dx, *others = _backward(*operands[:6], ctx.recipe, vectors, grads[:2], history, operands.numbers)
+    dx, *others = _backward(*operands[:6], ctx.recipe, vectors, grads[: ctx.results], history, operands.numbers)
     results: list[Any] = [
         dx if operands.scale is None else dx * operands.scale,
         *(others.pop(0) if vectors and vector is not None else None for vector in operands[1:4]),
@@ -223,7 +227,9 @@ def sinkhorn(
     sums = [_as_tensor(given, x) if _changes(given) else given for given in (row_sums, column_sums)]
     sums = sums if first_dim == -1 else sums[::-1]
     constants = [float(not log) if given is None or isinstance(given, Tensor) else float(given) for given in sums]
-    first, second = (Side(constant, "add" if eps != 0 else "", eps * 1.0) for constant in constants)
+    first, second = (
+        Side(constant, "add" if eps != 0 else "", eps if _changes(eps) else float(eps)) for constant in constants
+    )
     recipe = Recipe(half_steps, first_dim, log, first, second, dtype=str(x.dtype).removeprefix("torch."))
     operands = Operands(x, *(given if isinstance(given, Tensor) else None for given in sums))
     if _changes(eps):

@@ -5,6 +5,7 @@ constants. The forward then computes the objective's gradients, and `anchor`, a 
 autograd graph: added to the loss, it passes them on, scaled by the loss's own gradient.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -119,6 +120,11 @@ _forward = define(_NAME, _run_forward, _fake_forward)
 _backward = define(f"{_NAME}_backward", _run_backward, _fake_backward)
 
 
+def _has_no_history(tensor: Tensor) -> bool:
+    """Like a traced graph's input, which has a placeholder for its `grad_fn`."""
+    return tensor.grad_fn is None or not tensor.grad_fn.next_functions
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.recipe, ctx.workspace = inputs[8:]
     ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in inputs[:4]]
@@ -129,14 +135,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     # AOTAutograd refuses a second derivative only if the backward reads an input that requires a gradient. Stock's
     # reads each factor for the other's gradient, so a traced backward claims to as well.
     traced = type(output[0]) is not Tensor and all(factor.requires_grad for factor in inputs[:2])
-    ctx.claimed = next((factor for factor in inputs[1::-1] if traced and factor.is_leaf), None)
+    ctx.claimed = [factor for factor in inputs[:2] if traced and _has_no_history(factor)]
 
 
 def _scaled(ctx: Any, upstream: Tensor, needed: list[bool]) -> list[Tensor | None]:
     """The gradients that the forward computed, times the objective's own."""
     anchor, *early = ctx.saved_tensors
     with torch.no_grad():
-        scale = (upstream if ctx.claimed is None else opaque_copy(upstream, ctx.claimed)).view(1)
+        scale = functools.reduce(opaque_copy, ctx.claimed, upstream).view(1)
         # With `out`, the product is taken in fp32 and no fp32 tensor is made.
         grads = [
             torch.mul(grad, scale, out=torch.empty_like(grad, dtype=dtype)) if wanted else None

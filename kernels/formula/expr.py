@@ -154,7 +154,7 @@ def apply(op: str, *operands: Operand) -> Expr:
         raise ValueError(f"{op} takes {arity} arguments, not {len(operands)}")
     conditions = arity if op.startswith("logical_") else int(op == "where")
     args = [cast(operand, Kind.BOOL) if at < conditions else _as_expr(operand) for at, operand in enumerate(operands)]
-    kind = max(least, *(given.kind for given in args))
+    kind = Kind.INTEGER if op in NARROW_INTEGERS else max(least, *(given.kind for given in args))
     args[conditions:] = [cast(given, kind) for given in args[conditions:]]
     return _node(op, kind if result is None else result, *args)
 
