@@ -164,7 +164,9 @@ def _is_conversion(node: torch.fx.Node) -> bool:
 
 def rule_of(node: torch.fx.Node) -> Callable[..., Expr | None] | None:
     op = node.target
-    if not isinstance(op, _private.OpOverload) or value(node) is None or value(node).is_complex():
+    if not isinstance(op, _private.OpOverload) or "out" in node.kwargs:
+        return None
+    if value(node) is None or value(node).is_complex():
         return None
     if _is_conversion(node):
         return lambda a, **options: a
