@@ -117,6 +117,10 @@ def differentiates_inside(target: object) -> bool:
     return _functorch_name(target) not in (None, *_VMAP, *_BATCHING)
 
 
+def in_dual_level() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def unbatched(value: Tensor) -> Tensor:
     """What lies behind a tensor under `vmap`; any other as it is."""
     while torch._C._functorch.is_batchedtensor(value):

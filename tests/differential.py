@@ -77,8 +77,13 @@ def _holds_floats(given):
     return isinstance(given, torch.Tensor) and given.is_floating_point()
 
 
+def _is_roughly(result, exact):
+    """Where eager is not finite, or has not one digit right, there is no result to keep."""
+    return exact.isfinite().all() and (result.double() - exact).norm() <= 0.25 * exact.double().norm() + 0.01
+
+
 def programs_for(seed):
-    """Those of a seed's programs that eager can run, with finite results. Each comes with eager's and float64's."""
+    """Those of a seed's programs that eager gets roughly right. Each comes with eager's and float64's."""
     for attempt in itertools.count():
         writer = Writer(f"{seed} {attempt}")
         source, precision = writer.source(), writer.pick(*[torch.float32] * 6, torch.bfloat16, torch.float16)
@@ -96,7 +101,7 @@ def programs_for(seed):
             eager, exact = program.run(), program.run(widen=True)
         except (RuntimeError, IndexError, ValueError, TypeError):
             continue
-        if all(t.isfinite().all() for t in (*eager.values(), *exact.values())):
+        if eager.keys() == exact.keys() and all(_is_roughly(eager[name], exact[name]) for name in eager):
             yield program, eager, exact
 
 

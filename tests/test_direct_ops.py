@@ -50,8 +50,14 @@ def test_a_second_derivative_raises(fn):
 @each(CALLS)
 @pytest.mark.parametrize("use", [dual, outer_tangent, lambda fn, x, w: torch.func.jacfwd(fn, 1)(x, w)])
 def test_forward_mode_raises(fn, use):
-    with pytest.raises(NotImplementedError, match="forward-mode AD"):
+    with pytest.raises(RuntimeError, match="forward-mode AD"):
         use(fn, normal(6, 6, grad=False), normal(6, 6, grad=False))
+
+
+@each(CALLS)
+def test_forward_mode_raises_within_a_compiled_function(fn):
+    with pytest.raises(RuntimeError, match="forward-mode AD"):
+        torch.compile(dual, backend="aot_eager")(fn, normal(6, 6, grad=False), normal(6, 6, grad=False))
 
 
 def test_the_first_derivative_with_create_graph():

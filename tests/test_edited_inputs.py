@@ -70,6 +70,23 @@ def test_an_input_that_autocast_copies():
     assert "logits written" in done.rewrites[0].detail
 
 
+@pytest.mark.parametrize("reduce", [torch.sum, torch.square], ids=["in the forward", "recomputed"])
+def test_an_input_that_the_product_folds(reduce):
+    def gradient(fn):
+        x = (leaf * 1).transpose(0, 1)
+        losses = fn(x, w)
+        x.mul_(2)
+        return torch.autograd.grad(losses.sum(), (leaf, w))
+
+    def fn(x, w):
+        return reduce(F.linear(x, w).logsumexp(-1))
+
+    leaf, w = normal(3, 4, 8), normal(8, 8)
+    got = gradient(torch.compile(fn, backend=(done := Probe())))
+    torch.testing.assert_close(got, gradient(fn), atol=1e-4, rtol=1e-4)
+    assert done.families == ["logsumexp"]
+
+
 def test_an_output():
     def fn(x, w):
         hidden = x + 1

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..kernels import rehearsal
-from ._once import refuse_forward_mode
+from ._once import NO_FORWARD_MODE, refuse_forward_mode
 
 
 def prepare_compiler() -> None:
@@ -15,6 +15,8 @@ def prepare_compiler() -> None:
     from .. import _private
     from . import _lowerings  # noqa: F401
 
+    if _private.in_dual_level():
+        raise RuntimeError(NO_FORWARD_MODE)
     _private.depend_on_sources(("inductor_ext.ops.", "inductor_ext.kernels."))
 
 
@@ -23,11 +25,10 @@ def define(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
 
     @functools.wraps(run)
     def running(*arguments: Any) -> Any:
-        refuse_forward_mode(name, arguments[0])
+        refuse_forward_mode(arguments[0])
         return run(*arguments)
 
     def announcing(*arguments: Any) -> Any:
-        refuse_forward_mode(name, arguments[0])
         prepare_compiler()
         results = fake(*arguments)
         rehearsal.request(run, arguments)

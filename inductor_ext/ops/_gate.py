@@ -31,7 +31,6 @@ def formula_for(activation: str, negative_slope: float) -> str:
 
 
 def _check(a: Tensor, numbers: Tensor | None, **others: Tensor) -> None:
-    refuse_forward_mode("gate", a)
     check_floating("gate", a=a)
     check_same_dtype("gate", a=a, **others)
     check_device("gate", a=a, numbers=numbers, **others)
@@ -53,6 +52,7 @@ def _stamp_traced_call() -> None:
 @torch.library.custom_op("inductor_ext::gate", mutates_args=(), tags=_TAGS)
 def _forward(a: Tensor, b: Tensor, activation: str, negative_slope: float, numbers: Tensor | None = None) -> Tensor:
     """`numbers` are a formula's n0, n1, ..., which may change from call to call."""
+    refuse_forward_mode(a)
     _check(a, numbers, b=b)
     return kernel.forward(a, b, formula_for(activation, negative_slope), numbers)
 
@@ -69,6 +69,7 @@ def _(a: Tensor, b: Tensor, activation: str, negative_slope: float, numbers: Ten
 def _backward(
     grad: Tensor, a: Tensor, b: Tensor, activation: str, negative_slope: float, numbers: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
+    refuse_forward_mode(grad)
     _check(a, numbers, b=b, grad=grad)
     grad_a, grad_b = kernel.backward(grad, a, b, formula_for(activation, negative_slope), numbers)
     return grad_a, grad_b

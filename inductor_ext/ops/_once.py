@@ -8,10 +8,13 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 
-def refuse_forward_mode(op: str, tensor: Tensor) -> None:
+NO_FORWARD_MODE = "inductor_ext's ops do not support forward-mode AD, as in torch.func.jvp or a dual_level"
+
+
+def refuse_forward_mode(real: Tensor) -> None:
     """An op cannot see the tangents of outer transforms, so it refuses to run wherever there may be any."""
-    if unpack_dual(tensor).primal is not tensor:
-        raise NotImplementedError(f"{op} does not support forward-mode AD, as in torch.func.jvp or a dual_level")
+    if unpack_dual(real).primal is not real:
+        raise RuntimeError(NO_FORWARD_MODE)
 
 
 class _Tie(torch.autograd.Function):

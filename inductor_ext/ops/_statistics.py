@@ -120,9 +120,10 @@ _forward = define(_NAME, _run_forward, _fake_forward)
 _backward = define(f"{_NAME}_backward", _run_backward, _fake_backward)
 
 
-def _has_no_history(tensor: Tensor) -> bool:
-    """Like a traced graph's input, which has a placeholder for its `grad_fn`."""
-    return tensor.grad_fn is None or not tensor.grad_fn.next_functions
+def _is_saved_input(factor: Tensor) -> bool:
+    """Whether it is a traced graph's input, whose `grad_fn` leads nowhere, and a product would read it in place."""
+    is_input = factor.grad_fn is None or not factor.grad_fn.next_functions
+    return is_input and (factor.ndim <= 2 or factor.is_contiguous())
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -135,7 +136,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     # AOTAutograd refuses a second derivative only if the backward reads an input that requires a gradient. Stock's
     # reads each factor for the other's gradient, so a traced backward claims to as well.
     traced = type(output[0]) is not Tensor and all(factor.requires_grad for factor in inputs[:2])
-    ctx.claimed = [factor for factor in inputs[:2] if traced and _has_no_history(factor)]
+    ctx.claimed = [factor for factor in inputs[:2] if traced and _is_saved_input(factor)]
 
 
 def _scaled(ctx: Any, upstream: Tensor, needed: list[bool]) -> list[Tensor | None]:
