@@ -79,7 +79,7 @@ def _plan(graph: fx.GraphModule, settings: Settings, splices: list[Splice]) -> R
     report = Report()
     for node in (node for module in graph_modules(graph) for node in module.graph.nodes):
         if _private.differentiates_inside(node.target) or _private.in_dual_level():
-            reason = "the graph differentiates within itself or in forward mode, which the fused ops do not support"
+            reason = "the graph differentiates within itself or in forward mode, as with torch.func: the ops cannot"
             return Report(declined=[Declined("all", *_source(node), reason)])
     for shadow in trace(graph):
         claimed: set[fx.Node] = set()

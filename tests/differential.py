@@ -171,7 +171,8 @@ def _compare(program, eager, exact, stage):
     got = _outcome(program, FORCED) if stage == "inductor" else got
     program = program._replace(regrouped="sinkhorn" in done.families)
     faults = {"it": got} if isinstance(got, str) else differences(program, got, eager, exact)
-    if faults and stage == "dynamo":  # What is saved, and what shares memory, is settled only by AOTAutograd.
+    failures = {d.source: d.reason for d in done.declined if "analysis failed" in d.reason}
+    if (faults or failures) and stage == "dynamo":  # What is saved, and what shares memory, is settled only by AOTAutograd.
         return _compare(program, eager, exact, "autograd")
     if isinstance(got, str):  # What stock saves for the backward depends on Inductor's decompositions.
         stocks = [STAGES[stage], *["inductor"] * ("modified by an inplace operation" in got)]
@@ -182,7 +183,7 @@ def _compare(program, eager, exact, stage):
             departs = differences(program, stock, eager, exact).keys()
             agrees = {name for name in departs & faults.keys() if _is_like(program, name, got, stock)}
             faults = {name: fault for name, fault in faults.items() if name not in agrees}
-    return done, faults | {d.source: d.reason for d in done.declined if "analysis failed" in d.reason}
+    return done, faults | failures
 
 
 def _is_like(program, name, got, stock):

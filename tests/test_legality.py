@@ -174,7 +174,7 @@ UNSAFE = [
     (lambda a, b: F.relu((a * 9).long()) * (b * 9).long(), None),
     (lambda a, b: F.gelu(a[:0]) * b[:0], "empty"),
     (lambda a, b: torch.func.grad(lambda a: (F.gelu(a) * b).sum())(a), "torch.func"),
-    (lambda a, b: torch.vmap(lambda a, b: F.gelu(a) * b)(a, b), "torch.func"),
+    (lambda a, b: torch.vmap(lambda a, b: F.gelu(a) * b)(a, b), "under vmap"),
 ]
 
 

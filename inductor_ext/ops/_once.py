@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-
 NO_FORWARD_MODE = "inductor_ext's ops do not support forward-mode AD, as in torch.func.jvp or a dual_level"
 
 
