@@ -172,7 +172,7 @@ def _compare(program, eager, exact, stage):
     program = program._replace(regrouped="sinkhorn" in done.families)
     faults = {"it": got} if isinstance(got, str) else differences(program, got, eager, exact)
     failures = {d.source: d.reason for d in done.declined if "analysis failed" in d.reason}
-    if (faults or failures) and stage == "dynamo":  # What is saved, and what shares memory, is settled only by AOTAutograd.
+    if (faults or failures) and stage == "dynamo":  # Only AOTAutograd settles what is saved or shares memory.
         return _compare(program, eager, exact, "autograd")
     if isinstance(got, str):  # What stock saves for the backward depends on Inductor's decompositions.
         stocks = [STAGES[stage], *["inductor"] * ("modified by an inplace operation" in got)]
