@@ -79,7 +79,7 @@ def _holds_floats(given):
 
 def _is_roughly(result, exact):
     """Where eager is not finite, or has not one digit right, there is no result to keep."""
-    return exact.isfinite().all() and (result.double() - exact).norm() <= 0.25 * exact.double().norm() + 0.01
+    return exact.isfinite().all() and (result.double() - exact.double()).norm() <= 0.25 * exact.double().norm() + 0.01
 
 
 def programs_for(seed):

@@ -146,7 +146,8 @@ def test_sinkhorn():
         graphs(project, normal(5, 4, 4)),
         """\
 forward
-t0 = inductor_ext.sinkhorn(in[5,4,4], None, None, None, None, None, '40 -2 0.0::0.0 0.0::0.0 0 0.0 float32 log matrix exp #version', True)
+t0 = inductor_ext.opaque_copy(in[5,4,4])
+t1 = inductor_ext.sinkhorn(t0, None, None, None, None, None, '40 -2 0.0::0.0 0.0::0.0 0 0.0 float32 log matrix exp #version', True)
 backward
 t0 = inductor_ext.sinkhorn_backward(in[5,4,4], None, None, None, None, None, '40 -2 0.0::0.0 0.0::0.0 0 0.0 float32 log matrix exp #version', False, [grad[5,4,4]], None)""",
     )

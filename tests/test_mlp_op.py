@@ -142,7 +142,7 @@ def test_opcheck(device):
     ("changes", "recipe", "kind", "message"),
     [
         ({}, "thirds: a", ValueError, "one of single, separate, halves, interleaved, not 'thirds'"),
-        ({}, "single: a*b", ValueError, "b is neither a known function nor one of the variables"),
+        ({}, "single: a*b", ValueError, "b is not one of the variables"),
         ({}, "separate: a*b", ValueError, "need a second weight"),
         ({}, "halves: a*b", ValueError, "an even number of rows, not 3"),
         ({"other_weight": torch.ones(5, 4)}, "separate: a*b", ValueError, r"other_weight must have shape \[3, 4\]"),

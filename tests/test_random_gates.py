@@ -47,7 +47,7 @@ def test_random_gate(seed):
         return F.linear(gate(*F.linear(x, both).chunk(2, -1)), down)
 
     done = probe(gate, normal(19, 24, std=2, dtype=dtype), normal(19, 24, dtype=dtype))
-    assert {op for op in done.ops if "detach" not in op and "getitem" not in op} == {
+    assert {op for op in done.ops if not any(word in op for word in ("detach", "getitem", "opaque_copy"))} == {
         "inductor_ext.gate.default",
         "inductor_ext.gate_backward.default",
     }
