@@ -94,9 +94,8 @@ class Formula:
 
     @property
     def is_step(self) -> bool:
-        return (self.weight.is_negative if is_symbolic(self.weight) else self.weight < 0) and (
-            self.applied is not None
-        ) == self.sums.normalises
+        is_negative = self.weight.is_negative if is_symbolic(self.weight) else self.weight < 0
+        return bool(is_negative) and (self.applied is not None) == self.sums.normalises
 
     @property
     def unit(self) -> "Formula":

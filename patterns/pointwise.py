@@ -10,10 +10,11 @@ from .. import _private
 from ..kernels.formula import expr as e
 from ..kernels.formula.algebra import folded
 from ..kernels.formula.expr import Expr, Kind, less_equal
-from .nodes import Symbol, aten, is_held, source_of, value
+from .nodes import Symbol, aten, is_held, plain, source_of, value
 from .pointwise_rules import COMPARISONS, RULES
 
 _FILLED: dict[Any, Any] = {aten.zeros_like.default: 0, aten.ones_like.default: 1}
+_UNCOVERED = (torch.uint16, torch.uint32, torch.uint64)
 LARGEST, DEEPEST = 300, 100  # operations in a formula, counting shared ones again; and within one another
 
 
@@ -92,7 +93,7 @@ def _compared(node: torch.fx.Node, a: Expr, b: Expr) -> Expr | None:
 def _holds_floats(argument: Any) -> bool:
     if isinstance(argument, torch.fx.Node):
         return value(argument).is_floating_point()
-    return isinstance(argument.number if isinstance(argument, Symbol) else argument, float | torch.SymFloat)
+    return isinstance(plain(argument), float | torch.SymFloat)
 
 
 def _with_dtype(formula: Expr, dtype: torch.dtype) -> Expr:
@@ -118,7 +119,7 @@ def formula_of(
 
     rule, dtype = rule_of(node), value(node).dtype
     assert rule is not None
-    if any(isinstance(given, complex) for given in node.args) or dtype in (torch.uint16, torch.uint32, torch.uint64):
+    if any(isinstance(plain(given), complex | torch.SymBool) for given in node.args) or dtype in _UNCOVERED:
         return None
     args = list(map(convert, node.args))
     if node.target.overloadpacket in COMPARISONS:  # type: ignore[union-attr]

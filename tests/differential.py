@@ -124,13 +124,17 @@ def _noise(program, exact):
     return noise
 
 
-def _inaccuracy(got, exact, noise, floor):
+def _inaccuracy(program, got, exact, noise):
     """By norm, and then entry by entry, since one huge entry hides the others from a norm."""
-    off, size = (got.double() - exact).abs(), exact.abs()
+    off, size, floor = (got.double() - exact).abs(), exact.abs(), FLOOR[program.precision]
     if not got.isfinite().all():
         return "is not finite"
-    if off.numel() == 0 or off.max() <= floor / 8:  # A result that cancels to nothing has only an absolute error.
+    if off.numel() == 0 or off.max() <= floor / 8:
         return None
+    if size.max() <= floor / 8:  # What cancels to nothing has only an absolute error, at the size of the inputs.
+        floor *= max(1, *(float(t.detach().abs().max()) for t in program.inputs if _holds_floats(t)))
+        if off.max() <= floor / 8:
+            return None
     if off.norm() > max(floor * size.norm(), 2 * noise.norm()):
         return f"is off by {error(got, exact):.1e}"
     excess = off / (4 * floor * (size + size.median()) + floor / 8 + 4 * noise)
@@ -141,7 +145,7 @@ def _inaccuracy(got, exact, noise, floor):
 
 def differences(program, got, want, exact):
     """`got` must have the form of `want`, and be as close to `exact` as rounding lets `want` be."""
-    found, noise, floor = {}, None, FLOOR[program.precision]
+    found, noise = {}, None
     for name in sorted(got.keys() | want.keys()):
         if name not in got or name not in want:
             if got.get(name, want.get(name)).any():  # Stock too returns zeros where eager has no gradient.
@@ -150,9 +154,9 @@ def differences(program, got, want, exact):
             found[name] = f"is {got[name].dtype}{list(got[name].shape)}"
         elif name.startswith("output") and _long_strides(got[name]) != _long_strides(want[name]):
             found[name] = f"has strides {got[name].stride()}, not {want[name].stride()}"
-        elif _inaccuracy(got[name], right := exact[name].double(), own := (want[name].double() - right).abs(), floor):
+        elif _inaccuracy(program, got[name], right := exact[name].double(), own := (want[name].double() - right).abs()):
             noise = noise or _noise(program, exact)
-            if fault := _inaccuracy(got[name], right, own.maximum(noise.get(name, own)), floor):
+            if fault := _inaccuracy(program, got[name], right, own.maximum(noise.get(name, own))):
                 found[name] = fault
     return found
 

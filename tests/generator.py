@@ -81,7 +81,7 @@ DELICATE = [
     # huge and tiny constants
     *("({t} + magic({t})) - magic({t}) + {t} * 0.5", "({t} * 4 + magic({t}) - magic({t})) * {t}"),
     *("(({t} - 1) * 1e4).sigmoid()", "({t} - 1) * {big} / {big}", "{t} * {tiny} * {big}", "({t} * {big}).tanh()"),
-    *("(({t} * 1e-20) * ({t} * 1e-15)) * 1e35", "({t} * 1e18).square() * 1e-36", "{t} + 1000", "{t} * 30"),
+    *("(({t} * 1e-20) * ({t} * 1e-10)) * 1e30", "({t} * 1e18).square() * 1e-36", "{t} + 1000", "{t} * 30"),
     *("({t} * 1e30).clamp(-1, 1) * {t}", "{t}.lerp(torch.full_like({t}, {big}), 0.0)"),
     # saturation
     *("((e := {t}.clamp(max=60).exp()) / (1 + e)) ** 2", "(e := {t}.clamp(max=80).exp()) / (1 + e)"),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FORCED, Probe, assert_agrees, each, normal, without_codegen
+from support import FORCED, Probe, assert_agrees, each, normal, probe, without_codegen
 
 from inductor_ext import ops
 
@@ -73,6 +73,13 @@ def test_rewrites(fn):
 @pytest.mark.parametrize("name", ["floats in a gate", "an annealed eps"])
 def test_through_inductor(name):
     assert graphs_taken(PROGRAMS[name], FORCED) == 2
+
+
+def test_a_symbolic_condition_stays_in_the_graph():
+    def fn(a, b):
+        return ((a @ b.T).logsumexp(-1) * (len(a) > 4)).sum(), a.tanh() * (len(a) > 4) * b
+
+    assert probe(fn, normal(5, 6), normal(5, 6), dynamic=True).families == ["logsumexp"]
 
 
 @pytest.mark.parametrize("columns", [6, 600])
