@@ -8,7 +8,7 @@ import triton.language as tl
 from .formula.evaluation import in_triton, operand_count
 from .gemm import load_block, per_column, product, store_block, strips, tile_origin
 from .head import STATISTICS
-from .numerics import INF, INTERPRETED, LOG2_E, finite_or_zero, narrow
+from .numerics import INF, INTERPRETED, LOG2_E, finite_or_zero, less_maximum, narrow
 
 # The rows of a chunk's table: the statistics, their gradients, and what one kernel leaves for the next.
 TOP, LOG_SUM, PICKED, LOG_P, WEIGHTED, ENTROPY, GRAD = map(tl.constexpr, range(len(STATISTICS) + 1))
@@ -160,7 +160,8 @@ def _reduce_strip(
     tl.store(slot, top)
     tl.store(slot + plane, total)
     if PLANE[ENTROPY_AT]:
-        tl.store(slot + PLANE[ENTROPY_AT] * plane, tl.sum(tl.where(real, e * (z - own[:, None]), 0.0), 1) / unit)
+        moment = tl.sum(tl.where(real, e * less_maximum(z, own[:, None]), 0.0), 1)
+        tl.store(slot + PLANE[ENTROPY_AT] * plane, moment / unit)
     if PLANE[ARGMAX_AT]:  # As in eager, a NaN counts as the largest value, and the first of equals wins.
         best = tl.where((total == total)[:, None], z == top[:, None], z != z)
         tl.store(slot + PLANE[ARGMAX_AT] * plane, tl.min(tl.where(best, lane, u.shape[1] - 1), 1).to(tl.float32))
@@ -278,7 +279,7 @@ def gradient_tiles(
             if x is not None:
                 u = _with_bias(u, bias, offset + first, offset + columns)
             values = transform(TRANSFORM, u, scalars, SCALARS, tl.float32 != DTYPE)
-            shifted, factor = values[0] - top, soft
+            shifted, factor = less_maximum(values[0], top), soft
             if PLANE[ENTROPY_AT]:  # An entropy that is only logged may be NaN, which must not reach the gradient.
                 by_entropy, entropy = (
                     tl.load(of + (GRAD + ENTROPY) * pitch)[:, None],

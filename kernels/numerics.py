@@ -38,6 +38,16 @@ def finite_or_zero(top: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def less_maximum(x: tl.tensor, top: tl.tensor) -> tl.tensor:
+    """`x - top`, and 0 at the maximum. If `x` is a product, a fused multiply-add would leave its rounding error."""
+    if INLINE_PTX:
+        result = tl.inline_asm_elementwise("sub.rn.f32 $0, $1, $2;", "=f,f,f", [x, top], tl.float32, True, pack=1)
+    else:
+        result = tl.where((x == top) & (tl.abs(x) < INF), 0.0, x - top)
+    return result
+
+
+@triton.jit
 def tanh(x: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     """Good to a few fp32 ulps, or with `HALF` to far less than the rounding of a 16-bit argument."""
     if HALF and INLINE_PTX:

@@ -112,7 +112,8 @@ def forward(head: Head, recipe: Recipe, budget: int) -> tuple[Results, Gradients
 
 @torch.autocast("cpu", enabled=False)
 def backward(head: Head, recipe: Recipe, known: tuple[Tensor, Tensor], needed: list[bool], budget: int) -> Gradients:
-    sums = _Sums(head, recipe, needed)
+    """The statistics are taken anew: with other rows in a product, BLAS may round the logits differently."""
+    sums, (_, grads) = _Sums(head, recipe, needed), known
     for rows in _active_rows(head, recipe, sums.weight, budget):
-        sums.add(rows, *(table[:, rows.which] for table in known))
+        sums.add(rows, _statistics(head, recipe, rows), grads[:, rows.which])
     return sums.finish(head.x.dtype)

@@ -34,7 +34,7 @@ from .logits import (
     statistics_gradients,
     transform,
 )
-from .numerics import INF, finite_or_zero, narrow
+from .numerics import INF, finite_or_zero, less_maximum, narrow
 
 ROWS = tl.constexpr(8)  # for each program
 COUNT_PITCH = tl.constexpr(4)  # keeps each chunk's count 16-byte aligned, so that one compiled kernel serves them all
@@ -191,7 +191,7 @@ def merge_rows(
         top,
         log_sum,
         picked,
-        picked - top - log_sum,
+        less_maximum(picked, top) - log_sum,
         weighted,
         log_sum - moment / total if PLANE[ENTROPY_AT] else zeros,
     )

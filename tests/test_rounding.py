@@ -122,6 +122,44 @@ def test_logits_with_a_common_offset(reduction, device):
         assert error(ours[name], exact[name]) <= 1.5 * error(eager[name], exact[name])
 
 
+def test_a_certain_row_has_a_probability_of_one_when_it_is_recomputed(device):
+    """Only rows with a gradient are recomputed, and BLAS may then round their logits otherwise than in the forward."""
+    x, w = normal(24, 40, std=1e4, device=device), normal(5, 40, device=device)
+    used = (torch.arange(24, device=device) % 8 == 0).float()
+    (got,) = torch.autograd.grad(ops.linear_logsumexp(x, w), x, used)
+    (exact,) = torch.autograd.grad((x.double() @ w.double().T).logsumexp(-1), x, used.double())
+    assert error(got, exact) < 1e-6
+
+
+AT_A_LOW_TEMPERATURE = {
+    "logsumexp": lambda z, y: z.logsumexp(-1),
+    "entropy": lambda z, y: 1 - (z.softmax(-1) * z.log_softmax(-1)).sum(-1).detach(),
+    "each loss": lambda z, y: F.cross_entropy(z, y, reduction="none"),
+    "smoothed loss": lambda z, y: F.cross_entropy(z, y, label_smoothing=1e-7),
+    "mean loss": lambda z, y: F.cross_entropy(z, y),
+}
+
+
+@each(AT_A_LOW_TEMPERATURE)
+def test_the_largest_scaled_logit_cancels_exactly(fn):
+    """On a GPU, `u * scale - top` could become one instruction, which does not round the product as `top` was."""
+    x, w = normal(12, 16), normal(64, 16)
+    y = (x @ w.T).argmax(-1)
+    y[0] = (y[0] + 1) % 64
+    assert probe(lambda x, w, y: fn(x @ w.T * 12345.678, y), x, w, y).families == ["logsumexp"]
+
+
+def test_the_largest_scaled_entry_cancels_exactly_in_sinkhorn():
+    def fn(x, scale):
+        p = (x * scale).softmax(-1) + 1e-6
+        for step in range(4):
+            p = p / p.sum(-2 + step % 2, keepdim=True)
+        return p
+
+    scale = torch.tensor(1.2345e10, device=DEVICE)
+    assert "scale" in probe(fn, normal(8, 4, 4, grad=False), scale).rewrites[0].detail
+
+
 def test_numbers_around_normalised_logits_are_not_cancelled():
     def fn(x, w, y):
         log_p = (x @ w.T).log_softmax(-1)

@@ -7,7 +7,7 @@ that its half-step sums over. Of a pair, the first is the side that goes first.
 import triton
 import triton.language as tl
 
-from ..numerics import INF, finite_or_zero
+from ..numerics import INF, finite_or_zero, less_maximum
 from .steps import has
 from .tiles import addresses, folded, guards_of, load_vector, places, store_tile
 
@@ -89,7 +89,7 @@ def logits(given: tl.tuple, rules: tl.tuple, where: tl.tuple, TILE: tl.constexpr
     if has(FORM, "softmax"):
         axis: tl.constexpr = 2 if has(FORM, "softmax_rows") else 1
         x = padded_with(x, -INF, rules, FORM)
-        x = tl.exp(x - tl.max(x, axis, keep_dims=True))
+        x = tl.exp(less_maximum(x, tl.max(x, axis, keep_dims=True)))
         x *= 1 / tl.sum(x, axis, keep_dims=True)
     elif has(FORM, "logits"):
         x = tl.exp(x)
@@ -105,7 +105,7 @@ def prepare(
     shifts = 0.0, 0.0
     if has(FORM, "log"):
         first = finite_or_zero(tl.max(x + start, AXIS, keep_dims=True))
-        x -= first
+        x = less_maximum(x, first)
         second = finite_or_zero(tl.max(x, 3 - AXIS, keep_dims=True))
         x, start, shifts = x - second, start + second, (first, second)
     return x, start, shifts
