@@ -82,19 +82,24 @@ def _is_roughly(result, exact):
     return exact.isfinite().all() and (result.double() - exact.double()).norm() <= 0.25 * exact.double().norm() + 0.01
 
 
+def _inputs(writer, seed, dtype, device):
+    torch.manual_seed(seed)
+    return [argument_for(given, dtype, device) for given in writer.inputs.values()]
+
+
 def programs_for(seed):
     """Those of a seed's programs that eager gets roughly right. Each comes with eager's and float64's."""
     for attempt in itertools.count():
         writer = Writer(f"{seed} {attempt}")
         source, precision = writer.source(), writer.pick(*[torch.float32] * 6, torch.bfloat16, torch.float16)
         autocast = precision != torch.float32 and writer.chance(0.4)
-        torch.manual_seed(seed)
-        dtype = torch.float32 if autocast else precision
-        inputs = [argument_for(given, dtype, DEVICE) for given in writer.inputs.values()]
+        inputs = _inputs(writer, seed, dtype := torch.float32 if autocast else precision, DEVICE)
         edited = writer.pick(*(at for at, given in enumerate(inputs) if _holds_floats(given)))
         edited = edited if writer.chance(0.2) else None
         program = Program(source, inputs, precision, autocast, writer.chance(0.1), edited)
         try:
+            if DEVICE != "cpu":  # An index out of bounds raises on the CPU, and ends the process on a GPU.
+                program.function()(*_inputs(writer, seed, dtype, "cpu"))
             # Within a checkpoint, eager does not notice that a saved tensor was overwritten.
             if "checkpoint" in source:
                 program._replace(source=source.partition("\ndef program")[0].replace("inner", "program")).run()
