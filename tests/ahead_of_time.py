@@ -24,8 +24,8 @@ from inductor_ext.kernels.sinkhorn.problem import Operands, Side
 from inductor_ext.kernels.sinkhorn.problem import Recipe as Steps
 
 # Large arguments of the sine and cosine are reduced in float64.
-CALLS = [f"{name}({', '.join(['u', '(u - s0)', 'True'][:arity])})" for name, (arity, *_) in SIGNATURES.items()]
-CALLS = [call for call in CALLS if not call.startswith(("sin", "cos"))] + ["u / 3", "int8(int64(u) * int64(-3))"]
+CALLS = [f"{name}({', '.join(['a', '(a - b)', 'True'][:arity])})" for name, (arity, *_) in SIGNATURES.items()]
+CALLS = [call for call in CALLS if not call.startswith(("sin", "cos"))] + ["a / 3", "int8(int64(a) * int64(-3))"]
 
 
 class AbsentDriver:
@@ -115,6 +115,8 @@ def call_every_launcher(thorough):
             a = torch.zeros(64, 2, 8, dtype=dtype).permute(1, 2, 0)
         gate.forward(a, b, activations.formula_of(activation, 0.1))
         gate.backward(b, a, b, activations.formula_of(activation, 0.1) + " / n0", torch.ones(1))
+    if thorough:
+        gate.backward(b, a, b, " + ".join(CALLS))
 
     for packing, dtype, depth, extras in [
         ("separate", torch.bfloat16, 2048, False),
@@ -147,11 +149,11 @@ def call_every_launcher(thorough):
         sinkhorn.backward(sinkhorn.forward(operands, steps, False)[:2], operands, steps, None, vectors)
 
     capped, loss = "s0*tanh(u/s0)", "t0*log_p"
-    everything, every_atom = "weighted entropy argmax column_sums", " + ".join(CALLS)
+    everything, masked = "weighted entropy argmax column_sums", "where(lt(u, s0), u / 3, int8(int64(u)))"
     for dtype, depth, recipe in [
         (torch.bfloat16, 2048, Recipe(capped, objective=loss, gradients="x weight bias")),
         (torch.float16, 2048, Recipe(capped, everything, capped, "float16", f"{loss} + entropy", "weight scalars")),
-        (torch.float32, 128, Recipe(every_atom if thorough else "u", objective=loss, gradients="x weight")),
+        (torch.float32, 128, Recipe(masked if thorough else "u", objective=loss, gradients="x weight")),
         (torch.bfloat16, 128, Recipe()),
         (torch.bfloat16, 128, Recipe("u", "argmax", "u", "float32", loss, "x")),
         (torch.bfloat16, 37, Recipe(capped, objective=loss, gradients="x weight")),
