@@ -120,7 +120,12 @@ def widen(operand: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
 def _multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     if INTERPRETED or PRECISION == "tf32":  # The interpreter multiplies bf16 as integers.
         left, right = widen(left, PRECISION), widen(right, PRECISION)
-    return tl.dot(left, right.T, total, input_precision=PRECISION)
+    if INTERPRETED:  # In fp32, BLAS rounds an entry by its place in the tile, which a GPU does not.
+        exact = tl.dot(left.to(tl.float64), right.to(tl.float64).T, input_precision="ieee", out_dtype=tl.float64)
+        total += exact.to(tl.float32)
+    else:
+        total = tl.dot(left, right.T, total, input_precision=PRECISION)
+    return total
 
 
 @triton.jit
