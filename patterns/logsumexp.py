@@ -11,8 +11,9 @@ from ..kernels import runtime, workspace
 from ..kernels.head import PRODUCT
 from . import loss_cost, placements
 from .base import Builder, Match, NearMiss, Region, Replacement
-from .calls import FINAL
+from .calls import FINAL, call_of
 from .demand import Demand, text
+from .elementwise import is_view
 from .lifting import Lifting, still_requires_grad
 from .linear import Linear, match_linear
 from .logits import LOG_P, PICKED, Group, Logits
@@ -42,6 +43,22 @@ def _can_write(lifting: Lifting, group: Group, node: fx.Node) -> bool:
     plain = logits.group is None and logits.formula.has(PRODUCT) and value(node).dtype in runtime.DTYPES
     plain = plain and not still_requires_grad(node)
     return whole and plain and logits.columns.key == group.columns.key and _private.known_contiguous(value(node))
+
+
+def _is_cut_off(node: fx.Node) -> bool:
+    """A view that was taken under `no_grad` says that it requires a gradient, and passes none on."""
+    if still_requires_grad(node) and not call_of(node).writes:
+        return True
+    return is_view(node) and _is_cut_off(source_of(node))
+
+
+def _cannot_link(linear: Linear, group: Group) -> str | None:
+    """Returned logits are linked to autograd outside the graph, which has to return their operands for that."""
+    if _private.may_be_restored():
+        return "a precompiled graph has to compute the gradient of the logits that it returns"
+    if any(map(_is_cut_off, filter(None, [linear.x, linear.weight, group.columns.bias]))):
+        return "the returned logits come from a view that was taken under no_grad"
+    return None
 
 
 def _obstacle(liftings: list[Lifting], path: list[fx.Node]) -> str:
@@ -89,13 +106,11 @@ class LinearLogsumexp(Match):
         uses, product = Uses(liftings), liftings[0].product
         returned = None if placements.ranks(linear) else uses.only_returned(liftings[0])
         writers = [key for key in uses.exits if returned and key[0] is liftings[0] and _can_write(*key, returned)]
-        # The link to autograd is made outside the graph.
-        unlinked = bool(returned and writers and value(returned).requires_grad and _private.may_be_restored())
+        needs_link = returned and writers and value(returned).requires_grad
+        unlinked = _cannot_link(linear, writers[0][1]) if needs_link else None
         uses.settle(returned if writers and not unlinked else None)
         stays = uses.stays(product)
-        sharing = "the logits are used elsewhere too" if stays else None
-        if unlinked:
-            sharing = "a precompiled graph has to compute the gradient of the logits that it returns"
+        sharing = unlinked or ("the logits are used elsewhere too" if stays else None)
         if not stays and len(uses.exits) > 1:
             sharing = "the logits are reduced along both axes or under several transforms"
         for (lifting, group), exits in uses.exits.items():

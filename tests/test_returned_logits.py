@@ -90,6 +90,30 @@ def test_one_output_alone_or_edited(use):
     assert_written_once(done)
 
 
+@pytest.mark.parametrize("fresh", [False, True], ids=["of an input", "of a result"])
+@pytest.mark.parametrize("operand", range(3))
+def test_a_view_taken_without_grad_passes_no_gradient_on(operand, fresh):
+    def fn(x, w, b, y):
+        operands = [t * 2 if fresh else t for t in (x, w, b)]
+        with torch.no_grad():
+            view = operands[operand][None]
+        operands[operand] = view[0]
+        return loss(z := F.linear(*operands), y), z
+
+    done = probe(fn, *head(torch.float32))
+    assert done.families == ["logsumexp"] and "taken under no_grad" in done.rewrites[0].detail
+
+
+def test_a_weight_that_was_clamped_without_grad_is_linked():
+    def fn(x, w, b, y):
+        w = w * 2
+        with torch.no_grad():
+            w.clamp_(-0.5, 0.5)
+        return causal(x, w, b, y)
+
+    assert_written_once(probe(fn, *head(torch.float32)))
+
+
 def test_a_weight_that_changes_before_the_backward_is_an_error():
     x, w, b, y = head(torch.bfloat16)
     _, z = torch.compile(causal, backend=Probe())(x, w, b, y)
