@@ -115,10 +115,10 @@ def asinh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def erfc(x: tl.tensor) -> tl.tensor:
-    """`1 - erf` would lose the tail. The polynomial is a fit of `erfc(x) * exp(x * x) / t`, good to 3e-7."""
+    """`1 - erf` would lose the tail. The polynomial fits `erfc(x) * exp(x * x) / t` to 3e-7, and is 1 at 0."""
     t = 1 / (1 + 0.4 * tl.abs(x))
     high = 0.100474023 + t * (0.056471693 + t * (0.112745938 + t * (-0.154789357 + t * 0.0443339799)))
-    tail = tl.exp(-x * x) * t * (0.225648727 + t * (0.226178487 + t * (0.203901991 + t * (0.185034608 + t * high))))
+    tail = tl.exp(-x * x) * t * (0.2256487 + t * (0.226178487 + t * (0.203901991 + t * (0.185034608 + t * high))))
     return tl.where(x < 0, 2 - tail, tail)
 
 

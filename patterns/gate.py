@@ -12,7 +12,7 @@ from .. import _private
 from .._settings import Settings
 from ..kernels import gate as kernel
 from ..kernels.formula.activations import A, B, in_words
-from ..kernels.formula.expr import Expr, Kind, numbered, postorder, sigmoid, variable
+from ..kernels.formula.expr import Expr, Kind, apply, numbered, postorder, variable
 from ..kernels.formula.gradient import gradients, is_curved
 from ..kernels.formula.programs import UPSTREAM, steps_of
 from ..kernels.formula.syntax import text
@@ -130,7 +130,7 @@ class Gate(Match):
     def at(cls, node: fx.Node) -> "Gate | None":
         if node.target is aten.glu.default:
             whole, dim = node.args
-            return cls(node, (whole,), Region({node}), A * sigmoid(B), dim)  # type: ignore[arg-type]
+            return cls(node, (whole,), Region({node}), apply("glu", A, B), dim)  # type: ignore[arg-type]
         if node.target is not aten.mul.Tensor or len(factors := operands_of(node)) != 2:
             return None
         for views, (activated, other) in itertools.product((False, True), (factors, factors[::-1])):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from .. import _private
-from ..kernels.formula.expr import Expr, sigmoid, variable
+from ..kernels.formula.expr import Expr, apply, variable
 from .base import Region
 from .conditions import all_of
 from .elementwise import is_view, lift, operands_of
@@ -153,7 +153,7 @@ class Projections:
         a, b = (self._part(whole.through(node), "halves", part) for part in (0, 1))
         if a is None or b is None:
             return None
-        return Derived(a.formula * sigmoid(b.formula), a.operands | b.operands, {}, a.region)
+        return Derived(apply("glu", a.formula, b.formula), a.operands | b.operands, {}, a.region)
 
     def _columns(self, node: fx.Node) -> Derived | None:
         """Judged by strides, so that it does not matter which views took the columns apart."""

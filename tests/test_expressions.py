@@ -90,6 +90,15 @@ def test_tails_keep_their_digits(fn):
     assert_right(fn, [1e-30, 1e-9, 1e-4, 0.01, 0.2, 0.7, 1.5, 2, 3, 4, 5, 7, 9, 30, 60, 1e18], rtol=1e-5, atol=1e-37)
 
 
+@pytest.mark.parametrize("fn", [torch.erfc, torch.exp, torch.cos, torch.sigmoid, torch.tanh, torch.asinh, F.gelu])
+def test_a_simple_value_at_zero_is_exact(fn):
+    """A logarithm or a difference may cancel it."""
+    u = torch.zeros(32, device=DEVICE)
+    got = torch.empty(2, 32, device=DEVICE)
+    runtime.launch(evaluate, 1, u.device, u, got, PROGRAM=with_slopes(lifted(fn), [U]), SEEDED=False)
+    assert torch.equal(got[0], fn(u))
+
+
 def test_the_normal_cdf_for_16_bits():
     u = torch.cat([torch.linspace(-8, 8, 100_001), torch.tensor([-math.inf, -1e30, -50, 50, 1e30, math.inf])])
     (got,) = evaluation.in_torch(flatten([ndtr(U)], [U], half=True), [u], u)

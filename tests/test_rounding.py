@@ -71,6 +71,17 @@ def test_a_sharp_threshold():
     assert probe(lambda a, b: ((a - 1) * 1e4).sigmoid() * b, a, normal(6, 32)).families == ["gate"]
 
 
+@pytest.mark.parametrize("projected", [False, True])
+def test_a_glu_of_masked_values(projected):
+    """Its backward multiplies by the sigmoid before the upstream gradient can overflow with the value."""
+
+    def fn(x, w):
+        h = x @ w.T if projected else x
+        return F.glu(h + (h < -1) * torch.finfo(torch.float32).min).clamp(min=-9) * 100
+
+    assert probe(fn, normal(12, 16, std=2), normal(32, 16)).families == ["gate"]
+
+
 def test_unlikelihood_of_a_certain_token():
     x, w, _ = head()
     x, y = torch.cat([30 * w[:1], x[1:]]).detach().requires_grad_(), torch.arange(12, device=DEVICE)

@@ -90,7 +90,7 @@ NARROW_INTEGERS = ("uint8", "int8", "int16", "int32")  # Each wraps an integer a
 _UNARY = "exp exp2 expm1 log log2 log1p sqrt tanh sigmoid erf erfc ndtr atan asinh sin cos silu gelu gelu_tanh mish"
 SIGNATURES: dict[str, Signature] = {
     **dict.fromkeys(_UNARY.split(), (1, Kind.FLOAT, None)),
-    **dict.fromkeys(("div", "pow", "softcap"), (2, Kind.FLOAT, None)),
+    **dict.fromkeys(("div", "pow", "softcap", "glu"), (2, Kind.FLOAT, None)),
     **dict.fromkeys(("neg", "abs", *NARROW_INTEGERS), (1, Kind.INTEGER, None)),
     **dict.fromkeys(("add", "sub", "mul", "maximum", "minimum"), (2, Kind.INTEGER, None)),
     **dict.fromkeys(("lt", "le", "eq", "ne"), (2, Kind.INTEGER, Kind.BOOL)),

@@ -49,6 +49,7 @@ _DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "gelu": lambda a: a * e.ndtr(a),
     "gelu_tanh": lambda a: a * gelu_tanh_factor(a),
     "mish": lambda a: a * mish_factor(a),
+    "glu": lambda a, b: a * e.sigmoid(b),
     "softcap": lambda a, cap: e.tanh(a / cap) * cap,
     "pow": _power,
 }

@@ -77,6 +77,7 @@ _PULLBACKS: dict[str, Pullback] = {
     "gelu": lambda g, y, a: g * (e.ndtr(a) + a * _normal_density(a)),
     "gelu_tanh": _gelu_tanh,
     "mish": _mish,
+    "glu": lambda g, y, a, b: (e.sigmoid(b) * g, (1 - e.sigmoid(b)) * e.sigmoid(b) * a * g),
     "softcap": _softcap,
 }
 
