@@ -25,6 +25,10 @@ STAGES = {"dynamo": "eager", "autograd": without_codegen, "inductor": "inductor"
 NUDGES = 24
 
 
+class Unstable(Exception):
+    """No other rounding leaves any entry of a result finite, so eager's digits cannot judge ours."""
+
+
 def stage_of(seed, program):
     """Each stage takes several times as long as the one before. AOTAutograd decides what is saved."""
     return "inductor" if seed % 97 == 49 else "autograd" if seed % 9 == 0 or program.edited is not None else "dynamo"
@@ -79,7 +83,8 @@ def _holds_floats(given):
 
 def _is_roughly(result, exact):
     """Where eager is not finite, or has not one digit right, there is no result to keep."""
-    return exact.isfinite().all() and (result.double() - exact.double()).norm() <= 0.25 * exact.double().norm() + 0.01
+    size = exact.double().norm()
+    return size.isfinite() and (result.double() - exact.double()).norm() <= 0.25 * size + 0.01
 
 
 def _inputs(writer, seed, dtype, device):
@@ -116,7 +121,7 @@ def _long_strides(t):
 
 def _noise(program, exact):
     """For each entry, how far from `exact` other roundings of the inputs and of each op can take eager."""
-    noise = {name: torch.zeros_like(t, dtype=torch.float64) for name, t in exact.items()}
+    noise = {name: torch.full_like(t, torch.nan, dtype=torch.float64) for name, t in exact.items()}
     step = torch.finfo(program.precision).eps
     for _ in range(NUDGES):
         inputs = [
@@ -125,7 +130,8 @@ def _noise(program, exact):
         with Jitter(sums=program.regrouped):
             found = program._replace(inputs=inputs).run()
         for name in found.keys() & noise.keys():
-            noise[name] = noise[name].maximum((found[name].double() - exact[name].double()).abs().nan_to_num(0, 0))
+            off = (found[name].double() - exact[name].double()).abs()
+            noise[name] = noise[name].fmax(off.where(off.isfinite(), torch.nan))
     return noise
 
 
@@ -161,7 +167,9 @@ def differences(program, got, want, exact):
             found[name] = f"has strides {got[name].stride()}, not {want[name].stride()}"
         elif _inaccuracy(program, got[name], right := exact[name].double(), own := (want[name].double() - right).abs()):
             noise = noise or _noise(program, exact)
-            if fault := _inaccuracy(program, got[name], right, own.maximum(noise.get(name, own))):
+            if fault := _inaccuracy(program, got[name], right, own.fmax(noise.get(name, own))):
+                if got[name].isfinite().all() and noise.get(name, own).isnan().all():
+                    raise Unstable
                 found[name] = fault
     return found
 
@@ -206,7 +214,10 @@ def check(seed, stage=None):
     """Compare the first of a seed's programs that can be judged. Returns the families that were rewritten."""
     for program, eager, exact in programs_for(seed):
         with mock.patch.object(runtime, "INTERPRETED", runtime.INTERPRETED and seed % 8 == 0):
-            judged = _compare(program, eager, exact, stage or stage_of(seed, program))
+            try:
+                judged = _compare(program, eager, exact, stage or stage_of(seed, program))
+            except Unstable:
+                continue
         if judged is not None:
             done, faults = judged
             assert not faults, f"seed {seed}: {faults}\n{program}\n" + "\n".join(f"# {r.detail}" for r in done.rewrites)
