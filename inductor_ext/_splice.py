@@ -37,6 +37,8 @@ class Splice:
             raise
 
     def _fitted(self, new: Any, old: fx.Node) -> fx.Node:
+        if example_of(node_of(new)).requires_grad and not value(old).requires_grad:
+            new = new.detach()  # To autograd, each result of an op depends on all of its inputs.
         if self._writes.lands_in_input(old):
             return self._emitter.overwrite(target_of(call_of(old)), new)
         result, storage = self._emitter.conform(new, value(old)), storage_of(value(old))

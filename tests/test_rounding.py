@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from generator import magic
-from support import DEVICE, FORCED, assert_agrees, each, error, labels, normal, probe, results
+from support import DEVICE, FORCED, Probe, assert_agrees, each, error, labels, normal, probe, results
 
 from inductor_ext import ops
 
@@ -191,3 +191,14 @@ def test_a_sinkhorn_step_that_rounds(tensor):
         return z
 
     assert probe(fn, normal(3, 5, 4, std=3)).rewrites[0].detail.startswith("5 half-steps")
+
+
+def test_a_potential_that_precedes_a_learned_marginal_requires_no_gradient():
+    def fn(cost, marginal):
+        f = -0.5 * ((torch.zeros_like(marginal) - cost) / 0.5).logsumexp(-1, True)
+        g = -0.5 * ((f - cost) / 0.5).logsumexp(-2, True) + marginal
+        return f, g
+
+    given = normal(6, 6, grad=False), normal(1, 6)
+    assert probe(fn, *given).families == ["sinkhorn"]
+    assert [out.requires_grad for out in torch.compile(fn, backend=Probe())(*given)] == [False, True]
