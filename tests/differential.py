@@ -194,9 +194,9 @@ def _compare(program, eager, exact, stage):
     if isinstance(got, str):  # What stock saves for the backward depends on Inductor's decompositions.
         stocks = [STAGES[stage], *["inductor"] * ("modified by an inplace operation" in got)]
         return None if any(isinstance(_outcome(program, stock), str) for stock in stocks) else (done, faults)
-    if faults:
-        stock = _outcome(program, STAGES[stage])
-        if not isinstance(stock, str):  # Where stock itself departs from eager, either result is right.
+    for backend in dict.fromkeys([STAGES[stage], "inductor"]):  # Only Inductor computes 16-bit values in fp32.
+        # Where stock itself departs from eager, either result is right.
+        if faults and not isinstance(stock := _outcome(program, backend), str):
             departs = differences(program, stock, eager, exact).keys()
             agrees = {name for name in departs & faults.keys() if _is_like(program, name, got, stock)}
             faults = {name: fault for name, fault in faults.items() if name not in agrees}

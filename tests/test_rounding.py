@@ -196,8 +196,9 @@ def test_a_sinkhorn_step_that_rounds(tensor):
 def test_a_potential_that_precedes_a_learned_marginal_requires_no_gradient():
     def fn(cost, marginal):
         f = -0.5 * ((torch.zeros_like(marginal) - cost) / 0.5).logsumexp(-1, True)
+        size = f.square()
         g = -0.5 * ((f - cost) / 0.5).logsumexp(-2, True) + marginal
-        return f, g
+        return size, -0.5 * ((g - cost) / 0.5).logsumexp(-1, True)
 
     given = normal(6, 6, grad=False), normal(1, 6)
     assert probe(fn, *given).families == ["sinkhorn"]
