@@ -23,20 +23,17 @@ def _slope_at_a_bound(tensor: bool) -> float:
         return float(torch.autograd.grad(clamped, a)[0])
 
 
-def _bounded(a: Expr, bound: Expr, extreme: str, slope: float) -> Expr:
-    """`extreme` is "maximum" or "minimum", whose slope at a tie is 1/2."""
-    low, high = (a, bound) if extreme == "maximum" else (bound, a)
-    if slope == 0.5:
-        return e.apply(extreme, a, bound)
-    if slope and bound.value is None:  # A bound that is NaN spreads.
-        return where(less_equal(high, low), a, e.apply(extreme, a, bound))
-    return where((less if slope else less_equal)(low, high), bound, a)
+def _bounded(a: Expr, low: Operand | None, high: Operand | None, slope: float) -> Expr:
+    """With a slope of 1/2 at the bound, PyTorch differentiates a clamp as it does `maximum` and `minimum`."""
+    for bound, clamp, extreme in ((low, "clamp_min", "maximum"), (high, "clamp_max", "minimum")):
+        if bound is not None:
+            extremum = e.apply(extreme, a, bound)
+            a = extremum if slope == 0.5 or extremum.kind != Kind.FLOAT else e.apply(clamp, a, bound, slope)
+    return a
 
 
 def _clamp(a: Expr, low: Expr | None = None, high: Expr | None = None, *, tensor: bool = False) -> Expr:
-    for bound, extreme in ((low, "maximum"), (high, "minimum")):
-        a = a if bound is None else _bounded(a, bound, extreme, _slope_at_a_bound(tensor))
-    return a
+    return _bounded(a, low, high, _slope_at_a_bound(tensor))
 
 
 def _hardtanh(a: Expr, low: Operand, high: Operand) -> Expr:
@@ -105,7 +102,7 @@ RULES: dict[Any, Callable[..., Expr | None]] = {
     aten.celu: lambda a, alpha: _elu(a, alpha, 1, 1 / alpha),
     aten.gelu: lambda a, approximate: e.apply("gelu_tanh" if approximate == "tanh" else "gelu", a),
     aten.softplus: _softplus,
-    aten.hardsigmoid: lambda a: _hardtanh(a + 3, 0, 6) / 6,
+    aten.hardsigmoid: lambda a: _bounded(a + 3, 0, 6, slope=0) / 6,
     aten.hardswish: lambda a: a * _hardtanh(a + 3, 0, 6) / 6,
     aten.hardshrink: lambda a, bound: where(less_equal(e.absolute(a), bound), 0, a),
     aten.softshrink: lambda a, bound: where(less_equal(e.absolute(a), bound), 0, a - bound * e.sign(a)),

@@ -82,6 +82,28 @@ def test_a_glu_of_masked_values(projected):
     assert probe(fn, normal(12, 16, std=2), normal(32, 16)).families == ["gate"]
 
 
+CLAMPS = {
+    "from below": lambda t, bound: t.clamp(min=0.5),
+    "from both sides": lambda t, bound: t.clamp(-1, 1),
+    "by a tensor": lambda t, bound: t.clamp(max=bound),
+    "as the bound": lambda t, bound: bound.clamp_min(t),
+    "hardsigmoid": lambda t, bound: F.hardsigmoid(t),
+}
+
+
+@each(CLAMPS)
+def test_a_clamp_of_nan(fn):
+    def gate(a, b):
+        return fn(a, a.where(a == a, 0).sin()) * b
+
+    a, b = normal(6, 8), normal(6, 8)
+    with torch.no_grad():
+        a[:, 2] = torch.nan
+    got = results(torch.compile(gate, backend=(done := Probe())), (a, b))
+    torch.testing.assert_close(got, results(gate, (a, b)), equal_nan=True)
+    assert done.families == ["gate"]
+
+
 def test_unlikelihood_of_a_certain_token():
     x, w, _ = head()
     x, y = torch.cat([30 * w[:1], x[1:]]).detach().requires_grad_(), torch.arange(12, device=DEVICE)

@@ -91,6 +91,7 @@ _UNARY = "exp exp2 expm1 log log2 log1p sqrt tanh sigmoid erf erfc ndtr atan asi
 SIGNATURES: dict[str, Signature] = {
     **dict.fromkeys(_UNARY.split(), (1, Kind.FLOAT, None)),
     **dict.fromkeys(("div", "pow", "softcap", "glu"), (2, Kind.FLOAT, None)),
+    **dict.fromkeys(("clamp_min", "clamp_max"), (3, Kind.FLOAT, None)),  # The third is the slope at the bound: 0 or 1.
     **dict.fromkeys(("neg", "abs", *NARROW_INTEGERS), (1, Kind.INTEGER, None)),
     **dict.fromkeys(("add", "sub", "mul", "maximum", "minimum"), (2, Kind.INTEGER, None)),
     **dict.fromkeys(("lt", "le", "eq", "ne"), (2, Kind.INTEGER, Kind.BOOL)),

@@ -51,6 +51,8 @@ _DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "mish": lambda a: a * mish_factor(a),
     "glu": lambda a, b: a * e.sigmoid(b),
     "softcap": lambda a, cap: e.tanh(a / cap) * cap,
+    "clamp_min": lambda a, bound, slope: e.apply("maximum", a, bound),
+    "clamp_max": lambda a, bound, slope: e.apply("minimum", a, bound),
     "pow": _power,
 }
 

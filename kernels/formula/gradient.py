@@ -27,6 +27,11 @@ def _maximum(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
     return where(less(a, b), 0, shared), where(less(b, a), 0, shared)
 
 
+def _clamp(g: Expr, low: Expr, high: Expr, slope: Expr) -> tuple[Expr, Expr, None]:
+    """The argument is inside if `low` is below `high`. Unlike in `maximum`, a NaN gives neither side a gradient."""
+    return where((e.less_equal if slope.value else less)(low, high), g, 0), where(less(high, low), g, 0), None
+
+
 def _gelu_tanh(g: Expr, y: Expr, a: Expr) -> Expr:
     s = gelu_tanh_factor(a)
     return g * (s + y * (1 - s) * (a * a * (3 * GELU_CUBIC * GELU_SCALE) + GELU_SCALE))
@@ -53,6 +58,8 @@ _PULLBACKS: dict[str, Pullback] = {
     "abs": lambda g, y, a: g * e.sign(a),
     "maximum": _maximum,
     "minimum": lambda g, y, a, b: _maximum(g, y, b, a),
+    "clamp_min": lambda g, y, a, bound, slope: _clamp(g, bound, a, slope),
+    "clamp_max": lambda g, y, a, bound, slope: _clamp(g, a, bound, slope),
     # Selected, not multiplied: the branch that is not taken gets 0 even of an infinity.
     "where": lambda g, y, condition, a, b: (None, where(condition, g, 0), where(condition, 0, g)),
     "detach": lambda g, y, a: (None,),
