@@ -47,7 +47,7 @@ def first_step(name: str, ours: bool, dynamic: bool, caches: str, cores: list[in
 
 def matching(name: str, times: int, dynamic: bool) -> tuple[float, float, int]:
     """Nothing runs, so the weights' memory is never touched."""
-    from inductor_ext._rewrite import rewrite
+    from inductor_ext._compiler.rewrite import rewrite
     from inductor_ext._settings import Settings
 
     def backend(graph: torch.fx.GraphModule, example_inputs: object) -> NoReturn:

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch._inductor.utils import fresh_cache
 
 import inductor_ext
-from inductor_ext import _measure, _report
+from inductor_ext import _report
+from inductor_ext._commands import measure as _measure
 
 from .cases import Case
 from .sharing import Sharing, release_memory

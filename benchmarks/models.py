@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from inductor_ext import _hub
+from inductor_ext._commands import hub
 
 from .workload import Function, Workload, installed, total
 
@@ -55,7 +55,7 @@ CONFIGURATIONS: dict[str, dict[str, Any]] = {
 def build(name: str, **changes: object) -> nn.Module:
     import transformers
 
-    return _hub.language_model(transformers.AutoConfig.for_model(**(CONFIGURATIONS[name] | changes)), torch.bfloat16)
+    return hub.language_model(transformers.AutoConfig.for_model(**(CONFIGURATIONS[name] | changes)), torch.bfloat16)
 
 
 def _loss_of(model: nn.Module) -> Function:
@@ -70,7 +70,7 @@ def _loss_of(model: nn.Module) -> Function:
 
 def model(name: str, sequences: int = 4, length: int = 2048, ignored: float = 0) -> Workload:
     net = build(name)
-    ids, labels = _hub.batch(net.config, sequences, length, ignored).values()
+    ids, labels = hub.batch(net.config, sequences, length, ignored).values()
 
     def exact(train: bool) -> list[Tensor]:
         """In fp32, a sequence at a time: float64 attention would not fit."""

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from . import _hub, _run, _settings, compare
+from . import _settings, compare
+from ._commands import hub, script
 
 _RUN = """Run a Python script so that plain torch.compile uses inductor_ext, in the processes that it starts too.
 The report is printed at exit. The INDUCTOR_EXT_* environment variables hold the settings.
@@ -37,10 +38,10 @@ def _run_script(parser: argparse.ArgumentParser, given: argparse.Namespace) -> N
     if not words:
         parser.error("name a script to run")
     if given.module:
-        _run.become_python(["-m", *words])
-    if (script := _run.find_script(words[0])) is None:
+        script.become_python(["-m", *words])
+    if (path := script.find_script(words[0])) is None:
         parser.error(f"{words[0]!r} is neither a file nor a Python script on the PATH")
-    _run.become_python([script, *words[1:]])
+    script.become_python([path, *words[1:]])
 
 
 def _compare_model(parser: argparse.ArgumentParser, given: argparse.Namespace) -> None:
@@ -55,16 +56,16 @@ def _compare_model(parser: argparse.ArgumentParser, given: argparse.Namespace) -
     torch.manual_seed(0)
     with torch.device("cuda" if gpu else "cpu"):
         try:
-            config = _hub.configuration(given.model)
-            longest = _hub.longest_sequence(config)
+            config = hub.configuration(given.model)
+            longest = hub.longest_sequence(config)
             if given.length and longest and given.length > longest:
                 parser.error(f"--length is {given.length}, but the model has {longest} positions")
             weights = given.model if given.pretrained else None
-            model = _hub.language_model(config, getattr(torch, given.dtype or dtype), weights)
+            model = hub.language_model(config, getattr(torch, given.dtype or dtype), weights)
         except Exception as error:  # transformers and the Hub's client have no common kind
             parser.error(f"cannot build {given.model!r}: {error}")
         length = given.length or min(length, longest or length)
-        batch = _hub.batch(config, given.batch or sequences, length, given.ignored)
+        batch = hub.batch(config, given.batch or sequences, length, given.ignored)
     print(f"{type(model).__name__}, {given.dtype or dtype}, {given.batch or sequences} x {length} tokens", flush=True)
     with torch.set_grad_enabled(not given.forward):
         comparison = compare(model.train(not given.forward), **batch)

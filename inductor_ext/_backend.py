@@ -9,9 +9,9 @@ from typing import Any
 from torch import fx
 
 from . import _settings
-from ._comparison import Comparison
+from ._commands.comparison import Comparison
 from ._report import Report
-from .kernels import workspace as budgets
+from .kernels.loss import workspace as budgets
 
 
 @dataclass(kw_only=True, unsafe_hash=True)  # Not frozen: Dynamo sets attributes on a backend that it finds by name.
@@ -62,20 +62,20 @@ class Backend:
         options: Mapping[str, Any] | None = None,
         name: str | None = None,
     ) -> Callable[..., Any]:
-        from . import _compile
+        from ._compiler.inductor import compile_graph
 
         if stray := next((name for name in _settings.NAMES if name in (options or ())), None):
             raise ValueError(f"options are Inductor's. Pass {stray} as inductor_ext.Backend({stray}=...)")
-        return _compile.compile_graph(graph, example_inputs, self._resolved(), mode, options, name)
+        return compile_graph(graph, example_inputs, self._resolved(), mode, options, name)
 
     def explain(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         """Report what compiling `fn` for these arguments would rewrite, and what it would decline and why.
 
         Calls `fn` once, with eager's kernels and side effects. Generates no code.
         """
-        from . import _explain
+        from ._commands.explain import explain
 
-        return _explain.explain(fn, args, kwargs, self._resolved())
+        return explain(fn, args, kwargs, self._resolved())
 
     def compare(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
         """Measure `fn` on these arguments in eager, under stock Inductor and under this backend.
@@ -83,15 +83,15 @@ class Backend:
         A step includes a backward if the result requires a gradient. Weights, buffers, gradients, tensors among the
         arguments and the random state are left as they were. Progress goes to standard error.
         """
-        from . import _compare
+        from ._commands.compare import compare
 
         self._resolved()  # A bad setting fails now, and not after stock has compiled.
-        return _compare.compare(fn, args, kwargs, self)
+        return compare(fn, args, kwargs, self)
 
     def reset(self) -> None:
         """Free CUDA graphs, as stock Inductor does when `torch.compiler.reset()` is called."""
         # An import would register functions with Dynamo, which is iterating over that registry.
-        if loaded := sys.modules.get(f"{__package__}._compile"):
+        if loaded := sys.modules.get(f"{__package__}._compiler.inductor"):
             loaded.reset()
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .kernels import workspace as budgets
+from .kernels.loss import workspace as budgets
 
 _PREFIX = "INDUCTOR_EXT_"
 _TRUTH = {"1": True, "true": True, "0": False, "false": False}

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import inductor_ext
-from inductor_ext._measure import peak_bytes
+from inductor_ext._commands.measure import peak_bytes
 
 STREAMS = 4
 STEPS = 10

@@ -21,7 +21,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from . import runtime, tape
+from .launch import devices
+from .launch import plan as tape
 from .numerics import INTERPRETED, narrow, round_significand
 
 GROUP = tl.constexpr(16)  # row tiles that sweep the columns together, so that both operands are reused from L2
@@ -178,7 +179,7 @@ def stacking(first: Tensor, second: Tensor) -> int:
     A descriptor's strides are positive and below a terabyte. The interpreter works on copies of a GPU's tensors.
     """
     distance = second.data_ptr() - first.data_ptr()
-    return 0 if abs(distance) >= 1 << 40 or (runtime.INTERPRETED and first.is_cuda) else (distance > 0) - (distance < 0)
+    return 0 if abs(distance) >= 1 << 40 or (devices.INTERPRETED and first.is_cuda) else (distance > 0) - (distance < 0)
 
 
 def by_pointer(matrix: Tensor) -> Matrix:
@@ -221,14 +222,14 @@ class Plan(NamedTuple):
         return TensorDescriptor.from_tensor(matrix, [self.tile[0], self.store_bytes // matrix.element_size()]), ()
 
     def tiles(self, rows: int, columns: int) -> int:
-        return runtime.ceil_div(rows, self.tile[0]) * runtime.ceil_div(columns, self.tile[1])
+        return devices.ceil_div(rows, self.tile[0]) * devices.ceil_div(columns, self.tile[1])
 
     def launch(self, kernel: object, device: torch.device, *args: object, **options: Any) -> None:
         options.update(TILE=self.tile, PRECISION=self.precision, FLATTEN=self.tma and self.flatten)
         if self.registers:
             options.update(maxnreg=self.registers)
         try:
-            runtime.launch(
+            devices.launch(
                 kernel, self.programs, device, *args, num_warps=self.warps, num_stages=self.stages, **options
             )
         except triton.OutOfResources:  # A user's transform may need shared memory. Fewer stages give the same bits.

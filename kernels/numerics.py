@@ -6,11 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
-from . import runtime
+from .launch import devices
 
-INTERPRETED = tl.constexpr(runtime.INTERPRETED)
+INTERPRETED = tl.constexpr(devices.INTERPRETED)
 AMD = tl.constexpr(torch.version.hip is not None)
-INLINE_PTX = tl.constexpr(not runtime.INTERPRETED and not AMD)
+INLINE_PTX = tl.constexpr(not devices.INTERPRETED and not AMD)
 HALF_PI = tl.constexpr(math.pi / 2)
 INF = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)

@@ -15,7 +15,7 @@ from support import without_codegen
 from triton.runtime import interpreter
 
 from inductor_ext import _private
-from inductor_ext.kernels import runtime
+from inductor_ext.kernels.launch import devices
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
@@ -43,7 +43,7 @@ def _skip_the_unread_overflow_checks():
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
-if runtime.INTERPRETED:
+if devices.INTERPRETED:
     _patch_the_language_once()
     _skip_the_unread_overflow_checks()
 
@@ -65,7 +65,7 @@ def device(request, monkeypatch):
     """A device on which the ops take each of their two paths."""
     if request.param == "triton":
         return "cuda" if torch.cuda.is_available() else "cpu"
-    monkeypatch.setattr(runtime, "INTERPRETED", False)
+    monkeypatch.setattr(devices, "INTERPRETED", False)
     return "cpu"
 
 

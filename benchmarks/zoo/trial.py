@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, fx
 
 from inductor_ext import _report
-from inductor_ext._outputs import finishing
-from inductor_ext._rewrite import rewrite
+from inductor_ext._compiler.outputs import finishing
+from inductor_ext._compiler.rewrite import rewrite
 from inductor_ext._settings import Settings
-from inductor_ext.kernels import runtime
+from inductor_ext.kernels.launch import devices
 
 from .census import ALONE, KINDS, Census, Pattern, patterns_in
 from .specimens import Specimen
@@ -56,7 +56,7 @@ class _Observer:
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         before = patterns_in(graph, inputs)
         report, ending = rewrite(graph, Settings(force=True))
-        with mock.patch.object(runtime, "INTERPRETED", False):  # The census does not look inside the ops.
+        with mock.patch.object(devices, "INTERPRETED", False):  # The census does not look inside the ops.
             after = patterns_in(graph, inputs) if report.rewrites else before
         compiled = finishing(self.compiler(graph, inputs), ending)
 

@@ -4,7 +4,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..kernels import runtime
+from ..kernels.launch import devices
 
 _INTEGERS = (int, numpy.integer, torch.SymInt)
 _NUMBERS = (*_INTEGERS, float, numpy.floating, torch.SymFloat)
@@ -34,7 +34,7 @@ def check_numbers(op: str, **given: object) -> None:
 
 def check_floating(op: str, **tensors: Tensor) -> None:
     for name, tensor in tensors.items():
-        if tensor.dtype not in runtime.DTYPES:
+        if tensor.dtype not in devices.DTYPES:
             raise TypeError(f"{op}: {name} must be float32, bfloat16 or float16, not {tensor.dtype}")
 
 
@@ -45,12 +45,12 @@ def check_same_dtype(op: str, **tensors: Tensor) -> None:
 
 
 def check_device(op: str, **tensors: Tensor | None) -> None:
-    devices = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
-    device, *others = set(devices.values())
+    found = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
+    device, *others = set(found.values())
     if others:
-        found = ", ".join(f"{name} is on {device}" for name, device in devices.items())
-        raise ValueError(f"{op}: the tensors must be on one device, but {found}")
-    if device.type not in (*runtime.DEVICE_TYPES, "meta"):
+        places = ", ".join(f"{name} is on {device}" for name, device in found.items())
+        raise ValueError(f"{op}: the tensors must be on one device, but {places}")
+    if device.type not in (*devices.DEVICE_TYPES, "meta"):
         raise ValueError(f"{op}: the device must be a CUDA GPU or the CPU, not {device}")
 
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from ..kernels import rehearsal
+from ..kernels.launch import precompile
 from ._once import NO_FORWARD_MODE, refuse_forward_mode
 
 
 def prepare_compiler() -> None:
     """Every compiler runs an op on fake tensors first. Doing this on import would load Inductor for everyone."""
     from .. import _private
-    from . import _lowerings  # noqa: F401
+    from ._mlp import gate_lowering as _lowerings  # noqa: F401
 
     if _private.in_dual_level():
         raise RuntimeError(NO_FORWARD_MODE)
@@ -31,7 +31,7 @@ def define(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     def announcing(*arguments: Any) -> Any:
         prepare_compiler()
         results = fake(*arguments)
-        rehearsal.request(run, arguments)
+        precompile.request(run, arguments)
         return results
 
     op = torch.library.custom_op(f"inductor_ext::{name}", running, mutates_args=())

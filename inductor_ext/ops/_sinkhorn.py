@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
-from ..kernels import sinkhorn as kernel
-from ..kernels import tape
-from ..kernels.sinkhorn import plain
-from ..kernels.sinkhorn.problem import Operands, Recipe, Side, fits_on_chip, parse
+from ..kernels.launch import plan as tape
+from ..kernels.sinkhorn import plan as kernel
+from ..kernels.sinkhorn import reference
+from ..kernels.sinkhorn.spec import Operands, Recipe, Side, fits_on_chip, parse
 from ._checks import check_device, check_floating, check_integers, check_numbers, check_shape, check_tensors
 from ._define import define
 
@@ -166,7 +166,7 @@ def normalised(operands: Operands, recipe: Recipe, keep: bool, learnt_marginals:
         # The last half-step cancels much of the gradient. A marginal's is more exact if that precedes the long sums.
         last = recipe.half_steps - 1
         result = normalised(operands, recipe._replace(half_steps=last, dtype="float32"), keep)
-        return plain.half_step(result, operands, recipe, last).to(recipe.torch_dtype)
+        return reference.half_step(result, operands, recipe, last).to(recipe.torch_dtype)
     if not recipe.factored:
         return run(operands, recipe, keep)[0]
     x, start, (a, b) = operands.x, None, map(recipe.dim, (0, 1))
@@ -178,7 +178,7 @@ def normalised(operands: Operands, recipe: Recipe, keep: bool, learnt_marginals:
     if recipe.log:
         result = x + found[0].unsqueeze(a) + found[1].unsqueeze(b)
     else:
-        result = plain.rescale(x, found[2].unsqueeze(a) + found[3].unsqueeze(b))
+        result = reference.rescale(x, found[2].unsqueeze(a) + found[3].unsqueeze(b))
         result = result * found[0].unsqueeze(a) * found[1].unsqueeze(b)
     return result.to(recipe.torch_dtype)
 
@@ -237,7 +237,7 @@ def sinkhorn(
         operands, recipe = operands._replace(numbers=numbers), recipe.without_small_numbers()
     _check(operands, recipe)
     if half_steps < 2 or x.numel() == 0:
-        return plain.matrix(operands, recipe).clone(memory_format=torch.contiguous_format)
+        return reference.matrix(operands, recipe).clone(memory_format=torch.contiguous_format)
     learnt = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in operands]
     if fits_on_chip(*x.shape[-2:]):
         return normalised(operands, recipe, any(learnt))

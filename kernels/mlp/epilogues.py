@@ -6,7 +6,7 @@ import triton.language as tl
 from ..formula.evaluation import in_triton
 from ..gemm import load_block, per_column, product, products, store_block, strips, tile_origin
 from .fragments import fetch, restore, save
-from .problem import SUMMED_ROWS
+from .spec import SUMMED_ROWS
 
 _SUMMED_ROWS = tl.constexpr(SUMMED_ROWS)
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ..numerics import narrow
-from .problem import PADDING
+from .spec import PADDING
 
 _PADDING = tl.constexpr(PADDING)
 

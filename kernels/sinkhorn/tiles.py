@@ -14,9 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import runtime
+from ..launch import devices
 from ..numerics import narrow
-from .problem import Operands, Recipe, numbers
+from .spec import Operands, Recipe, numbers
 
 # The order in which Triton deals out axes that are not contiguous.
 LAST_FIRST = tl.constexpr(not triton.__version__.startswith("3.6."))
@@ -31,7 +31,7 @@ class Tile(NamedTuple):
     run: int  # adjacent columns, read at once
 
     def warps(self, device: torch.device) -> int:
-        return self.matrices * self.thread_rows * self.thread_columns // runtime.hardware(device).lanes
+        return self.matrices * self.thread_rows * self.thread_columns // devices.hardware(device).lanes
 
     @property
     def height(self) -> int:

@@ -1,0 +1,1 @@
+"""`explain`, `compare` and `inductor-ext run`."""

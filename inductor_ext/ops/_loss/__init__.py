@@ -1,0 +1,1 @@
+"""The ops for losses over a linear head."""

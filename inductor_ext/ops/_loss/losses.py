@@ -1,0 +1,196 @@
+"""`linear_logsumexp` and `linear_cross_entropy`: O(tokens) arithmetic around `linear_statistics`."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...kernels.loss import workspace as budgets
+from ...kernels.loss.spec import DIFFERENTIABLE, Head, Recipe
+from .._checks import (
+    check_device,
+    check_floating,
+    check_integers,
+    check_numbers,
+    check_optional_tensors,
+    check_projection,
+    check_shape,
+    check_tensors,
+)
+from .statistics import Outputs, linear_statistics
+
+
+class CrossEntropy(NamedTuple):
+    """A row's share of the loss is linear in its statistics, with these factors. An ignored row's are zero."""
+
+    counted: Tensor
+    pick: Tensor
+    log_p: Tensor
+    logsumexp: Tensor  # This and the next are zero without label smoothing.
+    weighted: Tensor
+    share: Tensor  # of each row in a mean, if all weighed 1
+    undefined: Tensor  # NaN for a mean over no rows, else 0. Added to the total, it leaves the gradients at zero.
+
+
+def cross_entropy_factors(
+    target: Tensor, vocabulary: int, class_weight: Tensor | None, ignore_index: int, smoothing: float, mean: bool
+) -> CrossEntropy:
+    """Also runs on FX proxies. `class_weight` is fp32."""
+    target = target.reshape(-1).long()
+    counted = target != ignore_index
+    index = torch.where(counted, target, 0)
+    ones = counted.float()
+    weights = ones if class_weight is None else torch.where(counted, class_weight.index_select(0, index), 0.0)
+    total = weights.sum() if mean else ones.new_ones(())
+    share = torch.where(counted, 1 / total, 0.0)
+    spread = share * smoothing / vocabulary
+    on_logsumexp = share * smoothing if class_weight is None else spread * class_weight.sum()
+    undefined = torch.where(total == 0, math.nan, total.new_zeros(()))
+    return CrossEntropy(counted, index, weights * share * (smoothing - 1), on_logsumexp, -spread, share, undefined)
+
+
+def _head(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None) -> tuple[Head, Recipe]:
+    check_tensors(op, x=x, weight=weight)
+    check_optional_tensors(op, bias=bias)
+    if x.device.type in ("cuda", "cpu") and torch.is_autocast_enabled(x.device.type):  # Cast as for `F.linear`.
+        check_floating(op, x=x, weight=weight)
+        dtype = torch.get_autocast_dtype(x.device.type)
+        x, weight = x.to(dtype), weight.to(dtype)
+    check_projection(op, x, weight, bias)
+    if softcap is None:
+        return Head(x, weight, bias), Recipe()
+    check_numbers(op, softcap=softcap)
+    if not 0 < softcap < math.inf:
+        raise ValueError(f"{op}: softcap must be positive and finite, not {softcap}")
+    return Head(x, weight, bias, x.new_ones(1, dtype=torch.float32) * softcap), Recipe("s0*tanh(u/s0)")
+
+
+def _is_integer(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
+
+
+def _subset(op: str, head: Head, rows: Tensor | None) -> Head:
+    if rows is None:
+        return head
+    check_tensors(op, rows=rows)
+    check_device(op, x=head.x, rows=rows)
+    if rows.dtype == torch.bool:
+        check_shape(op, "a mask of rows", rows, head.x.shape[:-1])
+        return head._replace(active=rows.reshape(-1))
+    if rows.dtype == torch.uint8:
+        raise TypeError(f"{op}: uint8 rows could be a mask or row numbers. Pass rows.bool() or rows.long()")
+    if not _is_integer(rows):
+        raise TypeError(f"{op}: rows must be a boolean mask or integer row numbers, not {rows.dtype}")
+    return head._replace(x=head.x.reshape(math.prod(head.x.shape[:-1]), head.x.shape[-1])[rows.long()])
+
+
+def _with_mean_logits(result: Tensor, head: Head, outputs: Outputs) -> tuple[Tensor, Tensor]:
+    return result, outputs.column_sums / (math.prod(head.x.shape[:-1]) if head.active is None else head.active.sum())
+
+
+def linear_logsumexp(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    softcap: float | None = None,
+    rows: Tensor | None = None,
+    return_mean_logits: bool = False,
+    workspace: int | None = None,
+) -> Any:
+    """`F.linear(x, weight, bias).logsumexp(-1)` in fp32, without storing the logits.
+
+    Args:
+        softcap: replace the logits `z` by `softcap * tanh(z / softcap)`.
+        rows: the rows to compute. A boolean mask, shaped as `x` without its last axis, leaves zeros for the others.
+            Integers number the rows of the flattened `x`, and the result has their shape.
+        return_mean_logits: also return each vocabulary entry's mean logit over those rows, without a gradient.
+        workspace: the most temporary memory to use, in bytes.
+    """
+    op = "linear_logsumexp"
+    head, recipe = _head(op, x, weight, bias, softcap)
+    head, recipe = _subset(op, head, rows), recipe._replace(extras="column_sums" if return_mean_logits else "")
+    outputs = linear_statistics(head, recipe, budgets.checked(workspace))
+    result = (outputs.statistics[0] + outputs.statistics[1]).view(head.x.shape[:-1])
+    return _with_mean_logits(result, head, outputs) if return_mean_logits else result
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    softcap: float | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    class_weight: Tensor | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    rows: Tensor | None = None,
+    return_mean_logits: bool = False,
+    workspace: int | None = None,
+) -> Any:
+    """The cross-entropy of the logits `F.linear(x, weight, bias)` in fp32, without storing them.
+
+    Args:
+        target: class indices, shaped as `x` without its last axis.
+        ignore_index, reduction, label_smoothing: as in `F.cross_entropy`, where `class_weight` is called `weight`.
+        z_loss: add this times the squared logsumexp to each counted row's loss.
+        softcap, rows, return_mean_logits, workspace: as in `linear_logsumexp`. Ignored rows are left out too.
+    """
+    op = "linear_cross_entropy"
+    check_tensors(op, target=target)
+    check_optional_tensors(op, class_weight=class_weight)
+    check_integers(op, ignore_index=ignore_index)
+    check_numbers(op, label_smoothing=label_smoothing, z_loss=z_loss)
+    if reduction not in ("none", "mean", "sum"):
+        raise ValueError(f"{op}: reduction must be 'none', 'mean' or 'sum', not {reduction!r}")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"{op}: label_smoothing must lie between 0 and 1, not {label_smoothing}")
+    if not _is_integer(target):
+        raise TypeError(f"{op}: target must hold integer class indices, not {target.dtype}")
+    head, recipe = _head(op, x, weight, bias, softcap)
+    check_device(op, x=x, target=target, class_weight=class_weight)
+    check_shape(op, "target", target, x.shape[:-1])
+    if class_weight is not None:
+        check_floating(op, class_weight=class_weight)
+        check_shape(op, "class_weight", class_weight, weight.shape[:1])
+        if class_weight.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"{op}: class_weight cannot require a gradient")
+        class_weight = class_weight.float()
+    head, budget = _subset(op, head, rows), budgets.checked(workspace)
+    if rows is not None:
+        masked = rows.dtype == torch.bool
+        target = target.long().where(rows, ignore_index) if masked else target.reshape(-1)[rows.long()]
+
+    vocabulary = weight.shape[0]
+    factors = cross_entropy_factors(
+        target, vocabulary, class_weight, ignore_index, label_smoothing, reduction == "mean"
+    )
+    head = head._replace(active=factors.counted, pick=factors.pick, class_weight=class_weight)
+    objective, extras = "t0*log_p", ["column_sums"] if return_mean_logits else []
+    if label_smoothing:
+        objective, extras = objective + " + t1*(top + log_sum) + t2*weighted", [*extras, "weighted"]
+    if z_loss:
+        objective += " + t3*(top + log_sum)**2"
+    recipe = recipe._replace(extras=" ".join(extras))
+    trained = [name for name, t in zip(DIFFERENTIABLE, head[:4], strict=True) if t is not None and t.requires_grad]
+    keeps = budgets.rows_can_be_kept(vocabulary, head.x.element_size(), budget)
+    if reduction != "none" and trained and torch.is_grad_enabled() and keeps:
+        recipe = recipe._replace(objective=objective, gradients=" ".join(trained))
+        terms = factors.log_p, factors.logsumexp, factors.weighted, factors.share * z_loss
+        head = head._replace(terms=torch.stack(terms))
+
+    outputs = linear_statistics(head, recipe, budget)
+    top, log_sum, _, log_p, weighted, _ = outputs.statistics
+    losses = factors.log_p * log_p
+    if label_smoothing:
+        losses = losses + factors.logsumexp * (top + log_sum) + factors.weighted * weighted
+    if z_loss:
+        losses = losses + factors.share * z_loss * (top + log_sum).square()
+    result = losses.view(target.shape) if reduction == "none" else losses.sum() + factors.undefined
+    if recipe.objective:
+        result = result + outputs.anchor
+    return _with_mean_logits(result, head, outputs) if return_mean_logits else result

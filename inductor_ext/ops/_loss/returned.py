@@ -1,0 +1,105 @@
+"""Logits that a compiled graph returns: linked to autograd from outside it, or dropped.
+
+As a differentiable output of the graph, unused logits would get a dense zero gradient, and two GEMMs to push it back.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._private import without_values
+from ...kernels.formula import evaluation
+from ...kernels.formula.algebra import simplified
+from ...kernels.formula.expr import numbered
+from ...kernels.formula.gradient import gradients
+from ...kernels.formula.programs import UPSTREAM, Program, flatten
+from ...kernels.formula.syntax import parse
+from ...kernels.loss.spec import PRODUCT
+
+
+class Projection(NamedTuple):
+    """How logits come from `x`, a weight, a bias and scalars as the user's program holds them."""
+
+    transform: str
+    dtype: torch.dtype  # of the product
+    transposed: bool  # whether the weight is [depth, vocabulary]
+
+
+@functools.cache
+def _pullback(transform: str, scalars: int) -> tuple[Program, bool]:
+    """The gradients of the product and of each scalar, and whether any depends on the product."""
+    variables = [PRODUCT, *numbered("s", scalars)]
+    grads = gradients(simplified(parse(transform)), variables, UPSTREAM)
+    return flatten(grads, [*variables, UPSTREAM]), any(grad.has(PRODUCT) for grad in grads)
+
+
+class _Link(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: list[Tensor], projection: Projection, *inputs: Any) -> Tensor:
+        """The logits come in a list: a returned argument would be a view, which cannot be edited in place."""
+        x, weight, _, scalars = inputs
+        ctx.projection, ctx.shapes = projection, [None if given is None else given.shape for given in inputs]
+        ctx.program, ctx.curved = _pullback(projection.transform, 0 if scalars is None else len(scalars))
+        read = ctx.curved or weight.requires_grad, ctx.curved or x.requires_grad, ctx.curved, True
+        ctx.save_for_backward(*(given if is_read else None for given, is_read in zip(inputs, read, strict=True)))
+        ctx.set_materialize_grads(False)  # DDP passes every output through one node, and so None to those unused.
+        return hidden.pop().detach()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * 6
+        (x, weight, bias, scalars), (_, dtype, transposed) = ctx.saved_tensors, ctx.projection
+        needs_x, needs_weight, needs_bias, needs_scalars = ctx.needs_input_grad[2:]
+        rows: Any = None if x is None else x.reshape(-1, x.shape[-1]).to(dtype)
+        matrix: Any = None if weight is None else (weight.T if transposed else weight).to(dtype)
+        grad, grad_scalars = grad.reshape(-1, grad.shape[-1]), None
+        with torch.autocast(grad.device.type, enabled=False):
+            if ctx.projection.transform != PRODUCT.label:
+                u = (rows @ matrix.T).float() if ctx.curved else None
+                if u is not None and bias is not None:
+                    u += bias.reshape(-1)
+                variables, shape = [u, *(() if scalars is None else scalars), grad.float()], grad.shape
+                grad, *others = (part.expand(shape) for part in evaluation.in_torch(ctx.program, variables, grad))
+                grad_scalars = torch.stack([other.sum() for other in others]) if needs_scalars else None
+            grad = grad.to(dtype)
+            grad_x = (grad @ matrix).view(ctx.shapes[0]) if needs_x else None
+            grad_weight = (rows.T @ grad if transposed else grad.T @ rows) if needs_weight else None
+            grad_bias = grad.sum(0, dtype=torch.float32).view(ctx.shapes[2]) if needs_bias else None
+        return None, None, grad_x, grad_weight, grad_bias, grad_scalars
+
+
+def linked(logits: Tensor, projection: Projection, *inputs: Tensor | None) -> Tensor:
+    with torch.enable_grad():
+        result: Tensor = _Link.apply([logits], projection, *inputs)
+    return result
+
+
+class DroppedLogits(Tensor):
+    """Has the logits' shape, dtype and device, and no values."""
+
+    @torch.compiler.disable  # Dynamo would clone the argument, which calls this again.
+    def __new__(cls, like: Tensor) -> "DroppedLogits":
+        return without_values(cls, like)  # type: ignore[no-any-return]
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
+        return f"DroppedLogits(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name == "clone":  # DDP clones every output when it looks for unused parameters.
+            return cls(args[0])
+        if name not in ("__get__", "size", "dim", "numel", "__len__", "__hash__", "is_floating_point"):
+            cls.__torch_dispatch__(func, types)
+        return super().__torch_function__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore
+        raise RuntimeError(
+            f"{getattr(func, '__name__', func)} used logits that inductor_ext dropped. To keep them, turn off "
+            "drop_logits: Backend(drop_logits=False), or unset INDUCTOR_EXT_DROP_LOGITS"
+        )

@@ -1,0 +1,1 @@
+"""The ops for gates and MLPs."""

@@ -1,0 +1,1 @@
+"""How kernels reach a device: as plans, which are run, precompiled and costed."""

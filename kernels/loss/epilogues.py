@@ -1,0 +1,314 @@
+"""The kernels that work on tiles of logits: two epilogues for the GEMM of `x @ weight.T`."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from ..formula.evaluation import in_triton, operand_count
+from ..gemm import load_block, per_column, product, store_block, strips, tile_origin
+from ..numerics import INF, INTERPRETED, LOG2_E, finite_or_zero, less_maximum, narrow
+from .spec import STATISTICS
+
+# The rows of a chunk's table: the statistics, their gradients, and what one kernel leaves for the next.
+TOP, LOG_SUM, PICKED, LOG_P, WEIGHTED, ENTROPY, GRAD = map(tl.constexpr, range(len(STATISTICS) + 1))
+INDEX, GUESS, SLOPE, ASTRAY, STEEPEST, SCALE, TABLE_ROWS = map(tl.constexpr, range(2 * GRAD.value, 2 * GRAD.value + 7))
+# The planes of the partial statistics, [planes, strips, rows]. Only those in use take room: see `planes_of`.
+PLANES = ("top", "total", "weighted", "entropy", "argmax", "steepest")
+WEIGHTED_AT, ENTROPY_AT, ARGMAX_AT, STEEPEST_AT = map(tl.constexpr, range(2, len(PLANES)))
+ROW_PADDING = tl.constexpr(64)  # The weight's GEMM reads whole blocks of rows, so those past the count hold zeros.
+
+
+def planes_of(extras: list[str]) -> tuple[int, ...]:
+    """Where each of `PLANES` lies, or 0 for an extra that is not computed."""
+    used = [name for name in PLANES if name in ("top", "total", *extras)]
+    return tuple(used.index(name) if name in used else 0 for name in PLANES)
+
+
+def access_to_logits(columns: int) -> tuple[int, int]:
+    """How many returned logits of a row are sure to be aligned together, and the width of the strips that are stored.
+
+    A wider strip would take a stage's shared memory, or give a thread more rows than it has registers to address.
+    """
+    vector = math.gcd(columns, 8)
+    return vector, 64 if vector >= 4 else 32
+
+
+@triton.constexpr_function
+def scalar_count(transform: str) -> int:
+    return int(operand_count(transform, -1)) - 2
+
+
+@triton.jit
+def padded(rows: tl.tensor) -> tl.tensor:
+    return tl.cdiv(rows, ROW_PADDING) * ROW_PADDING
+
+
+@triton.jit
+def transform(
+    PROGRAM: tl.constexpr, u: tl.tensor, scalars: "tl.tensor | None", SCALARS: tl.constexpr, HALF: tl.constexpr
+) -> tl.tuple:
+    variables = (u,)
+    for i in tl.static_range(SCALARS):
+        variables += (tl.load(scalars + i),)  # type: ignore[assignment]
+    return in_triton(PROGRAM, variables, HALF)
+
+
+@triton.jit
+def is_near(top: tl.tensor, guess: tl.tensor) -> tl.tensor:
+    """Whether `exp(z - guess)` neither overflows nor loses what matters, in a tile whose largest logit is `top`."""
+    return ((top - guess < 30) & (top - guess > -60)) | (top == -INF)
+
+
+@triton.jit
+def exponential(z: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """`exp(z - shift)` times a factor that depends on `shift` alone, in one fused multiply-add and one `exp2`."""
+    # The factor is the rounding of `shift * scale`. Where that would be too large, neighbouring floats are 32 or more
+    # apart: only ties with the maximum count, under any scale near 1.
+    scale = tl.where(tl.abs(shift) < 5e8, LOG2_E, 1.0)
+    # The interpreter's `fma` rounds the product, at the size of the logits.
+    return tl.exp2((z - shift) * scale if INTERPRETED else tl.fma(z, scale, -(shift * scale)))
+
+
+@triton.jit
+def _original_rows(order: tl.tensor, first_row: int, rows: int, ROWS: tl.constexpr) -> tl.tensor:
+    """Negative past the last one."""
+    row = first_row + tl.arange(0, ROWS)
+    return tl.load(order + row, row < rows, other=-1)
+
+
+@triton.jit
+def _write_logits(
+    u: tl.tensor, place: tl.tuple, scalars: "tl.tensor | None", logits: tl.tensor, HOW: tl.constexpr
+) -> None:
+    """The rows are scattered, which rules out TMA."""
+    original, first_column, columns = place
+    DTYPE: tl.constexpr = HOW[2]
+    VECTOR: tl.constexpr = HOW[3]
+    STRIP: tl.constexpr = HOW[4]
+    columns = columns // VECTOR * VECTOR  # Triton itself notices only multiples of 16.
+    parts = strips(u, STRIP)
+    for i in tl.static_range(len(parts)):
+        # Rounded as in eager. The strip then crosses shared memory in 16 bits, even if it is stored in 32.
+        rounded = narrow(parts[i], DTYPE).to(tl.float32) if logits.dtype.element_ty != DTYPE else parts[i]
+        shown = narrow(transform(HOW[0], rounded, scalars, HOW[1], tl.float32 != DTYPE)[0], logits.dtype.element_ty)
+        column = first_column + i * STRIP + tl.arange(0, STRIP)[None, :]
+        at = logits + original.to(tl.int64)[:, None] * columns + column
+        tl.store(at, shown, (original >= 0)[:, None] & (column < columns))
+
+
+@triton.jit
+def _with_bias(u: tl.tensor, bias: "tl.tensor | None", first_column: int, columns: int) -> tl.tensor:
+    if bias is not None:
+        u += per_column(bias, first_column, columns, u.shape[1])
+    return u
+
+
+@triton.jit
+def _reduce_strip(
+    u: tl.tensor,
+    place: tl.tuple,
+    kept: tl.tuple,
+    pitch: int,
+    vectors: tl.tuple,
+    outputs: tl.tuple,
+    TRANSFORM: tl.constexpr,
+    KEEP: tl.constexpr,
+    PLANE: tl.constexpr,
+    DTYPE: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> None:
+    first_row, first_column, columns, strip_count, active, table, guess = place
+    _, scalars, class_weight = vectors
+    partials, column_sums = outputs
+    HALF: tl.constexpr = tl.float32 != DTYPE
+    row, lane = first_row + tl.arange(0, u.shape[0]), tl.arange(0, u.shape[1])[None, :]
+    real = lane < columns - first_column if RAGGED else tl.full((), 1, tl.int1)
+    slot, plane = partials + first_column // u.shape[1] * pitch + row, strip_count * pitch
+
+    if KEEP == "products":  # The gradient is computed from the rounded product, so the statistics must be too.
+        store_block(kept, first_row, first_column, u, False)
+        u = narrow(u, DTYPE).to(tl.float32)
+    values = transform(TRANSFORM, u, scalars, scalar_count(TRANSFORM), HALF)
+    z, slope = values[0], values[1]
+    if not HALF:  # Under a large common offset, a logit that was summed in another order would spoil the gradient.
+        index = tl.load(table + INDEX * pitch + row).to(tl.int32, bitcast=True) - first_column
+        picked = tl.sum(tl.where(lane == index[:, None], z, 0.0), 1)
+        tl.store(table + PICKED * pitch + row, picked, (index >= 0) & (index < u.shape[1]))
+    if column_sums is not None:
+        sums, which = tl.sum(tl.where(row[:, None] < active, z, 0.0), 0), first_column + tl.arange(0, u.shape[1])
+        tl.store(column_sums + (first_row // u.shape[0]).to(tl.int64) * columns + which, sums, which < columns)
+    if PLANE[WEIGHTED_AT]:
+        weights = per_column(class_weight, first_column, columns, u.shape[1])
+        tl.store(slot + PLANE[WEIGHTED_AT] * plane, tl.sum(tl.where(real, z * weights, 0.0), 1))
+    if PLANE[STEEPEST_AT]:
+        tl.store(slot + PLANE[STEEPEST_AT] * plane, tl.max(tl.where(real, tl.abs(slope), tl.zeros_like(z)), 1))
+
+    z = tl.where(real, z, -INF)
+    top = tl.max(z, 1)
+    own = finite_or_zero(top)
+    shift = own
+    if KEEP == "exponentials":
+        shift = tl.where(is_near(top, guess), guess, own)
+        own = tl.where(top == -INF, guess, own)
+    e = exponential(z, shift[:, None])
+    if KEEP == "exponentials":
+        store_block(kept, first_row, first_column, e * slope, False)
+    # An exact division by the maximum's own term keeps the sum at 1 or more, so that no loss is negative.
+    unit = exponential(own, shift)
+    total = tl.div_rn(tl.sum(e, 1), unit)
+    tl.store(slot, top)
+    tl.store(slot + plane, total)
+    if PLANE[ENTROPY_AT]:
+        moment = tl.sum(tl.where(real, e * less_maximum(z, own[:, None]), 0.0), 1)
+        tl.store(slot + PLANE[ENTROPY_AT] * plane, moment / unit)
+    if PLANE[ARGMAX_AT]:  # As in eager, a NaN counts as the largest value, and the first of equals wins.
+        best = tl.where((total == total)[:, None], z == top[:, None], z != z)
+        tl.store(slot + PLANE[ARGMAX_AT] * plane, tl.min(tl.where(best, lane, u.shape[1] - 1), 1).to(tl.float32))
+
+
+@triton.jit(do_not_specialize=["all_rows"])
+def statistics_tiles(
+    x: tl.tensor,
+    x_layout: tl.tuple,
+    w: tl.tensor,
+    w_layout: tl.tuple,
+    kept: "tl.tensor | None",
+    kept_layout: tl.tuple,
+    chunk: tl.tuple,
+    all_rows: "int | None",
+    sizes: tl.tuple,
+    vectors: tl.tuple,
+    outputs: tl.tuple,
+    logits: "tl.tensor | None",
+    TRANSFORM: tl.constexpr,
+    LOGITS: tl.constexpr,
+    ACCESS: tl.constexpr,
+    KEEP: tl.constexpr,
+    PLANE: tl.constexpr,
+    DTYPE: tl.constexpr,
+    RAGGED: tl.constexpr,
+    STRIP: tl.constexpr,
+    TILE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    FLATTEN: tl.constexpr,
+) -> None:
+    """Reduce each strip's rows. `KEEP` stores its "products", or its "exponentials" times the transform's slope.
+
+    The `logits` are written for `all_rows`, active or not.
+    """
+    count, order, table, pitch = chunk
+    columns, depth = sizes
+    HOW: tl.constexpr = (LOGITS, scalar_count(TRANSFORM), DTYPE, ACCESS[0], ACCESS[1])
+    # What is loaded before the product has a copy for each stage, and narrow stores give a thread many rows.
+    EARLY: tl.constexpr = ACCESS[0] == 8
+    active, across, steps = tl.load(count), tl.cdiv(columns, TILE[1]), tl.cdiv(depth, TILE[2])
+    me, programs, tiles = tl.program_id(0), tl.num_programs(0), tl.cdiv(active, TILE[0]) * across
+    for tile in tl.range(me, tiles, programs, flatten=FLATTEN):
+        row, left = tile_origin(tile, active, columns, TILE)
+        guess = tl.load(table + GUESS * pitch + row + tl.arange(0, TILE[0]))  # The product hides these waits.
+        original = _original_rows(order, row, all_rows, TILE[0]) if logits is not None and EARLY else None
+        parts = strips(product((x, x_layout), (w, w_layout), row, left, 0, steps, TILE, PRECISION), STRIP)
+        if logits is not None and not EARLY:
+            original = _original_rows(order, row, all_rows, TILE[0])
+        for i in tl.static_range(len(parts)):
+            column = left + i * STRIP
+            u = _with_bias(parts[i], vectors[0], column, columns)
+            if logits is not None:
+                _write_logits(u, (original, column, columns), vectors[1], logits, HOW)
+            place = row, column, columns, across * len(parts), active, table, guess
+            _reduce_strip(u, place, (kept, kept_layout), pitch, vectors, outputs, TRANSFORM, KEEP, PLANE, DTYPE, RAGGED)
+    if logits is not None:  # Triton cannot flatten a loop with a branch, so tiles with no active row have their own.
+        done = tl.cdiv(active, TILE[0]) * TILE[0]
+        for tile in tl.range(programs - 1 - me, tl.cdiv(all_rows, TILE[0]) * across - tiles, programs, flatten=FLATTEN):
+            row, left = tile_origin(tile, all_rows - done, columns, TILE)
+            original = _original_rows(order, done + row, all_rows, TILE[0]) if EARLY else None
+            parts = strips(product((x, x_layout), (w, w_layout), done + row, left, 0, steps, TILE, PRECISION), STRIP)
+            if not EARLY:
+                original = _original_rows(order, done + row, all_rows, TILE[0])
+            for i in tl.static_range(len(parts)):
+                u = _with_bias(parts[i], vectors[0], left + i * STRIP, columns)
+                _write_logits(u, (original, left + i * STRIP, columns), vectors[1], logits, HOW)
+
+
+@triton.jit(do_not_specialize=["offset"])
+def gradient_tiles(
+    x: "tl.tensor | None",
+    x_layout: tl.tuple,
+    w: "tl.tensor | None",
+    w_layout: tl.tuple,
+    kept: tl.tensor,
+    kept_layout: tl.tuple,
+    chunk: tl.tuple,
+    offset: int,
+    sizes: tl.tuple,
+    vectors: tl.tuple,
+    scalar_sums: "tl.tensor | None",
+    TRANSFORM: tl.constexpr,
+    PLANE: tl.constexpr,
+    DTYPE: tl.constexpr,
+    STRIP: tl.constexpr,
+    TILE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    FLATTEN: tl.constexpr,
+) -> None:
+    """Store the product's gradient for the columns from `offset`. Without `x`, the products are read from `kept`."""
+    count, _, table, pitch = chunk
+    columns, depth = sizes
+    bias, scalars, class_weight = vectors
+    SCALARS: tl.constexpr = scalar_count(TRANSFORM)
+    active = tl.load(count)
+    rows = padded(active)
+    tiles = tl.cdiv(rows, TILE[0]) * tl.cdiv(columns, TILE[1])
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=FLATTEN):
+        first_row, left = tile_origin(tile, rows, columns, TILE)
+        row, lane = first_row + tl.arange(0, TILE[0]), tl.arange(0, STRIP)[None, :]
+        of = table + row  # Loaded early, so that the product hides the wait.
+        top, log_sum, index = tl.load(of + TOP * pitch), tl.load(of + LOG_SUM * pitch), tl.load(of + INDEX * pitch)
+        factors = statistics_gradients(of, pitch)
+        if x is None:
+            block = load_block((kept, kept_layout), first_row, left, TILE[0], TILE[1]).to(tl.float32)
+        else:
+            block = product((x, x_layout), (w, w_layout), first_row, left, 0, tl.cdiv(depth, TILE[2]), TILE, PRECISION)
+        top, log_sum, live = finite_or_zero(top)[:, None], log_sum[:, None], (row < active)[:, None]
+        soft, hard = softmax_and_target_factors(factors)
+        soft, hard, index = soft[:, None], hard[:, None], index.to(tl.int32, bitcast=True)[:, None] - offset
+        parts = strips(block, STRIP)
+        for i in tl.static_range(len(parts)):
+            u, first = parts[i], left + i * STRIP
+            if x is not None:
+                u = _with_bias(u, bias, offset + first, offset + columns)
+            values = transform(TRANSFORM, u, scalars, SCALARS, tl.float32 != DTYPE)
+            shifted, factor = less_maximum(values[0], top), soft
+            if PLANE[ENTROPY_AT]:  # An entropy that is only logged may be NaN, which must not reach the gradient.
+                by_entropy, entropy = (
+                    tl.load(of + (GRAD + ENTROPY) * pitch)[:, None],
+                    tl.load(of + ENTROPY * pitch)[:, None],
+                )
+                factor -= tl.where(by_entropy == 0, 0.0, by_entropy * (shifted - log_sum + entropy))
+            grad = tl.exp2(shifted * LOG2_E - log_sum * LOG2_E) * factor + tl.where(lane == (index - first), hard, 0.0)
+            if PLANE[WEIGHTED_AT]:
+                weights = per_column(class_weight, offset + first, offset + columns, STRIP)
+                grad += tl.load(of + (GRAD + WEIGHTED) * pitch)[:, None] * weights
+            if scalar_sums is not None:
+                real = live & (lane < columns - first)
+                for j in tl.static_range(SCALARS):
+                    total = tl.sum(tl.where(real, grad * values[2 + j], 0.0))
+                    tl.store(scalar_sums + (tile * len(parts) + i) * SCALARS + j, total)
+            grad *= values[1]
+            if x is None:  # With `x`, the rows past the count repeat the last one and have no gradient.
+                grad = tl.where(live, grad, 0.0)
+            store_block((kept, kept_layout), first_row, first, grad, False)
+
+
+@triton.jit
+def statistics_gradients(of: tl.tensor, pitch: int) -> tl.tuple:
+    of += GRAD * pitch
+    return tl.load(of + LOG_SUM * pitch), tl.load(of + PICKED * pitch), tl.load(of + LOG_P * pitch)
+
+
+@triton.jit
+def softmax_and_target_factors(gradients: tl.tuple) -> tl.tuple:
+    """The logits' gradient is the first times their softmax, plus the second at the index."""
+    by_log_sum, by_picked, by_log_p = gradients
+    return by_log_sum - by_log_p, by_picked + by_log_p

@@ -1,0 +1,119 @@
+"""The loss in plain PyTorch, a few rows at a time: what `logsumexp.py` computes, for the CPU."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..formula.evaluation import in_torch
+from .spec import Gradients, Head, Recipe, Results, early_dtype, new_gradients, new_results, programs
+
+TEMPORARIES = 16  # fp32 tensors of a chunk's size that may be alive at once
+STRETCH = 512  # of the vocabulary, in one product. With few rows, BLAS adds in one chain, and its error grows.
+
+
+class _Rows(NamedTuple):
+    which: Tensor
+    x: Tensor
+    z: Tensor
+    slopes: list[Tensor]  # of z, by the product and by each scalar
+
+
+def _variables(head: Head, x: Tensor, weight: Tensor) -> list[Tensor]:
+    u = x @ weight.T
+    return [u if head.bias is None else u.add_(head.bias), *(() if head.scalars is None else head.scalars)]
+
+
+def _split(head: Head, which: Tensor, budget: int) -> tuple[Tensor, ...]:
+    fitting = budget // (4 * TEMPORARIES * max(len(head.weight), 1))
+    return torch.split(which, max(min(fitting, len(which) // 4), 1))
+
+
+def _active_rows(head: Head, recipe: Recipe, weight: Tensor, budget: int) -> Iterator[_Rows]:
+    every = torch.arange(len(head.x), device=head.x.device)
+    for which in _split(head, every if head.active is None else every[head.active], budget):
+        x = head.x[which].float()
+        z, *slopes = in_torch(programs(head, recipe).transform, _variables(head, x, weight), x)
+        yield _Rows(which, x, z, slopes)
+
+
+def _statistics(head: Head, recipe: Recipe, rows: _Rows) -> Tensor:
+    z = rows.z
+    top = z.amax(1) if z.shape[1] else z.new_full((len(z),), -torch.inf)
+    shifted = z - top.where(~top.isinf(), 0.0)[:, None]
+    log_sum, zeros = shifted.exp().sum(1).log(), torch.zeros_like(top)
+    picked, weighted, entropy = zeros, zeros, zeros
+    if head.pick is not None:
+        picked = z.gather(1, head.pick[rows.which, None])[:, 0]
+    if "weighted" in recipe.extras:
+        weighted = z.sum(1) if head.class_weight is None else z @ head.class_weight
+    if "entropy" in recipe.extras:
+        log_p = shifted - log_sum[:, None]
+        entropy = -(log_p.exp() * log_p).sum(1)
+    return torch.stack([top, log_sum, picked, picked - top - log_sum, weighted, entropy])
+
+
+class _Sums:
+    def __init__(self, head: Head, recipe: Recipe, needed: list[bool]) -> None:
+        self.head, self.recipe, self.weight = head, recipe, head.weight.float()
+        self.sums = new_gradients(head, needed, torch.float32, torch.float32)
+        if self.sums.weight is not None:
+            self.sums.weight.zero_()
+
+    def add(self, rows: _Rows, statistics: Tensor, grads: Tensor) -> None:
+        head, sums = self.head, self.sums
+        top, log_sum, *_, entropy = statistics[..., None]
+        _, by_log_sum, by_picked, by_log_p, by_weighted, by_entropy = grads[..., None]
+        log_p, soft = rows.z - top.where(~top.isinf(), 0.0) - log_sum, by_log_sum - by_log_p
+        if "entropy" in self.recipe.extras:
+            soft = soft - (by_entropy * (log_p + entropy)).where(by_entropy != 0, 0.0)
+        grad = log_p.exp() * soft
+        if head.pick is not None:
+            grad.scatter_add_(1, head.pick[rows.which, None], by_picked + by_log_p)
+        if "weighted" in self.recipe.extras:
+            grad += by_weighted if head.class_weight is None else by_weighted * head.class_weight
+        if sums.scalars is not None:
+            sums.scalars.add_(torch.stack([(grad * slope).sum() for slope in rows.slopes[1:]]))
+        grad *= rows.slopes[0]
+        if sums.x is not None:
+            parts = zip(grad.split(STRETCH, 1), self.weight.split(STRETCH), strict=True)
+            sums.x[rows.which] = torch.stack([left @ right for left, right in parts]).sum(0)
+        if sums.weight is not None:
+            sums.weight.addmm_(grad.T, rows.x)
+        if sums.bias is not None:
+            sums.bias.add_(grad.sum(0))
+
+    def finish(self, dtype: torch.dtype) -> Gradients:
+        x, weight = (None if grad is None else grad.to(dtype) for grad in self.sums[:2])
+        return self.sums._replace(x=x, weight=weight)
+
+
+@torch.autocast("cpu", enabled=False)
+def forward(head: Head, recipe: Recipe, budget: int) -> tuple[Results, Gradients]:
+    results, sums = new_results(head, recipe), _Sums(head, recipe, recipe.needed)
+    _, shown, objective, _ = programs(head, recipe)
+    for rows in _active_rows(head, recipe, sums.weight, budget):
+        results.statistics[:, rows.which] = statistics = _statistics(head, recipe, rows)
+        if results.argmax is not None:
+            results.argmax[rows.which] = rows.z.argmax(1)
+        if results.column_sums is not None:
+            results.column_sums.add_(rows.z.sum(0))
+        if objective is not None:
+            variables = [*statistics, *(() if head.terms is None else head.terms[:, rows.which])]
+            slopes = in_torch(objective, variables, statistics)
+            sums.add(rows, statistics, torch.stack([slope.expand(len(rows.x)) for slope in slopes]))
+    if results.logits is not None and shown is not None:
+        for which in _split(head, torch.arange(len(head.x), device=head.x.device), budget):
+            variables = _variables(head, head.x[which].float(), sums.weight)
+            results.logits[which] = in_torch(shown, variables, sums.weight)[0].to(results.logits.dtype)
+    return results, sums.finish(early_dtype(head.x.dtype))
+
+
+@torch.autocast("cpu", enabled=False)
+def backward(head: Head, recipe: Recipe, known: tuple[Tensor, Tensor], needed: list[bool], budget: int) -> Gradients:
+    """The statistics are taken anew: with other rows in a product, BLAS may round the logits differently."""
+    sums, (_, grads) = _Sums(head, recipe, needed), known
+    for rows in _active_rows(head, recipe, sums.weight, budget):
+        sums.add(rows, _statistics(head, recipe, rows), grads[:, rows.which])
+    return sums.finish(head.x.dtype)

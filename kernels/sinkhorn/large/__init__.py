@@ -1,0 +1,1 @@
+"""Matrices that a group of programs streams from memory."""

@@ -1,0 +1,1 @@
+"""Matrices that stay in one program's registers."""

@@ -1,0 +1,1 @@
+"""What all families are written with."""

@@ -1,0 +1,204 @@
+"""What a program wants of one group of statistics, and the op call and arithmetic that provide it."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ..._settings import Settings
+from ...kernels.formula import evaluation, syntax
+from ...kernels.formula.algebra import as_polynomial
+from ...kernels.formula.expr import ONE, Expr, numbered
+from ...kernels.formula.gradient import gradients
+from ...kernels.formula.programs import value_of
+from ...kernels.loss import workspace
+from ...kernels.loss.spec import DIFFERENTIABLE, PRODUCT, Head, Recipe
+from ...ops._loss.returned import Projection
+from ...ops._loss.statistics import linear_statistics
+from ..core.candidate import Builder, Replacement, Returned
+from ..core.graph import value
+from ..core.linear import Linear
+from . import sharding
+from .logits import ARGMAX, ENTROPY, LOG_P, PICKED, STATISTICS, WEIGHTED, Group, Rows
+from .uses import Objective
+from .values import Lifting
+
+
+def text(formula: Expr, variables: Sequence[Expr], prefix: str) -> str:
+    return syntax.text(formula.replaced(dict(zip(variables, numbered(prefix, len(variables)), strict=True))))
+
+
+@dataclass(frozen=True)
+class Demand:
+    linear: Linear
+    lifting: Lifting
+    group: Group
+    exits: list[fx.Node]
+    objective: Objective | None
+    returned: fx.Node | None
+    settings: Settings
+
+    def uses(self, *symbols: Expr) -> bool:
+        return any(self.lifting.values[node].formula.has(*symbols) for node in self.exits)
+
+    @property
+    def flipped(self) -> bool:
+        """Whether the reduction runs over the rows of `x`, so that the operands change places."""
+        return bool(self.lifting.values[self.lifting.product].axis != value(self.lifting.product).ndim - 1)
+
+    @property
+    def ranks(self) -> int:
+        return sharding.ranks(self.linear)
+
+    @property
+    def sizes(self) -> tuple[Any, Any, Any]:
+        """The op's rows, columns and depth."""
+        shape = value(self.lifting.product).shape
+        return shape[-1] if self.flipped else math.prod(shape[:-1]), self.group.width, value(self.linear.x).shape[-1]
+
+    @property
+    def scalars(self) -> list[Expr]:
+        shown = [self.lifting.values[self.returned].formula] if self.returned else []
+        return self.lifting.terms.used_in(self.group.transform, *shown)
+
+    @property
+    def writes_logits(self) -> bool:
+        return self.returned is not None and not self.settings.drop_logits
+
+    @property
+    def _scale(self) -> float | None:
+        """The number that the transform multiplies by, if that is all that it does."""
+        polynomial = as_polynomial(self.group.transform, [PRODUCT]) or {}
+        return polynomial[1,].value if polynomial.keys() == {(1,)} else None
+
+    @property
+    def extras(self) -> list[Expr]:
+        """The statistics that cost the kernel more. The sum of logits that are affine in `x` is cheaper outside it."""
+        affine = self._scale is not None and not self.ranks
+        return [symbol for symbol in (*[WEIGHTED] * (not affine), ENTROPY, ARGMAX) if self.uses(symbol)]
+
+    def _sources(self, terms: Sequence[Expr]) -> list[fx.Node]:
+        return [source for term in terms for source in self.lifting.terms[term].sources]
+
+    @property
+    def trained(self) -> list[str]:
+        """Those of `DIFFERENTIABLE` that get a gradient."""
+        operands = [[self.linear.x], [self.linear.weight]][:: -1 if self.flipped else 1]
+        tensors = *operands, [*filter(None, [self.group.columns.bias])], self._sources(self.scalars)
+        wanted = any(value(node).requires_grad for node in self.exits)
+        named = zip(DIFFERENTIABLE, tensors, strict=True)
+        return [name for name, nodes in named if wanted and any(value(node).requires_grad for node in nodes)]
+
+    @property
+    def inputs(self) -> tuple[fx.Node, ...]:
+        rows = [self.lifting.values[node] for node in self.exits]
+        formulas = [*(row.formula for row in rows), *(need for row in rows for need in row.needs)]
+        formulas += filter(None, [*self.group.shared.values(), self.objective and self.objective.formula])
+        sources = self._sources([*self.scalars, *self.lifting.terms.used_in(*formulas)])
+        operands = self.linear.x, self.linear.weight, self.group.columns.bias
+        return tuple(dict.fromkeys(filter(None, [*operands, *sources])))
+
+    @property
+    def saved_inputs(self) -> list[fx.Node]:
+        """To compute the logits again takes every operand. Stock saves a factor only for the other's gradient."""
+        linked = self.returned if self.returned and self.writes_logits and value(self.returned).requires_grad else None
+        slopes = gradients(self.lifting.values[linked].formula, [PRODUCT, *self.scalars]) if linked else []
+        recomputes, saved = self.trained and not self.objective, []
+        if linked or recomputes:
+            saved += [*self._sources(self.scalars), *self.linear.copied_factors]
+        if recomputes or any(slope.has(PRODUCT) for slope in slopes):
+            saved += [*self.linear.unsaved_factors, *filter(None, [self.group.columns.bias])]
+        return saved
+
+    def _head(self, graph: Builder) -> Head:
+        terms, columns = self.lifting.terms, self.group.columns
+        x, weight = self.linear.operands(graph.operand(self.linear.x), graph.operand(self.linear.weight))
+        if self.flipped:
+            x, weight = weight, x.reshape(graph.numbers([value(self.lifting.product).shape[0], self.sizes[2]]))
+        bias = None
+        if columns.bias is not None:
+            bias = graph.tensor(columns.bias)
+            bias = bias if value(columns.bias).ndim == 1 else bias.reshape(-1)
+        for span in columns.spans:
+            part = slice(*(None if bound is None else graph.number(bound) for bound in span))
+            weight, bias = weight[part], None if bias is None else bias[part]
+        scalars = torch.stack([terms[term].make(graph) for term in self.scalars]) if self.scalars else None
+        needs = {need for node in self.exits for need in self.lifting.values[node].needs}
+        masks = [] if ONE in needs else [terms[need].make(graph).bool() for need in terms.used_in(*needs)]
+        wanted = {"pick": self.uses(PICKED, LOG_P), "class_weight": self.uses(WEIGHTED)}
+        shared = {name: terms[term].make(graph) for name, term in self.group.shared.items() if term and wanted[name]}
+        return Head(x, weight, bias, scalars, functools.reduce(operator.or_, masks) if masks else None, **shared)
+
+    def _weighted_outside(self, graph: Builder, head: Head) -> Tensor:
+        """`WEIGHTED` from the weighted sum of the weight's rows. Inductor fuses its gradient with the op's."""
+        ones = graph.full(graph.numbers([self.group.width]), 1.0)
+        weights = ones if head.class_weight is None else head.class_weight
+        total = (head.x.float() * (head.weight.float() * weights[:, None]).sum(0)).sum(-1).reshape(-1)
+        if head.bias is not None:
+            total = total + (head.bias.float() * weights).sum()
+        assert self._scale is not None
+        return total * self._scale
+
+    def _value(self, graph: Builder, rows: Rows, statistics: dict[Expr, Tensor]) -> Tensor:
+        terms = self.lifting.terms
+        known = statistics | {term: terms[term].make(graph) for term in terms.used_in(rows.formula)}
+        program = value_of(rows.formula, list(known))
+        (result,) = evaluation.in_torch(program, list(known.values()), known[STATISTICS[0]])
+        if not rows.formula.has(*statistics):
+            result = result.expand(graph.numbers(self.sizes[:1]))
+        result = rows.layout.from_rows(graph, result)
+        # The program may write to the result, which must then not be a view of the statistics.
+        return result.clone() if rows.offset is None else result + terms[rows.offset].make(graph)
+
+    def _returned(self, graph: Builder, head: Head, recipe: Recipe, logits: Tensor) -> Returned | None:
+        if self.returned is None:
+            return None
+        inputs: list[Tensor | None] = []
+        if self.writes_logits and value(self.returned).requires_grad:
+            operands = self.linear.x, self.linear.weight, self.group.columns.bias
+            inputs = [*(None if node is None else graph.tensor(node) for node in operands), head.scalars]
+        projection = Projection(recipe.logits, self.linear.dtype, self.linear.transposed)
+        return Returned(self.returned, logits if self.writes_logits else None, projection, inputs)
+
+    def _sharded(self, graph: Builder, head: Head, recipe: Recipe, budget: int) -> Replacement:
+        from ...ops._loss.sharded import (  # Not every build has `torch.distributed`.
+            replicated_beside,
+            sharded_statistics,
+        )
+
+        table = graph.call(sharded_statistics, *head, recipe=recipe.encode(), workspace=budget)
+        statistics = {symbol: table[at] for at, symbol in enumerate([*STATISTICS, ARGMAX])}
+        values = {node: self._value(graph, self.lifting.values[node], statistics) for node in self.exits}
+        for node in filter(sharding.placements_of, self.exits):
+            values[node] = graph.call(replicated_beside, head.weight, values[node])
+        return Replacement(values)
+
+    def replacement(self, graph: Builder) -> Replacement:
+        head, terms = self._head(graph), self.lifting.terms
+        recipe = Recipe(text(self.group.transform, self.scalars, "s"), " ".join(map(str, self.extras)))
+        budget, outside = workspace.checked(self.settings.workspace), {}
+        if self.ranks:
+            return self._sharded(graph, head, recipe, budget)
+        if self.uses(WEIGHTED) and WEIGHTED not in self.extras:
+            outside[WEIGHTED] = self._weighted_outside(graph, head)
+        if self.objective is not None:
+            vectors = outside | {term: terms[term].make(graph) for term in terms.used_in(self.objective.formula)}
+            recipe = recipe._replace(objective=text(self.objective.formula, list(vectors), "t"))
+            recipe = recipe._replace(gradients=" ".join(self.trained))
+            rows = [vector.detach().float().expand(graph.numbers(self.sizes[:1])) for vector in vectors.values()]
+            head = head._replace(terms=torch.stack(rows) if rows else None)
+        if self.returned is not None and self.writes_logits:
+            recipe = recipe._replace(logits=text(self.lifting.values[self.returned].formula, self.scalars, "s"))
+            recipe = recipe._replace(logits_dtype=str(value(self.returned).dtype).removeprefix("torch."))
+        outputs = linear_statistics(head, recipe, budget)
+        statistics = dict(zip(STATISTICS, outputs.statistics, strict=True)) | {ARGMAX: outputs.argmax} | outside
+        return Replacement(
+            {node: self._value(graph, self.lifting.values[node], statistics) for node in self.exits},
+            {} if self.objective is None else {self.objective.node: outputs.anchor},
+            self._returned(graph, head, recipe, outputs.logits),
+        )

@@ -1,0 +1,1 @@
+"""Gated activations, with the linear layers around them or on their own."""

@@ -1,0 +1,1 @@
+"""Unrolled Sinkhorn loops: in matrix form, as log potentials, or as scaling vectors."""

@@ -1,0 +1,326 @@
+"""Find every Sinkhorn half-step in a graph, in one pass.
+
+A half-step starts where a matrix's lines are summed. What happens to the sums next is followed as a formula,
+
+    constant * product(factor ** power) * guard(sum) ** weight,   or in the log domain
+    constant + sum(factor * power) + logsumexp * weight,
+
+until it no longer has that form. Once the weight is negative, the formula renews a vector. Once it has also been
+multiplied with (or added to) the matrix that was summed, it normalises that matrix.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import fx
+
+from ... import _private
+from ..core.calls import call_of
+from ..core.candidate import Region
+from ..core.graph import Symbol, aten, call, is_held, named, same, source_of, value
+from .scalars import Scalar, is_symbolic, rounded, scalar_of, settled
+from .views import Axes, View, Views, aligned, is_identity, may_be_view, order_of, through
+
+LONGEST = 24  # nodes of one half-step
+LARGEST_ADDEND = 1e4  # The numbers of a half-step are added up first, where a large one would have rounded the rest.
+UNIT = -1  # the label of a side of length 1, which only the matrix form may have
+
+_X, _DIM, _KEEP = named("x"), [named("dim")], named("keep")
+_REDUCTIONS: dict[Any, _private.PatternExpr] = {
+    aten.sum.dim_IntList: call(aten.sum.dim_IntList, _X, _DIM, _KEEP, dtype=named("dtype")),
+    aten.mean.dim: call(aten.mean.dim, _X, _DIM, _KEEP, dtype=named("dtype")),
+    aten.linalg_vector_norm.default: call(aten.linalg_vector_norm.default, _X, 1, _DIM, _KEEP, dtype=named("dtype")),
+    aten.logsumexp.default: call(aten.logsumexp.default, _X, _DIM, _KEEP),
+    _private.LOG_SOFTMAX: call(_private.LOG_SOFTMAX, _X, named("dim"), named("widens")),
+}
+_PRODUCTS = aten.mv.default, aten.mm.default, aten.bmm.default
+Powers = dict[Any, tuple[int, int]]  # with which each operand enters a product, or with which sign a sum
+_MULTIPLICATIVE: Powers = {
+    aten.mul.Tensor: (1, 1),
+    aten.mul.Scalar: (1, 1),
+    aten.div.Tensor: (1, -1),
+    aten.div.Scalar: (1, -1),
+}
+_ADDITIVE: Powers = {
+    aten.add.Tensor: (1, 1),
+    aten.sub.Tensor: (1, -1),
+    aten.rsub.Scalar: (-1, 1),
+    aten.rsub.Tensor: (-1, 1),
+}
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A tensor that does not vary along the lines, or a symbolic number."""
+
+    view: View | None
+    labels: tuple[tuple[int, int], ...]  # (its base's axis, the matrix's)
+    power: Scalar
+    number: Scalar = None
+
+
+@dataclass(eq=False)
+class Sums:
+    """One reading of a reduction."""
+
+    anchor: fx.Node
+    matrix: View
+    axis: int  # of the matrix's base, as all labels here are
+    log: bool
+    normalises: bool  # It is read as a step of the matrix form.
+    absolute: bool = False
+    scale: Scalar = 1.0  # of the matrix
+    vector: Factor | None = None  # that weights the sums; in the log domain `power` scales it
+    previous: "Formula | None" = None  # the half-step that made the vector, or the matrix
+    stops: list["Formula"] = field(default_factory=list)  # where the half-step could be said to end
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    sums: Sums
+    nodes: tuple[fx.Node, ...]  # The last has this value.
+    axes: Axes
+    constant: Scalar
+    weight: Scalar = 1.0
+    guard: str = ""
+    eps: Scalar = 0.0
+    factors: tuple[Factor, ...] = ()
+    applied: View | None = None  # the matrix, as it was multiplied
+
+    @property
+    def node(self) -> fx.Node:
+        return self.nodes[-1]
+
+    @property
+    def is_step(self) -> bool:
+        is_negative = self.weight.is_negative if is_symbolic(self.weight) else self.weight < 0
+        return bool(is_negative) and (self.applied is not None) == self.sums.normalises
+
+    @property
+    def unit(self) -> "Formula":
+        """A step with its weight scaled to -1, as the op takes it."""
+        unit = self.to_the(-1 / self.weight)
+        if not is_symbolic(unit.constant):
+            return unit
+        return replace(unit, constant=0.0, factors=(*unit.factors, Factor(None, (), 1.0, unit.constant)))
+
+    def to_the(self, power: Scalar) -> "Formula":
+        """In the log domain, times `power`."""
+        factors = tuple(replace(factor, power=settled(factor.power * power)) for factor in self.factors)
+        constant = self.constant * power if self.sums.log else self.constant**power
+        return replace(self, constant=settled(constant), weight=settled(self.weight * power), factors=factors)
+
+
+def _operands(node: fx.Node, log: bool) -> list[tuple[Any, int]]:
+    """Of a product, or in the log domain a sum; each with its power."""
+    powers = (_ADDITIVE if log else _MULTIPLICATIVE).get(node.target)
+    if powers is None or node.kwargs.get("alpha", 1) != 1 or node.args[2:] not in ((), (1,)):
+        return []
+    return list(zip(node.args, powers, strict=False))
+
+
+def _multiple(node: fx.Node) -> tuple[fx.Node, Scalar] | None:
+    """If a node is a multiple of another: that one, and the number."""
+    if node.target is aten.neg.default:
+        return source_of(node), -1.0
+    operands = _operands(node, False)
+    if operands and (number := scalar_of(operands[1][0])):
+        return source_of(node), number ** operands[1][1]
+    return None
+
+
+def _line(axes: Axes, dim: int) -> int | None:
+    """The label that a sum over `dim` runs along, if `axes` are a matrix's."""
+    if len(axes) < 2 or None in order_of(axes) or len(axes[dim]) > 1:
+        return None
+    return axes[dim][0].axis if axes[dim] else UNIT
+
+
+def _position(formula: Formula) -> int:
+    return call_of(formula.sums.anchor).position
+
+
+def _swapped(axes: Axes) -> Axes:
+    return (*axes[:-2], axes[-1], axes[-2])
+
+
+class HalfSteps:
+    def __init__(self, graph: fx.Graph) -> None:
+        self.views = Views()
+        self.sums: list[Sums] = []  # in the graph's order
+        self._formulas: dict[fx.Node, list[Formula]] = {}
+        for node in graph.nodes:
+            known = [
+                (at, f) for at in node.all_input_nodes for f in self._formulas.get(at, ()) if len(f.nodes) < LONGEST
+            ]
+            found = [replace(f, nodes=(*f.nodes, node)) for at, old in known if (f := self._next(old, at, node))]
+            if node.target in _REDUCTIONS or node.target in _PRODUCTS:
+                begun = list(self._product(node) if node.target in _PRODUCTS else self._reduction(node))
+                self.sums += [formula.sums for formula in begun]
+                found += begun
+            if found:
+                self._formulas[node] = found
+            for formula in found:
+                if formula.is_step and is_held(node) and None not in order_of(formula.axes):
+                    formula.sums.stops.append(formula)
+
+    def _reduction(self, node: fx.Node) -> Iterator[Formula]:
+        given = Region().take(_REDUCTIONS[node.target], node)
+        if given is None or not value(given["x"]).is_floating_point() or value(given["x"]).ndim < 2:
+            return
+        view, dim = self.views.of(given["x"]), given["dim"] % value(given["x"]).ndim
+        log = node.target in (aten.logsumexp.default, _private.LOG_SOFTMAX)
+        absolute = node.target is aten.linalg_vector_norm.default
+        nodes: tuple[fx.Node, ...] = (node,)
+        if node.target is aten.sum.dim_IntList and given["x"].target is aten.abs.default:
+            view, absolute, nodes = self.views.of(source_of(given["x"])), True, (given["x"], node)
+        if (axis := _line(view.axes, dim)) is None:
+            return
+
+        def begin(sums: Sums, axes: Axes, nodes: tuple[fx.Node, ...]) -> Formula:
+            left = (*axes[:dim], *([()] if given.get("keep") else []), *axes[dim + 1 :])
+            formula = Formula(sums, nodes, left, float(not log))
+            if node.target is aten.mean.dim:
+                size = value(given["x"]).shape[dim]
+                return self._times(formula, size if isinstance(size, int) else Symbol(size), -1) or formula
+            return formula
+
+        steps = [f for f in self._formulas.get(view.base, ()) if f.applied is not None]
+        whole = Sums(node, view, axis, log, True, absolute, previous=max(steps, key=_position, default=None))
+        if node.target is _private.LOG_SOFTMAX:
+            yield Formula(whole, nodes, view.axes, 0.0, -1.0, applied=view)
+            return
+        yield begin(whole, view.axes, nodes)
+        if not absolute and axis != UNIT:
+            yield begin(Sums(node, view, axis, log, False), view.axes, nodes)
+            for formula in self._weighted(node, given["x"], dim, log):
+                yield begin(formula.sums, formula.axes, formula.nodes)
+
+    def _weighted(self, anchor: fx.Node, inner: fx.Node, dim: int, log: bool) -> Iterator[Formula]:
+        """Readings of `inner` as `matrix * vector`, or as `(matrix + vector) * constant`; with the matrix's axes."""
+        nodes, scale = [anchor], 1.0
+        while len(nodes) < LONGEST and (multiple := _multiple(inner) if log else None):
+            nodes, inner, scale = [inner, *nodes], multiple[0], settled(scale * multiple[1])
+        operands = _operands(inner, log)
+        if len(operands) != 2 or not all(isinstance(at, fx.Node) and (log or power == 1) for at, power in operands):
+            return
+        for (matrix, sign), (vector, power) in (operands, operands[::-1]):
+            view = self.views.of(matrix)
+            if same(value(matrix).shape, value(inner).shape) and (
+                sums := self._join(anchor, view, dim, vector, log, scale * power)
+            ):
+                sums.scale = scale * sign
+                yield Formula(sums, (inner, *nodes), view.axes, 0.0)
+
+    def _product(self, node: fx.Node) -> Iterator[Formula]:
+        a, b = node.all_input_nodes[0], node.all_input_nodes[-1]
+        if node.target is aten.mv.default:
+            if sums := self._join(node, self.views.of(a), -1, b, False):
+                yield Formula(sums, (node,), sums.matrix.axes[:-1], 1.0)
+        elif same(value(b).shape[-1], 1):
+            if sums := self._join(node, self.views.of(a), -1, b, False, swapped=True):
+                yield Formula(sums, (node,), (*sums.matrix.axes[:-1], ()), 1.0)
+        elif same(value(a).shape[-2], 1) and (sums := self._join(node, self.views.of(b), -2, a, False, swapped=True)):
+            yield Formula(sums, (node,), (*sums.matrix.axes[:-2], (), sums.matrix.axes[-1]), 1.0)
+
+    def _join(
+        self,
+        anchor: fx.Node,
+        matrix: View,
+        dim: int,
+        vector: fx.Node,
+        log: bool,
+        power: Scalar = 1.0,
+        swapped: bool = False,
+    ) -> Sums | None:
+        def pairs(axes: Axes) -> dict[int, int] | None:
+            return aligned(_swapped(axes) if swapped else axes, matrix.axes)
+
+        axis, view = _line(matrix.axes, dim), self.views.of(vector)
+        if axis is None or axis == UNIT or not value(vector).is_floating_point():
+            return None
+        sums = Sums(anchor, matrix, axis, log, False)
+        if (labels := pairs(view.axes)) is not None and is_held(view.base):
+            sums.vector = Factor(view, tuple(labels.items()), power)
+        for formula in self._formulas.get(vector, ()):
+            renews = formula.is_step and not formula.sums.normalises and rounded(formula.weight * power) == "-1"
+            if renews and self.views.key(formula.sums.matrix.base) == self.views.key(matrix.base):
+                sums.previous = formula if is_identity(pairs(formula.axes)) else sums.previous
+        return sums if sums.vector else None
+
+    def _next(self, formula: Formula, at: fx.Node, node: fx.Node) -> Formula | None:
+        """`node` as a formula, given that it reads one at `at`."""
+        log = formula.sums.log
+        if may_be_view(node):
+            axes = through(node, formula.axes)
+            return None if axes is None else replace(formula, axes=axes)
+        if formula.applied is None and (unary := self._unary(formula, node)):
+            return unary
+        operands = _operands(node, log)
+        if len(operands) != 2 or operands[0][0] is operands[1][0]:
+            return None
+        (_, mine), (other, power) = operands if operands[0][0] is at else operands[::-1]
+        if mine < 0:
+            if formula.applied is not None:
+                return None
+            formula = formula.to_the(-1)
+        formula = replace(formula, axes=((),) * (value(node).ndim - len(formula.axes)) + formula.axes)
+        if formula.sums.normalises and formula.applied is None and formula.weight == -1 and power == 1:
+            applied = self._applied(formula, other, 2)
+            if applied is not None:
+                return applied
+        return self._times(formula, other, power) if same(value(node).numel(), value(at).numel()) else None
+
+    def _unary(self, formula: Formula, node: fx.Node) -> Formula | None:
+        if formula.sums.log:
+            multiple = _multiple(node)
+            return multiple and formula.to_the(multiple[1])
+        if node.target is aten.reciprocal.default or (node.target is aten.pow.Tensor_Scalar and node.args[1] == -1):
+            return formula.to_the(-1)
+        clamps = node.target is aten.clamp_min.default or (node.target is aten.clamp.default and node.args[2] is None)
+        adds = node.target is aten.add.Tensor and _operands(node, True)
+        bare = formula.weight == 1 and formula.constant > 0 and not formula.guard and not formula.factors
+        if (clamps or adds) and bare and (eps := scalar_of(node.args[1])) is not None:
+            return replace(formula, guard="clamp" if clamps else "add", eps=eps / formula.constant)
+        return None
+
+    def _applied(self, formula: Formula, other: Any, depth: int) -> Formula | None:
+        """The formula times `other`, if that is its matrix, or its matrix times factors."""
+        if not isinstance(other, fx.Node):
+            return None
+        view = self.views.of(other)
+        if view.base is formula.sums.matrix.base:
+            fits = is_identity(aligned(formula.axes, view.axes)) and len(view.axes) == len(formula.axes)
+            spread = (mine for mine, its in zip(formula.axes, view.axes, strict=False) if mine and not its)
+            return replace(formula, axes=view.axes, applied=view) if fits and not any(spread) else None
+        operands = _operands(other, formula.sums.log) if depth else []
+        for (inner, sign), (factor, power) in (operands, operands[::-1]) if operands else ():
+            if (
+                sign == 1
+                and (found := self._applied(formula, inner, depth - 1))
+                and same(value(inner).shape, value(other).shape)
+            ):
+                return self._times(replace(found, nodes=(other, *found.nodes)), factor, power)
+        return None
+
+    def _times(self, formula: Formula, other: Any, power: int) -> Formula | None:
+        if isinstance(other, fx.Node):
+            view = self.views.of(other)
+            labels = aligned(view.axes, formula.axes)
+            if labels is None or formula.sums.axis in labels.values() or not is_held(view.base):
+                return None
+            if any(factor.view and factor.view.base is view.base for factor in formula.factors) and formula.sums.log:
+                return None  # It might cancel here, after it has rounded the rest in the program.
+            factor = Factor(view, tuple(sorted(labels.items())), power)
+        elif (number := scalar_of(other)) is None:
+            return None
+        elif is_symbolic(number):
+            factor = Factor(None, (), power, number)
+        elif formula.sums.log:
+            constant = formula.constant + number * power
+            return replace(formula, constant=constant) if abs(number) <= LARGEST_ADDEND else None
+        else:
+            constant = formula.constant * number**power if 1e-30 < abs(number) < 1e30 else 0.0
+            return replace(formula, constant=constant) if 1e-30 < abs(constant) < 1e30 else None
+        return replace(formula, factors=(*formula.factors, factor))

@@ -1,0 +1,220 @@
+"""Unrolled Sinkhorn loops: in matrix form, as log potentials, or as scaling vectors."""
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..._settings import Settings
+from ...kernels.sinkhorn.spec import Operands, Recipe, Side, fits_on_chip
+from ...ops._sinkhorn import normalised, run
+from ..core.candidate import Builder, Match, Region, Replacement
+from ..core.graph import estimate, is_held, summary, value
+from . import cost
+from .half_steps import UNIT, Factor, HalfSteps
+from .loops import Step, loops
+from .neighbours import Ends
+from .scalars import computed, is_symbolic
+from .views import Axes, Views, arranged, order_of, own_axes
+
+_FORMS = {  # by (log, normalises)
+    (True, True): "in the log domain",
+    (True, False): "of potentials",
+    (False, True): "",
+    (False, False): "of scaling vectors",
+}
+
+
+def _entrance(step: Step, views: Views) -> fx.Node:
+    """The first half-step's matrix, as late in its views as the program holds it whole."""
+    matrix, applied = step.sums.matrix, step.formula.applied
+    shared = [node for node in matrix.nodes if applied is not None and node in applied.nodes and is_held(node)]
+    whole = (node for node in reversed(shared) if all(len(labels) < 2 for labels in views.of(node).axes))
+    return next((node for node in whole if None not in order_of(views.of(node).axes)), matrix.base)
+
+
+def _labels(axes: Axes) -> list[int | None]:
+    return [labels[0].axis if labels else None for labels in axes]
+
+
+@dataclass
+class Sinkhorn(Match):
+    family = "sinkhorn"
+    absorbs_writes = True
+
+    steps: list[Step]
+    views: Views
+    entrance: fx.Node
+    ends: Ends
+
+    @classmethod
+    def find(cls, graph: fx.Graph, settings: Settings) -> Iterator[Match]:
+        found = HalfSteps(graph)
+        for steps in loops(found):
+            yield cls._of(steps, found.views, neighbours=True)
+
+    @classmethod
+    def _of(cls, steps: list[Step], views: Views, neighbours: bool) -> "Sinkhorn":
+        region, first, entrance = Region(), steps[0].sums, _entrance(steps[0], views)
+        factors = [factor for step in steps[:2] for factor in step.formula.factors]
+        inputs = [factor.view.base for factor in (*factors, first.vector) if factor and factor.view]
+        region.nodes.update(first.vector.view.nodes if first.vector and first.vector.view else ())
+        for at, step in enumerate(steps):
+            region.nodes.update(step.formula.nodes, step.matrix_views)
+            if not first.normalises:
+                region.nodes |= views.repeats(step.sums.matrix.base, first.matrix.base)
+            for factor, model in zip(step.formula.factors, steps[at % 2].formula.factors, strict=True):
+                if factor.view and model.view:
+                    region.nodes.update(factor.view.nodes, views.repeats(factor.view.base, model.view.base))
+        region.nodes -= set(views.of(entrance).nodes)
+        match = cls(steps[-1].formula.node, (entrance, *inputs), region, steps, views, entrance, Ends(entrance))
+        plain = first.normalises and UNIT not in (steps[0].axis, steps[1].axis)
+        if neighbours and plain and None not in map(estimate, match._sides) and match._is_small():
+            dims = [_labels(views.of(entrance).axes).index(step.axis) for step in steps[:2]]
+            match.ends = ends = Ends.around(region, entrance, match.output, dims, first.log)
+            match.output, match.inputs = ends.exp or match.output, (*ends.inputs, *inputs)
+        return match
+
+    def simpler(self, objection: str) -> "Sinkhorn | None":
+        return None if self.ends == Ends(self.entrance) else self._of(self.steps, self.views, neighbours=False)
+
+    @property
+    def outputs(self) -> Sequence[fx.Node]:
+        return (self.output,) if self._normalises else [step.formula.node for step in self.steps[-2:]]
+
+    @property
+    def _normalises(self) -> bool:
+        return self.steps[0].sums.normalises
+
+    @property
+    def _sides(self) -> list[Any]:
+        shape = value(self.steps[0].sums.matrix.base).shape
+        return [1 if step.axis == UNIT else shape[step.axis] for step in self.steps[:2]]
+
+    def _is_small(self) -> bool:
+        fits = fits_on_chip(*self._sides)
+        return self.region.assume(fits) or not self.region.assume(torch.sym_not(fits))
+
+    @property
+    def _order(self) -> list[int]:
+        """The op's axes. The matrix's own two come last, and each group is in the order of memory."""
+        labels, strides = _labels(self.views.of(self.entrance).axes), value(self.ends.x).stride()
+        pairs = [
+            (label, estimate(stride) or 0) for label, stride in zip(labels, strides, strict=True) if label is not None
+        ]
+        own = [step.axis for step in self.steps[:2]]
+        pairs.sort(key=lambda pair: (pair[0] in own, -pair[1]))
+        return [label for label, _ in pairs] + [UNIT] * (UNIT in own)
+
+    def unsupported(self) -> str | None:
+        if None in map(estimate, self._sides):
+            return "the size of the matrices depends on data"
+        return None
+
+    def unprofitable(self) -> str | None:
+        recipe, sides = self._recipe(), [estimate(side) or 1 for side in self._sides]
+        columns, rows = sides if recipe.first_dim == -1 else sides[::-1]
+        matrices = value(self.entrance)
+        unmeasured = cost.unmeasured(matrices.device, rows, columns)
+        return unmeasured or cost.unpaid(self.region, recipe, matrices.numel(), rows, columns, self.needs_grad)
+
+    def _vector(self, graph: Builder, factors: Sequence[Factor], step: Step) -> Any:
+        """Factors as one tensor, with the axes that a half-step's sums have."""
+        log, terms = step.sums.log, []
+        for factor in factors:
+            if factor.view is None:
+                term = computed(graph, factor.number)
+            else:
+                met, base = dict(factor.labels), factor.view.base
+                have = [step.labels[met[axis]] if axis in met else None for axis in range(value(base).ndim)]
+                term = arranged(graph.tensor(base), have, [label for label in self._order if label != step.axis])
+                if len(factors) > 1 or factor.power != 1 or not value(base).is_floating_point():
+                    term = term.float()
+            if factor.power != 1:
+                term = term * computed(graph, factor.power) if log else 1 / term
+            terms.append(term)
+        return functools.reduce(operator.add if log else operator.mul, terms) if terms else None
+
+    def _recipe(self) -> Recipe:
+        sums, order = self.steps[0].sums, self._order
+        units = [step.formula.unit for step in self.steps[:2]]
+        first, second = (Side(unit.constant, unit.guard, unit.eps) for unit in units)
+        first_dim = -1 if order[-1] == self.steps[0].axis else -2
+        factored = not (self._is_small() and sums.normalises)
+        recipe = Recipe(len(self.steps), first_dim, sums.log, first, second, sums.normalises, factored, sums.absolute)
+        recipe = recipe._replace(
+            exp=self.ends.exp is not None,
+            logits=self.ends.logits,
+            dtype=str(value(self.output).dtype).removeprefix("torch."),
+        )
+        if self.ends.softmax is None:
+            return recipe
+        softmax = -1 if _labels(self.views.of(self.entrance).axes)[self.ends.softmax] == order[-1] else -2
+        return recipe._replace(softmax=softmax, offset=self.ends.offset)
+
+    def _operands(self, graph: Builder, recipe: Recipe) -> Operands:
+        sums, ends, order = self.steps[0].sums, self.ends, self._order
+        labels = _labels(self.views.of(self.entrance).axes)
+        x = arranged(graph.tensor(ends.x), labels, order)
+        if sums.scale != 1 or (recipe.factored and value(ends.x).dtype != value(self.output).dtype == torch.float32):
+            x = x.float() if sums.scale == 1 else x.float() * computed(graph, sums.scale)
+        first, second = (self._vector(graph, s.formula.unit.factors, s) for s in self.steps[:2])
+        start = None if sums.vector is None else self._vector(graph, [sums.vector], self.steps[1])
+        scale = None if ends.scale is None else graph.tensor(ends.scale).reshape(())
+        bias = None
+        if ends.bias is not None:
+            long = [bool(axis) for axis in own_axes(ends.bias)]
+            have = [
+                label if is_long else None
+                for label, is_long in zip(labels[len(labels) - len(long) :], long, strict=True)
+            ]
+            bias = arranged(graph.tensor(ends.bias), have, order)
+        return Operands(x, first, second, start, scale, bias)
+
+    def replace(self, graph: Builder) -> Replacement:
+        recipe = self._recipe()
+        operands = self._operands(graph, recipe)
+        if any(map(is_symbolic, recipe.small_numbers)):
+            numbers = torch.stack([graph.full((), 1.0) * computed(graph, number) for number in recipe.small_numbers])
+            operands, recipe = operands._replace(numbers=numbers), recipe.without_small_numbers()
+
+        def as_in(step: Step, result: Any, have: list[int]) -> Any:
+            want = [step.labels[label] for label in order_of(step.formula.axes) if label is not None]
+            return arranged(result, [None if label == UNIT else label for label in have], want)
+
+        if self._normalises:
+            learnt = self.needs_grad and any(value(node).requires_grad for node in self.inputs[1:])
+            result = normalised(operands, recipe, self.needs_grad, learnt)
+            return Replacement({self.output: as_in(self.steps[-1], result, self._order)})
+        vectors, values = run(operands, recipe, self.needs_grad), {}
+        for at, step in enumerate(self.steps[-2:], len(self.steps)):
+            vector = as_in(step, vectors[at % 2], [label for label in self._order if label != step.axis])
+            weight = step.formula.weight
+            values[step.formula.node] = vector if weight == -1 else vector * computed(graph, -weight)
+        return Replacement(values)
+
+    @property
+    def saved_inputs(self) -> Sequence[fx.Node]:
+        """Autograd saves the result of an `exp` or a softmax, and not its input. Vectors are no use without it."""
+        exponentiates = self._normalises and (self.steps[0].sums.log or self.ends.x is not self.entrance)
+        return [node for node in self.inputs[0 if exponentiates else 1 :] if node is not self.ends.scale]
+
+    def saved_bytes(self) -> int:
+        """Stock holds each half-step's sums in fp32, and some matrices too. The op does so only for a large matrix."""
+        sides = [estimate(side) or 1 for side in self._sides]
+        if not (self.needs_grad and fits_on_chip(*sides)):
+            return 0
+        return sum((estimate(value(self.entrance).numel()) or 0) // sides[at % 2] * 4 for at in range(len(self.steps)))
+
+    @property
+    def subject(self) -> fx.Node:
+        return self.entrance
+
+    def describe(self) -> str:
+        form = _FORMS[self.steps[0].sums.log, self._normalises]
+        words = [f"{len(self.steps)} half-steps", form, f"on {summary(self.entrance)}", self.ends.describe()]
+        return " ".join(filter(None, words))

@@ -1,0 +1,43 @@
+import json
+
+import pytest
+import triton
+from support import python
+
+KERNELS = {
+    *("gate_elements", "gate_tiles", "gate_gradient_tiles", "sinkhorn_forward", "sinkhorn_backward"),
+    *("sinkhorn_begin", "sinkhorn_sweeps", "sinkhorn_gradient", "sinkhorn_read_out"),
+    *("statistics_tiles", "gradient_tiles", "input_gradient_parts", "weight_gradient_tiles"),
+    *("order_rows", "gather_rows", "merge_rows", "fold_rows", "input_gradient_rows", "bias_gradient"),
+}
+# The KiB of shared memory that a program may have, and the matrix products' (instruction, TMA). On NVIDIA's cards, fp32
+# must stay off the tensor cores unless TF32 is allowed. AMD's take it unrounded.
+TARGETS = {
+    "sm_80": (163, {("mma.sync", False), (None, False)}),
+    "sm_86": (99, {("mma.sync", False), (None, False)}),
+    "sm_90": (227, {("wgmma", True), ("wgmma", False), (None, False)}),
+    "sm_100": (227, {("tcgen05.mma", False), (None, False)}),
+    "gfx942": (64, {("mfma", False)}),
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_compiles(target):
+    output = python("-m", "support.ahead_of_time", target, env={"TRITON_INTERPRET": None}).stdout
+    compiled, (shared, products) = [json.loads(line) for line in output.splitlines()], TARGETS[target]
+    assert {kernel["kernel"] for kernel in compiled} == KERNELS
+    for kernel in compiled:
+        assert kernel["shared"] <= shared << 10 and kernel["threads"] <= 1024, kernel
+        assert not kernel["fp64"], kernel
+        assert not (kernel["scattered"] and kernel["kernel"].startswith("sinkhorn")), kernel
+    for name in (name for name in KERNELS if name.endswith(("_tiles", "_parts"))):
+        paths = {(kernel["mma"], kernel["tma"]) for kernel in compiled if kernel["kernel"] == name}
+        assert paths == products | ({(None, False)} if name == "gradient_tiles" else set())  # a pass with no product
+    if target.startswith("sm_"):
+        assert all(kernel["two_fit"] for kernel in compiled)
+        assert any(kernel["asserts"] for kernel in compiled), "labels are no longer checked"
+        tiny = next(kernel for kernel in compiled if kernel["kernel"] == "sinkhorn_forward")
+        assert not tiny["shuffles"], "a 4 x 4 matrix no longer lies within one thread"
+    if target == "sm_90" and triton.__version__.startswith("3.6."):
+        (unaligned,) = (kernel for kernel in compiled if kernel["access"] == [1, 32])
+        assert not unaligned["spilled"], "addressing the rows of returned logits takes too many registers"
