@@ -11,7 +11,6 @@ from torch import fx
 from . import _settings
 from ._commands.comparison import Comparison
 from ._report import Report
-from .kernels.loss import workspace as budgets
 
 
 @dataclass(kw_only=True, unsafe_hash=True)  # Not frozen: Dynamo sets attributes on a backend that it finds by name.
@@ -48,7 +47,7 @@ class Backend:
                 raise TypeError(f"{name} must be True, False or None, not {flag!r}")
         if not isinstance(self.dump, str | os.PathLike | None):
             raise TypeError(f"dump must be a path or None, not {self.dump!r}")
-        budgets.checked(self.workspace)
+        _settings.workspace_bytes(self.workspace)
 
     def _resolved(self) -> _settings.Settings:
         return _settings.resolve(**{name: getattr(self, name) for name in _settings.NAMES})

@@ -27,13 +27,12 @@ from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallab
 from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch._dynamo.utils import get_current_node as node_being_traced
 from torch._inductor.async_compile import get_compile_threads as compile_threads
-from torch._inductor.ir import FallbackKernel, Pointwise, TensorBox
+from torch._inductor.ir import Pointwise
 from torch._inductor.lowering import clone as lowered_copy
 from torch._inductor.lowering import register_lowering
 from torch._inductor.pattern_matcher import MULTIPLE, CallFunction, KeywordArg, PatternExpr, is_match
 from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 from torch._inductor.utils import fresh_cache
-from torch._inductor.virtualized import V
 from torch._inductor.virtualized import ops as inductor_ops
 from torch._logging._internal import trace_structured
 from torch._ops import OpOverload, OpOverloadPacket
@@ -85,8 +84,6 @@ FUNCTION_MODULES = frozenset(
     {"torch", "torch.functional", "torch.nn.functional", "torch._tensor", "_operator"}
     | {"torch._C._nn", "torch._C._linalg", "torch._C._special"}
 )
-
-EMPTY_ON_GPU = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 # Targets in ATen traces.
 TO_COPY = aten._to_copy.default
@@ -210,19 +207,6 @@ def faking(example: Tensor) -> Iterator[None]:
         _disable_saved_tensors_hooks_during_tracing(),
     ):
         yield
-
-
-@functools.cache
-def bypass_dispatcher(op: OpOverload) -> None:
-    """Have Inductor's wrapper call `op.directly`, for an op with several results that takes inputs of any strides."""
-
-    def lowering(*arguments: Any) -> Any:
-        results: Any = FallbackKernel.create(op, *arguments)
-        if not (V.graph.cpp_wrapper or V.graph.fx_wrapper):  # These do not call an op by its name in Python.
-            results[0].inputs[0].python_kernel_name += ".directly"
-        return list(map(TensorBox.create, results))
-
-    register_lowering(op, type_promotion_kind=None)(lowering)
 
 
 def graph_break_of(module: torch.fx.GraphModule) -> list[FrameSummary]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .kernels.loss import workspace as budgets
+DEFAULT_WORKSPACE, SMALLEST_WORKSPACE = 1 << 30, 128 << 20
 
 _PREFIX = "INDUCTOR_EXT_"
 _TRUTH = {"1": True, "true": True, "0": False, "false": False}
@@ -26,6 +26,18 @@ FLAGS = tuple(field.name for field in dataclasses.fields(Settings) if field.type
 VARIABLES = {_PREFIX + name.upper(): name for name in NAMES}
 
 
+def workspace_bytes(budget: int | None) -> int:
+    """A budget that a user gave, or the default."""
+    if budget is None:
+        return DEFAULT_WORKSPACE
+    if isinstance(budget, bool) or not isinstance(budget, int):
+        raise TypeError(f"workspace must be a whole number of bytes or None, not {budget!r}")
+    if budget < SMALLEST_WORKSPACE:
+        least = f"{SMALLEST_WORKSPACE} bytes ({SMALLEST_WORKSPACE >> 20} MiB)"
+        raise ValueError(f"workspace must be at least {least}, not {budget}")
+    return budget
+
+
 def unknown(given: Iterable[str], valid: Iterable[str]) -> str | None:
     """The message for a name that is not valid."""
     strays = sorted(set(given).difference(valid))
@@ -40,7 +52,7 @@ def _read(variable: str, text: str) -> Any:
     if VARIABLES[variable] == "workspace":
         if not text.isdecimal():
             raise ValueError(f"{variable} must be a whole number of bytes, not {text!r}")
-        return budgets.checked(int(text))
+        return workspace_bytes(int(text))
     return text
 
 

@@ -4,9 +4,9 @@ A matrix reaches a kernel as two arguments, since a descriptor cannot be passed 
 
 | source | layout |
 | --- | --- |
-| a TMA descriptor of the matrix | `()` |
-| a TMA descriptor of its transpose | `(0,)` |
-| a pointer | `(rows, columns, row stride, column stride)` |
+| a TMA descriptor of the matrix | `AS_IT_IS` |
+| a TMA descriptor of its transpose | `TRANSPOSED` |
+| a pointer | a `Layout` |
 
 Two matrices can be read as a stack, by a descriptor whose leading axis has the distance between them as its stride. The
 upper half of a block is then the first's, and the lower half the same rows of the second. One product of twice the
@@ -19,25 +19,42 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .launch import devices
-from .launch import plan as tape
+from .launch.arguments import ALIGNMENT, Descriptor
+from .launch.devices import Device
+from .launch.plan import PlanBuilder
 from .numerics import INTERPRETED, narrow, round_significand
+from .sizes import ceil_div
 
 GROUP = tl.constexpr(16)  # row tiles that sweep the columns together, so that both operands are reused from L2
+AS_IT_IS, TRANSPOSED = (), (0,)  # A kernel tells the layouts apart by their lengths.
 
-Matrix = tuple[object, tuple[int, ...]]
+Source = tuple[object, tuple[int, ...]]  # with its layout
+NO_MATRIX: Source = None, AS_IT_IS
+
+
+class Layout(NamedTuple):
+    rows: Any
+    columns: Any
+    row_stride: Any
+    column_stride: Any
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
 
 
 @triton.jit
 def tile_origin(tile: int, rows: int, columns: int, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The first row and column of the `tile`-th tile."""
-    per_group = GROUP * tl.cdiv(columns, TILE[1])
+    per_group = GROUP * tl.cdiv(columns, TILE.columns)
     first = tile // per_group * GROUP
-    height = tl.minimum(tl.cdiv(rows, TILE[0]) - first, GROUP)
+    height = tl.minimum(tl.cdiv(rows, TILE.rows) - first, GROUP)
     within = tile % per_group
-    return (first + within % height) * TILE[0], within // height * TILE[1]
+    return (first + within % height) * TILE.rows, within // height * TILE.columns
 
 
 @triton.jit
@@ -141,14 +158,14 @@ def products(
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
     """An fp32 tile of `a @ b.T` for each `b`, over `steps` blocks of the depth from the `first`. They share `TILE`."""
-    COLUMNS: tl.constexpr = TILE[1] // len(bs)
+    COLUMNS: tl.constexpr = TILE.columns // len(bs)
     totals = ()
     for _ in tl.static_range(len(bs)):
-        totals += (tl.full((TILE[0], COLUMNS), 0.0, tl.float32),)  # type: ignore[assignment]
+        totals += (tl.full((TILE.rows, COLUMNS), 0.0, tl.float32),)  # type: ignore[assignment]
     for step in range(steps):
-        left, rights, sums = load_block(a, row, (first + step) * TILE[2], TILE[0], TILE[2]), (), ()
+        left, rights, sums = load_block(a, row, (first + step) * TILE.depth, TILE.rows, TILE.depth), (), ()
         for i in tl.static_range(len(bs)):
-            rights += (load_block(bs[i], column, (first + step) * TILE[2], COLUMNS, TILE[2]),)  # type: ignore[assignment]
+            rights += (load_block(bs[i], column, (first + step) * TILE.depth, COLUMNS, TILE.depth),)  # type: ignore[assignment]
         for i in tl.static_range(len(bs)):
             sums += (_multiply_add(left, rights[i], totals[i], PRECISION),)  # type: ignore[assignment]
         totals = sums
@@ -163,9 +180,9 @@ def product(
 
 
 def tma_can_read(matrix: Tensor) -> bool:
-    """Whether the rows are dense and 16-byte aligned."""
+    """Whether the rows are dense and aligned."""
     pitch, step = matrix.stride()
-    aligned = pitch * matrix.element_size() % 16 == 0 and matrix.data_ptr() % 16 == 0
+    aligned = pitch * matrix.itemsize % ALIGNMENT == 0 and matrix.data_ptr() % ALIGNMENT == 0
     return aligned and step == 1 and pitch >= matrix.shape[1] and matrix.numel() > 0
 
 
@@ -182,57 +199,60 @@ def stacking(first: Tensor, second: Tensor) -> int:
     return 0 if abs(distance) >= 1 << 40 or (devices.INTERPRETED and first.is_cuda) else (distance > 0) - (distance < 0)
 
 
-def by_pointer(matrix: Tensor) -> Matrix:
-    return matrix, (*matrix.shape, *matrix.stride())
+def by_pointer(matrix: Tensor) -> Source:
+    return matrix, Layout(*matrix.shape, *matrix.stride())
 
 
-class Plan(NamedTuple):
+class GemmConfig(NamedTuple):
     """How to run one product."""
 
-    tile: tuple[int, int, int]  # rows, columns, depth
+    tile: Tile
     warps: int
     stages: int
     programs: int
     tma: bool
-    precision: str = "ieee"
+    precision: str = "ieee"  # as in `tl.dot`
     store_bytes: int = 0  # of each row, in one TMA store. A wider store takes more shared memory from the stages.
     strip: int = 128  # columns that an epilogue takes at a time
     flatten: bool = True  # whether the next tile's loads start before the epilogue
-    registers: int | None = None  # the most for a thread, so that two programs fit a processor
+    registers: int | None = None  # the most for a thread, so that two programs fit an SM
 
-    def operand(self, matrix: Tensor, tile_rows: int) -> Matrix:
+    @staticmethod
+    def portable(dtype: torch.dtype, device: Device) -> "GemmConfig":
+        """For any GPU and any strides."""
+        if dtype == torch.float32:
+            precision = "tf32" if device.tf32 else "ieee"
+            return GemmConfig(Tile(64, 64, 32), 4, 3, 4 * device.sm_count, tma=False, precision=precision, strip=64)
+        return GemmConfig(Tile(128, 128, 32), warps=8, stages=3, programs=2 * device.sm_count, tma=False)
+
+    @staticmethod
+    def wide(device: Device) -> "GemmConfig":
+        """Hopper's fastest, where the epilogue is short beside the product."""
+        return GemmConfig(Tile(128, 256, 64), warps=8, stages=4, programs=device.sm_count, tma=True, store_bytes=256)
+
+    def operand(self, matrix: Tensor, tile_rows: int) -> Source:
         if not self.tma:
             return by_pointer(matrix)
         if tma_can_read(matrix):
-            return TensorDescriptor.from_tensor(matrix, [tile_rows, self.tile[2]]), ()
-        return TensorDescriptor.from_tensor(matrix.T, [self.tile[2], tile_rows]), (0,)
+            return Descriptor(matrix, [tile_rows, self.tile.depth]), AS_IT_IS
+        return Descriptor(matrix.T, [self.tile.depth, tile_rows]), TRANSPOSED
 
     def operands(self, a: Tensor, b: Tensor) -> tuple[object, ...]:
-        return *self.operand(a, self.tile[0]), *self.operand(b, self.tile[1])
+        return *self.operand(a, self.tile.rows), *self.operand(b, self.tile.columns)
 
-    def stack(self, first: Tensor, second: Tensor) -> Matrix:
-        block = [2, self.tile[1] // 2, self.tile[2]]
-        descriptor = TensorDescriptor(first, [2, *first.shape], [0, *first.stride()], block)
-        tape.span(descriptor, second)
-        return descriptor, ()
+    def stack(self, first: Tensor, second: Tensor) -> Source:
+        return Descriptor(first, [self.tile.columns // 2, self.tile.depth], second), AS_IT_IS
 
-    def result(self, matrix: Tensor) -> Matrix:
+    def result(self, matrix: Tensor) -> Source:
         if not (self.tma and tma_can_read(matrix)):
             return by_pointer(matrix)
-        return TensorDescriptor.from_tensor(matrix, [self.tile[0], self.store_bytes // matrix.element_size()]), ()
+        return Descriptor(matrix, [self.tile.rows, self.store_bytes // matrix.itemsize]), AS_IT_IS
 
     def tiles(self, rows: int, columns: int) -> int:
-        return devices.ceil_div(rows, self.tile[0]) * devices.ceil_div(columns, self.tile[1])
+        return ceil_div(rows, self.tile.rows) * ceil_div(columns, self.tile.columns)
 
-    def launch(self, kernel: object, device: torch.device, *args: object, **options: Any) -> None:
-        options.update(TILE=self.tile, PRECISION=self.precision, FLATTEN=self.tma and self.flatten)
+    def launch(self, plan: PlanBuilder, kernel: object, *arguments: object, **named: Any) -> None:
+        named.update(TILE=self.tile, PRECISION=self.precision, FLATTEN=self.tma and self.flatten)
         if self.registers:
-            options.update(maxnreg=self.registers)
-        try:
-            devices.launch(
-                kernel, self.programs, device, *args, num_warps=self.warps, num_stages=self.stages, **options
-            )
-        except triton.OutOfResources:  # A user's transform may need shared memory. Fewer stages give the same bits.
-            if self.stages == 1:
-                raise
-            self._replace(stages=self.stages - 1).launch(kernel, device, *args, **options)
+            named.update(maxnreg=self.registers)
+        plan.launch(kernel, self.programs, *arguments, num_warps=self.warps, num_stages=self.stages, **named)

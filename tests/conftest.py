@@ -16,6 +16,7 @@ from triton.runtime import interpreter
 
 from inductor_ext import _private
 from inductor_ext.kernels.launch import devices
+from inductor_ext.kernels.launch.plan import make_plan
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
@@ -55,9 +56,10 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def fresh_state():
-    """Each test starts seeded and with nothing compiled."""
+    """Each test starts seeded and with nothing compiled or planned."""
     torch.manual_seed(0)
     torch.compiler.reset()
+    make_plan.cache_clear()
 
 
 @pytest.fixture(params=["triton", "plain"])

@@ -34,7 +34,7 @@ def _kernels_meanwhile(example_inputs: Sequence[Any]) -> contextlib.AbstractCont
         return contextlib.nullcontext()
     _private.settle_triton_cache(gpu)
     threads = _private.compile_threads()
-    return precompile.listening(threads) if threads > 1 else contextlib.nullcontext()
+    return precompile.in_background(threads) if threads > 1 else contextlib.nullcontext()
 
 
 def compile_graph(

@@ -1,11 +1,12 @@
 """`inductor_ext::opaque_copy`: a copy that no pass removes or computes again. Inductor fuses it like any other."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._define import prepare_compiler
+from ._kernel import prepare_compiler
 
 
 @torch.library.custom_op("inductor_ext::opaque_copy", mutates_args=())
@@ -13,9 +14,18 @@ def _copy(x: Tensor, beside: Tensor | None = None) -> Tensor:
     return x.clone()
 
 
+@functools.cache
+def _register_lowering() -> None:
+    from .._private import lowered_copy, register_lowering
+
+    register = register_lowering(torch.ops.inductor_ext.opaque_copy.default, type_promotion_kind=None)
+    register(lambda x, beside=None: lowered_copy(x))
+
+
 @_copy.register_fake
 def _(x: Tensor, beside: Tensor | None = None) -> Tensor:
     prepare_compiler()
+    _register_lowering()
     return torch.empty_like(x)
 
 

@@ -42,7 +42,7 @@ def input_gradient_parts(
 ) -> None:
     """Write or add `grad @ w` to `parts`, an fp32 tile for each piece of work: at most tiles + programs of them."""
     rows, me, programs = tl.load(count), tl.program_id(0), tl.num_programs(0)
-    tiles, steps = tl.cdiv(rows, TILE[0]) * tl.cdiv(depth, TILE[1]), tl.cdiv(vocabulary, TILE[2])
+    tiles, steps = tl.cdiv(rows, TILE.rows) * tl.cdiv(depth, TILE.columns), tl.cdiv(vocabulary, TILE.depth)
     shared, cuts, spare, rounds = _sharing(tiles, usual_steps, programs)  # the same for every slice that is added
     waves, whole, helper = tiles // programs, tiles - shared, me - cuts * shared
     length = tl.cdiv(steps * rounds + (rounds - 1) * PIECE_STEPS, cuts * rounds + 1)
@@ -56,8 +56,8 @@ def input_gradient_parts(
         taken = tl.where(turn < waves, steps, tl.maximum(tl.minimum(length, steps - first), 0))
         first_row, first_column = tile_origin(tile, rows, depth, TILE)
         total = product((grad, grad_layout), (w, w_layout), first_row, first_column, first, taken, TILE, PRECISION)
-        at = parts + slot.to(tl.int64) * TILE[0] * TILE[1]
-        at += tl.arange(0, TILE[0])[:, None] * TILE[1] + tl.arange(0, TILE[1])[None, :]
+        at = parts + slot.to(tl.int64) * TILE.rows * TILE.columns
+        at += tl.arange(0, TILE.rows)[:, None] * TILE.columns + tl.arange(0, TILE.columns)[None, :]
         if ADD:
             tl.atomic_add(at, total, sem="relaxed")  # A slot has one writer. Unlike a load, this does not wait.
         else:
@@ -78,14 +78,19 @@ def input_gradient_rows(
     ROWS: tl.constexpr,
 ) -> None:
     """Sum the parts of a strip of one tile, scale its rows, and put them back where they came from."""
-    rows, tile = tl.load(count), tl.program_id(0) // (TILE[0] // ROWS)
-    tiles = tl.cdiv(rows, TILE[0]) * tl.cdiv(depth, TILE[1])
+    rows, tile = tl.load(count), tl.program_id(0) // (TILE.rows // ROWS)
+    tiles = tl.cdiv(rows, TILE.rows) * tl.cdiv(depth, TILE.columns)
     if tile < tiles:
         shared, cuts, _, rounds = _sharing(tiles, usual_steps, programs)
-        strip, lane = tl.program_id(0) % (TILE[0] // ROWS) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, TILE[1])
-        total = tl.full((ROWS, TILE[1]), 0.0, tl.float32)
+        strip, lane = (
+            tl.program_id(0) % (TILE.rows // ROWS) * ROWS + tl.arange(0, ROWS)[:, None],
+            tl.arange(0, TILE.columns),
+        )
+        total = tl.full((ROWS, TILE.columns), 0.0, tl.float32)
         for part in range(tl.where(tile < tiles - shared, 1, cuts + tl.minimum(rounds, 1))):
-            total += tl.load(parts + (tile + part * shared).to(tl.int64) * TILE[0] * TILE[1] + strip * TILE[1] + lane)
+            total += tl.load(
+                parts + (tile + part * shared).to(tl.int64) * TILE.rows * TILE.columns + strip * TILE.columns + lane
+            )
         first_row, first_column = tile_origin(tile, rows, depth, TILE)
         row, column = first_row + strip, first_column + lane[None, :]
         if scale is not None:
@@ -112,8 +117,8 @@ def weight_gradient_tiles(
     FLATTEN: tl.constexpr,
 ) -> None:
     """Write or add `scale * grad.T @ x` to `out`."""
-    steps = tl.cdiv(tl.load(count), TILE[2])
-    tiles = tl.cdiv(vocabulary, TILE[0]) * tl.cdiv(depth, TILE[1])
+    steps = tl.cdiv(tl.load(count), TILE.depth)
+    tiles = tl.cdiv(vocabulary, TILE.rows) * tl.cdiv(depth, TILE.columns)
     if ADD:
         tiles = tl.where(steps > 0, tiles, 0)
     factor = 1.0 if scale is None else tl.load(scale)
@@ -141,5 +146,5 @@ def bias_gradient(
         row = first + tl.arange(0, ROWS)[:, None]
         total += block if scale is None else block * tl.load(scale + row, row < rows, other=0.0)
     column = first_column + tl.arange(0, COLUMNS)
-    inside = column < grad_layout[1]
+    inside = column < grad_layout.columns
     tl.store(out + column, tl.load(out + column, inside) + tl.sum(total, 0), inside)

@@ -1,65 +1,132 @@
-"""The loss on the Triton kernels: which of them run, in what order.
+"""Plans for the loss: which kernels run, in what order.
 
 | wanted | for each chunk of rows |
 | --- | --- |
 | statistics | one GEMM, which stores only a few values for each strip of a row |
-| and an objective's gradients | it also keeps `exp(z - guess)`, the gradient but for a factor a row; two more GEMMs |
+| and an objective's gradients | it also keeps `exp(z - shift)`, the gradient but for a factor a row; two more GEMMs |
 | the same, where that is not so | it keeps the products, and one pass turns them into their gradient |
 | gradients from those of the statistics | for each slice of the vocabulary, the first GEMM again and the other two |
 """
 
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Sequence
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
-from ..launch import devices
-from ..launch import plan as tape
-from ..launch.devices import ceil_div
-from . import epilogues, rows, tiling, workspace
-from .chunks import PITCH, Chunk, GradientSums, chunk_costs, chunks, gather, padded_matrix, part_costs, pitched
-from .epilogues import ENTROPY, GRAD, SCALE, STEEPEST, WEIGHTED
-from .spec import Gradients, Head, Recipe, Results, early_dtype, new_results, programs
-from .workspace import Costs, round_up
+from ..gemm import NO_MATRIX, GemmConfig
+from ..launch.devices import Device
+from ..launch.plan import Plan, PlanBuilder, TensorMeta, Tensors, make_plan
+from ..sizes import ceil_div, round_up
+from . import epilogues, reference, rows, tiling, workspace
+from .chunks import PITCH, Chunk, GradientSums, chunk_costs, chunks, padded_matrix, part_costs, pitched
+from .rows import RowResults, Strided
+from .spec import Gradients, Head, Known, Results, Spec, Trained, gradient_buffers, programs, result_buffers
+from .table import ENTROPY, GRAD, SCALE, STEEPEST, WEIGHTED, Planes, Stores, Table, Vectors
+from .workspace import Costs
+
+_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+
+def _add_up(total: Tensor, parts: Tensor, scale: Tensor | None) -> None:
+    total += parts.sum(0) if scale is None else parts.sum(0) * scale
+    parts.zero_()
+
+
+def _fit_fp16(table: Table, class_weight: Tensor | None, undo: Tensor) -> None:
+    """Scale the table's gradients so that the product's gradient fills fp16's range, and write what undoes that."""
+    grads = table.data[GRAD.value : 2 * GRAD.value]
+    sizes = grads.abs()
+    sizes[WEIGHTED.value] *= 1 if class_weight is None else class_weight.abs().amax()
+    sizes[ENTROPY.value] *= 1 + table.data[ENTROPY.value].nan_to_num()
+    bounds = (sizes.sum(0) * table.data[STEEPEST.value]).nan_to_num(0.0, 0.0)
+    largest = bounds.where(torch.arange(len(bounds), device=undo.device) < table.active[0], 0.0).amax()
+    torch.clamp(largest / 2**14, min=1e-30, out=undo)
+    grads /= undo
+    table.data[SCALE.value] = undo
 
 
 class _Pass:
     """What the forward and the backward share."""
 
-    def __init__(self, head: Head, recipe: Recipe, needed: list[bool]) -> None:
-        self.head, self.recipe, self.needed, self.programs = head, recipe, needed, programs(head, recipe)
-        self.plans = tiling.plans(head, recipe)
-        self.vectors = head.bias, head.scalars, head.class_weight
-        self.constants = {"TRANSFORM": self.programs.transform, "DTYPE": devices.DTYPES_IN_TRITON[head.x.dtype]}
-        self.parts = part_costs(self.plans.grad_x, head.x.shape[1]) if needed[0] else Costs(0, 0)
+    def __init__(self, plan: PlanBuilder, head: Head, spec: Spec) -> None:
+        self.plan, self.spec, self.gradient_buffers = plan, spec, gradient_buffers(head, spec)
+        x = plan.reshape(head.x, math.prod(head.x.shape[:-1]), head.x.shape[-1])
+        self.head = head = Head(x, head.weight, *map(plan.contiguous, head[2:]))
+        self.programs, self.configs = programs(head, spec), tiling.configs(plan.device, head, spec)
+        self.vectors = Vectors(head.bias, head.scalars, head.class_weight)
+        self.constants = {"TRANSFORM": self.programs.transform, "DTYPE": _DTYPES[x.dtype]}
+        self.parts = part_costs(self.configs.grad_x, x.shape[1]) if spec.trained.x else Costs(0, 0)
+        self._partial_sums: dict[int, Tensor] = {}
+
+    def planes(self, steepest: bool = False) -> Planes:
+        return Planes.of(self.spec.extras.weighted, self.spec.extras.entropy, self.spec.extras.argmax, steepest)
 
     def scratch(self, height: int, at_least: int = 0) -> Tensor:
-        size = max(self.parts.fixed + height * self.parts.per_row, at_least, 4)
-        return tape.allocate(self.head.x, [size // 4], torch.float32)
+        return self.plan.empty((max(self.parts.fixed + height * self.parts.per_row, at_least, 4) // 4,), torch.float32)
+
+    def partial_sums(self, total: Tensor | None, count: int) -> Tensor | None:
+        """Zeros, for `_add_up` to add to `total` and to clear again. The first request is the largest."""
+        if total is not None and id(total) not in self._partial_sums:
+            self._partial_sums[id(total)] = self.plan.empty((count, len(total)), torch.float32)
+            self.plan.zero(self._partial_sums[id(total)])
+        return self._partial_sums.get(id(total))
+
+    def gather(self, chunk: Chunk, config: GemmConfig, results: RowResults, known: Known | None = None) -> None:
+        head = self.head
+        self.plan.launch(
+            rows.gather_rows,
+            chunk.programs,
+            x=Strided(head.x, *head.x.stride()),
+            w=Strided(head.weight, *head.weight.stride()),
+            gathered=pitched(chunk.x),
+            chunk=chunk.table,
+            chunk_rows=chunk.rows,
+            sizes=tuple(head.weight.shape),
+            vectors=self.vectors,
+            index=head.pick,
+            known=known,
+            results=RowResults(None, None, None) if head.active is None else results,
+            rows=len(head.x),
+            EVERY_ROW=known is None and bool(self.spec.logits),
+            TRANSFORM=self.programs.transform if known is None else None,
+            PRECISION=config.precision,
+            BLOCK=512,
+        )
 
     def logit_gradient(
-        self, chunk: Chunk, kept: Tensor, offset: int | None, sums: GradientSums, scale: Tensor | None = None
+        self, chunk: Chunk, block: Tensor, offset: int | None, sums: GradientSums, scale: Tensor | None = None
     ) -> None:
-        """Fill `kept` with the gradient of the columns from `offset`, or if that is None of the products in it."""
-        plan, width = self.plans.pointwise if offset is None else self.plans.recomputed, kept.shape[1]
-        operands = (None, ()) * 2 if offset is None else plan.operands(chunk.x, self.head.weight[offset:][:width])
-        total, strips = sums.gradients.scalars, plan.tiles(len(kept), width) * plan.tile[1] // plan.strip
-        scalar_sums = None if total is None else total.new_zeros((strips, len(total)))
-        sizes, planes = (width, chunk.x.shape[1]), epilogues.planes_of(self.recipe.extras.split())
-        arguments = *operands, *plan.result(kept), chunk.argument, offset or 0, sizes, self.vectors, scalar_sums
-        plan.launch(epilogues.gradient_tiles, kept.device, *arguments, PLANE=planes, STRIP=plan.strip, **self.constants)
-        if total is not None and scalar_sums is not None:
-            tape.spoil()
-            total += scalar_sums.sum(0) * (1 if scale is None else scale)
+        """Fill `block` with the gradient of the columns from `offset`, or if that is None of the products in it."""
+        config, width = self.configs.pointwise if offset is None else self.configs.recomputed, block.shape[1]
+        operands = NO_MATRIX * 2 if offset is None else config.operands(chunk.x, self.head.weight[offset:][:width])
+        strips = config.tiles(*block.shape) * config.tile.columns // config.strip
+        config.launch(
+            self.plan,
+            epilogues.gradient_tiles,
+            *operands,
+            *config.result(block),
+            chunk=chunk.table,
+            offset=offset or 0,
+            sizes=(width, chunk.x.shape[1]),
+            vectors=self.vectors,
+            scalar_sums=(scalar_sums := self.partial_sums(sums.gradients.scalars, strips)),
+            PLANES=self.planes(),
+            STRIP=config.strip,
+            **self.constants,
+        )
+        if scalar_sums is not None:
+            self.plan.call(_add_up, sums.gradients.scalars, scalar_sums, scale)
 
-    def recompute(self, known: tuple[Tensor, Tensor], budget: int) -> Gradients:
-        head, vocabulary = self.head, len(self.head.weight)
+    def recompute(self, known: Known, budget: int) -> Gradients:
+        plan, head, vocabulary = self.plan, self.head, len(self.head.weight)
         costs = Costs(*map(sum, zip(self.parts, chunk_costs(head), strict=True)))
-        height, width = workspace.recomputed_block(len(head.x), vocabulary, head.x.element_size(), costs, budget)
-        sums = GradientSums(head, self.plans, self.needed, head.x.dtype, (height, width))
-        buffer, scratch = padded_matrix(head.x, height, width), self.scratch(height)
-        for chunk in chunks(head, height):
-            gather(head, chunk, self.plans.recomputed, False, known, TRANSFORM=None)
+        height, width = workspace.recomputed_block(len(head.x), vocabulary, head.x.itemsize, costs, budget)
+        sums = GradientSums(plan, head, self.configs, self.gradient_buffers, height, width)
+        buffer, scratch = padded_matrix(plan, height, width, head.x.dtype), self.scratch(height)
+        for chunk in chunks(plan, head, height):
+            self.gather(chunk, self.configs.recomputed, RowResults(None, None, sums.gradients.x), known)
             for offset in range(0, vocabulary, width):
                 block = buffer[:, : vocabulary - offset]
                 self.logit_gradient(chunk, block, offset, sums)
@@ -68,123 +135,129 @@ class _Pass:
 
 
 class _Forward(_Pass):
-    def __init__(self, head: Head, recipe: Recipe) -> None:
-        super().__init__(head, recipe, recipe.needed)
-        self.results, self.keep, self.plan = new_results(head, recipe), None, self.plans.forward
-        self.narrow_range = bool(recipe.objective) and head.x.dtype == torch.float16
-        if recipe.objective:
-            folds = not (self.programs.dense or self.narrow_range or recipe.needed[3])
-            self.keep = "exponentials" if folds else "products"
-        self.planes = epilogues.planes_of(recipe.extras.split() + ["steepest"] * self.narrow_range)
-        self.strips = round_up(len(head.weight), self.plan.tile[1]) // self.plan.strip
+    def __init__(self, plan: PlanBuilder, head: Head, spec: Spec) -> None:
+        super().__init__(plan, head, spec)
+        self.results, self.config = Results(*plan.allocate(result_buffers(head, spec))), self.configs.forward
+        plan.zero(self.results.column_sums)
+        self.undo = plan.empty((), torch.float32) if spec.objective and head.x.dtype == torch.float16 else None
+        second_pass = self.programs.dense or self.undo is not None or spec.trained.scalars
+        self.stores = Stores(products=second_pass, exponentials=not second_pass) if spec.objective else Stores()
+        self.shared = {"STORES": self.stores, "PLANES": self.planes(steepest=self.undo is not None)}
+        self.strips = round_up(len(head.weight), self.config.tile.columns) // self.config.strip
 
-    def _reduce(self, chunk: Chunk, partials: Tensor, kept: Tensor | None) -> None:
-        head, plan, (_, _, total, shown) = self.head, self.plan, self.results
-        vocabulary = len(head.weight)
-        column_sums = None if total is None else total.new_zeros((ceil_div(chunk.rows, plan.tile[0]), vocabulary))
-        plan.launch(
+    def _reduce(self, chunk: Chunk, partials: Tensor, chunk_logits: Tensor | None) -> None:
+        config, weight, results = self.config, self.head.weight, self.results
+        column_sums = self.partial_sums(results.column_sums, ceil_div(chunk.rows, config.tile.rows))
+        config.launch(
+            self.plan,
             epilogues.statistics_tiles,
-            head.x.device,
-            *(*plan.operands(chunk.x, head.weight), *((None, ()) if kept is None else plan.result(kept))),
-            *(chunk.argument, None if shown is None else chunk.rows, tuple(head.weight.shape), self.vectors),
-            *((partials, column_sums), shown),
+            *config.operands(chunk.x, weight),
+            *(NO_MATRIX if chunk_logits is None else config.result(chunk_logits)),
+            chunk=chunk.table,
+            all_rows=None if results.logits is None else chunk.rows,
+            sizes=tuple(weight.shape),
+            vectors=self.vectors,
+            outputs=(partials, column_sums),
+            logits=results.logits,
             LOGITS=self.programs.logits,
-            ACCESS=epilogues.access_to_logits(0 if shown is None else vocabulary),
-            KEEP=self.keep,
-            PLANE=self.planes,
-            RAGGED=vocabulary % plan.tile[1] != 0,
-            STRIP=plan.strip,
+            ACCESS=epilogues.Access.of(0 if results.logits is None else len(weight)),
+            RAGGED=len(weight) % config.tile.columns != 0,
+            STRIP=config.strip,
+            **self.shared,
             **self.constants,
         )
-        if total is not None and column_sums is not None:
-            tape.spoil()
-            total += column_sums.sum(0)
+        if column_sums is not None:
+            self.plan.call(_add_up, results.column_sums, column_sums, None)
 
-    def _merge(self, chunk: Chunk, partials: Tensor, kept: Tensor | None) -> None:
+    def _finish(self, chunk: Chunk, partials: Tensor, chunk_logits: Tensor | None, results: RowResults) -> None:
         head = self.head
-        devices.launch(
-            rows.merge_rows,
+        self.plan.launch(
+            rows.finish_rows,
             chunk.programs,
-            head.x.device,
-            *(partials, pitched(kept) if kept is not None and self.keep == "products" else None, chunk.argument),
-            *(head.scalars, head.terms, self.results[:2], len(head.x), self.strips),
+            partials,
+            pitched(chunk_logits),
+            gathered=pitched(chunk.x) if self.spec.trained.weight else None,
+            chunk=chunk.table,
+            sizes=tuple(head.weight.shape),
+            scalars=head.scalars,
+            terms=head.terms,
+            results=results,
+            rows=len(head.x),
+            strips=self.strips,
             TRANSFORM=self.programs.transform,
             OBJECTIVE=self.programs.objective,
             TERMS=0 if head.terms is None else len(head.terms),
-            PLANE=self.planes,
             HALF=head.x.dtype != torch.float32,
-            WIDTH=self.plan.strip,
-            TILES=256,
+            WIDTH=self.config.strip,
+            **self.shared,
         )
 
-    def _fit_fp16(self, chunk: Chunk) -> Tensor:
-        """Scale the table's gradients so that the product's gradient fills fp16's range. Returns what undoes that."""
-        tape.spoil()
-        table, weights = chunk.table, self.head.class_weight
-        grads = table[GRAD.value : 2 * GRAD.value]
-        sizes = grads.abs()
-        sizes[WEIGHTED.value] *= 1 if weights is None else weights.abs().amax()
-        sizes[ENTROPY.value] *= 1 + table[ENTROPY.value].nan_to_num()
-        bounds = (sizes.sum(0) * table[STEEPEST.value]).nan_to_num(0.0, 0.0)
-        largest = bounds.where(torch.arange(len(bounds), device=table.device) < chunk.active[0], 0.0).amax()
-        undo = (largest / 2**14).clamp(min=1e-30)
-        grads /= undo
-        table[SCALE.value] = undo
-        return undo
+    def _differentiate(self, chunk: Chunk, scratch: Tensor, chunk_logits: Tensor, sums: GradientSums) -> None:
+        if self.undo is not None:
+            self.plan.call(_fit_fp16, chunk.table, self.head.class_weight, self.undo)
+        if self.stores.products:
+            self.logit_gradient(chunk, chunk_logits, None, sums, self.undo)
+        is_scaled = self.stores.exponentials or self.undo is not None
+        sums.add(chunk, chunk_logits, 0, scratch, chunk.table.data[SCALE.value] if is_scaled else None, self.undo)
 
-    def _differentiate(self, chunk: Chunk, scratch: Tensor, kept: Tensor, sums: GradientSums) -> None:
-        row_scale = chunk.table[SCALE.value]
-        if self.keep == "exponentials":
-            gathered = pitched(chunk.x) if self.needed[1] else None
-            arguments = pitched(kept), gathered, scratch, chunk.argument, tuple(self.head.weight.shape)
-            options = {"WIDTH": self.plan.strip, "TILES": 1024 // self.plan.strip, "BLOCK": 512}
-            devices.launch(rows.fold_rows, chunk.programs, kept.device, *arguments, **options)
-            sums.add(chunk, kept, 0, scratch, row_scale)
-        else:
-            undo = self._fit_fp16(chunk) if self.narrow_range else None
-            self.logit_gradient(chunk, kept, None, sums, undo)
-            sums.add(chunk, kept, 0, scratch, None if undo is None else row_scale, undo)
-
-    def run(self, budget: int) -> tape.Tensors:
-        head, vocabulary = self.head, len(self.head.weight)
-        partial_bytes = 4 * (max(self.planes) + 1) * self.strips
+    def run(self, budget: int) -> Tensors:
+        plan, head, vocabulary = self.plan, self.head, len(self.head.weight)
+        partial_bytes = 4 * self.planes(steepest=self.undo is not None).total * self.strips
         fixed, per_row = chunk_costs(head)
         per_row += max(partial_bytes, self.parts.per_row)  # The two take turns in one buffer.
-        per_row += 0 if self.results.column_sums is None else 4 * vocabulary // self.plan.tile[0]
-        if self.keep is None:
-            height, kept, sums = workspace.forward_rows(len(head.x), Costs(fixed, per_row), budget), None, None
+        per_row += 4 * vocabulary // self.config.tile.rows if self.spec.extras.column_sums else 0
+        if self.spec.objective:
+            costs = Costs(fixed + self.parts.fixed, per_row + round_up(vocabulary, PITCH) * head.x.itemsize)
+            height = workspace.kept_rows(len(head.x), costs, head.weight.nbytes, budget, self.configs.grad_x.tile.rows)
+            chunk_logits = padded_matrix(plan, height, vocabulary, head.x.dtype)
         else:
-            costs = Costs(fixed + self.parts.fixed, per_row + round_up(vocabulary, PITCH) * head.x.element_size())
-            height = workspace.kept_rows(len(head.x), costs, head.weight.nbytes, budget, self.plans.grad_x.tile[0])
-            sums = GradientSums(head, self.plans, self.needed, early_dtype(head.x.dtype), (height, vocabulary))
-            kept = padded_matrix(head.x, height, vocabulary)
+            height, chunk_logits = workspace.forward_rows(len(head.x), Costs(fixed, per_row), budget), None
+        sums = GradientSums(plan, head, self.configs, self.gradient_buffers, height, vocabulary)
         scratch = self.scratch(height, height * partial_bytes)
-        for chunk in chunks(head, height):
-            gather(head, chunk, self.plan, bool(self.recipe.logits), None, TRANSFORM=self.programs.transform)
-            self._reduce(chunk, scratch, kept)
-            self._merge(chunk, scratch, kept)
-            if kept is not None and sums is not None:
-                self._differentiate(chunk, scratch, kept, sums)
-        return *self.results, *([None] * 4 if sums is None else sums.gradients)
+        results = RowResults(self.results.statistics, self.results.argmax, sums.gradients.x)
+        for chunk in chunks(plan, head, height, self.results.gradient_carrier):
+            self.gather(chunk, self.config, results)
+            self._reduce(chunk, scratch, chunk_logits)
+            self._finish(chunk, scratch, chunk_logits, results)
+            if chunk_logits is not None:
+                self._differentiate(chunk, scratch, chunk_logits, sums)
+        return *self.results, *sums.gradients
 
 
-def _run(launcher: Callable[[], tape.Tensors], constants: Hashable, inputs: tape.Tensors, x: Tensor) -> tape.Tensors:
-    return tape.run(launcher, (constants, tiling.precision(x)), inputs, x.device)
+def _uses_triton(plan: PlanBuilder, head: Head) -> bool:
+    return plan.device.runs_triton and head.x.numel() * head.weight.numel() > 0
 
 
-def _narrowed(sums: tape.Tensors, dtype: torch.dtype) -> Gradients:
-    """By now the workspace is free, so an fp32 sum and its rounded copy do not add to the peak."""
-    grads = Gradients(*sums)
-    return grads if grads.weight is None else grads._replace(weight=grads.weight.to(dtype))
+def forward(plan: PlanBuilder, head: Head, spec: Spec, budget: int) -> Tensors:
+    """The `Results`, and the objective's `Gradients`. The weight's is fp32 if it is a sum of many chunks."""
+    if _uses_triton(plan, head):
+        return _Forward(plan, head, spec).run(budget)
+    results = Results(*plan.allocate(result_buffers(head, spec)))
+    gradients = Gradients(*plan.allocate(gradient_buffers(head, spec)))
+    plan.call(reference.forward, head, spec, budget, results, gradients)
+    return *results, *gradients
 
 
-def forward(head: Head, recipe: Recipe, budget: int) -> tuple[Results, Gradients]:
-    tensors = _run(lambda: _Forward(head, recipe).run(budget), (recipe, budget), head, head.x)
-    return Results(*tensors[:4]), _narrowed(tensors[4:], early_dtype(head.x.dtype))  # type: ignore[arg-type]
+def backward(plan: PlanBuilder, head: Head, known: Known, spec: Spec, budget: int) -> Tensors:
+    """The `Gradients`, likewise."""
+    if _uses_triton(plan, head):
+        return _Pass(plan, head, spec).recompute(Known(*map(plan.contiguous, known)), budget)
+    gradients = Gradients(*plan.allocate(gradient_buffers(head, spec)))
+    plan.call(reference.backward, head, known.grads, spec, budget, gradients)
+    return gradients
 
 
-def backward(head: Head, recipe: Recipe, known: tuple[Tensor, Tensor], needed: list[bool], budget: int) -> Gradients:
-    """`known` is the statistics and their gradients."""
-    constants = recipe, budget, *needed
-    sums = _run(lambda: _Pass(head, recipe, needed).recompute(known, budget), constants, (*head, *known), head.x)
-    return _narrowed(sums, head.x.dtype)
+def _typical(plan: PlanBuilder, tensors: Tensors, trained: Trained, in_forward: bool, budget: int) -> Tensors:
+    head = Head(*tensors)  # type: ignore[arg-type]
+    if in_forward or not any(trained):
+        return forward(plan, head, Spec(objective="log_p" * in_forward, trained=trained), budget)
+    return backward(plan, head, Known(None, None), Spec(trained=trained), budget)
+
+
+def typical_plan(
+    device: Device, sizes: Sequence[int], dtype: torch.dtype, trained: Trained, in_forward: bool, budget: int
+) -> Plan:
+    """For costing: the larger pass of a plain cross-entropy, with `sizes` as its rows, vocabulary and depth."""
+    rows, vocabulary, depth = sizes
+    metas = tuple(TensorMeta((size, depth), (depth, 1), dtype, torch.device("meta"), 0) for size in (rows, vocabulary))
+    return make_plan(_typical, device._replace(runs_triton=True), metas, trained, in_forward, budget)

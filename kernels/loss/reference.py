@@ -1,13 +1,14 @@
-"""The loss in plain PyTorch, a few rows at a time: what `logsumexp.py` computes, for the CPU."""
+"""The loss in plain PyTorch, a few rows at a time: what `plan.py` computes, for the CPU."""
 
+import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..formula.evaluation import in_torch
-from .spec import Gradients, Head, Recipe, Results, early_dtype, new_gradients, new_results, programs
+from .spec import Gradients, Head, Results, Spec, programs
 
 TEMPORARIES = 16  # fp32 tensors of a chunk's size that may be alive at once
 STRETCH = 512  # of the vocabulary, in one product. With few rows, BLAS adds in one chain, and its error grows.
@@ -30,15 +31,15 @@ def _split(head: Head, which: Tensor, budget: int) -> tuple[Tensor, ...]:
     return torch.split(which, max(min(fitting, len(which) // 4), 1))
 
 
-def _active_rows(head: Head, recipe: Recipe, weight: Tensor, budget: int) -> Iterator[_Rows]:
+def _active_rows(head: Head, spec: Spec, weight: Tensor, budget: int) -> Iterator[_Rows]:
     every = torch.arange(len(head.x), device=head.x.device)
     for which in _split(head, every if head.active is None else every[head.active], budget):
         x = head.x[which].float()
-        z, *slopes = in_torch(programs(head, recipe).transform, _variables(head, x, weight), x)
+        z, *slopes = in_torch(programs(head, spec).transform, _variables(head, x, weight), x)
         yield _Rows(which, x, z, slopes)
 
 
-def _statistics(head: Head, recipe: Recipe, rows: _Rows) -> Tensor:
+def _statistics(head: Head, spec: Spec, rows: _Rows) -> Tensor:
     z = rows.z
     top = z.amax(1) if z.shape[1] else z.new_full((len(z),), -torch.inf)
     shifted = z - top.where(~top.isinf(), 0.0)[:, None]
@@ -46,32 +47,33 @@ def _statistics(head: Head, recipe: Recipe, rows: _Rows) -> Tensor:
     picked, weighted, entropy = zeros, zeros, zeros
     if head.pick is not None:
         picked = z.gather(1, head.pick[rows.which, None])[:, 0]
-    if "weighted" in recipe.extras:
+    if spec.extras.weighted:
         weighted = z.sum(1) if head.class_weight is None else z @ head.class_weight
-    if "entropy" in recipe.extras:
+    if spec.extras.entropy:
         log_p = shifted - log_sum[:, None]
         entropy = -(log_p.exp() * log_p).sum(1)
     return torch.stack([top, log_sum, picked, picked - top - log_sum, weighted, entropy])
 
 
 class _Sums:
-    def __init__(self, head: Head, recipe: Recipe, needed: list[bool]) -> None:
-        self.head, self.recipe, self.weight = head, recipe, head.weight.float()
-        self.sums = new_gradients(head, needed, torch.float32, torch.float32)
-        if self.sums.weight is not None:
-            self.sums.weight.zero_()
+    def __init__(self, head: Head, spec: Spec, out: Gradients) -> None:
+        self.head, self.spec, self.weight, self._out = head, spec, head.weight.float(), out
+        pairs: Any = zip(out, head, strict=False)
+        self.sums = Gradients(
+            *(None if grad is None else like.new_zeros(like.shape, dtype=torch.float32) for grad, like in pairs)
+        )
 
     def add(self, rows: _Rows, statistics: Tensor, grads: Tensor) -> None:
         head, sums = self.head, self.sums
         top, log_sum, *_, entropy = statistics[..., None]
         _, by_log_sum, by_picked, by_log_p, by_weighted, by_entropy = grads[..., None]
         log_p, soft = rows.z - top.where(~top.isinf(), 0.0) - log_sum, by_log_sum - by_log_p
-        if "entropy" in self.recipe.extras:
+        if self.spec.extras.entropy:
             soft = soft - (by_entropy * (log_p + entropy)).where(by_entropy != 0, 0.0)
         grad = log_p.exp() * soft
         if head.pick is not None:
             grad.scatter_add_(1, head.pick[rows.which, None], by_picked + by_log_p)
-        if "weighted" in self.recipe.extras:
+        if self.spec.extras.weighted:
             grad += by_weighted if head.class_weight is None else by_weighted * head.class_weight
         if sums.scalars is not None:
             sums.scalars.add_(torch.stack([(grad * slope).sum() for slope in rows.slopes[1:]]))
@@ -84,17 +86,24 @@ class _Sums:
         if sums.bias is not None:
             sums.bias.add_(grad.sum(0))
 
-    def finish(self, dtype: torch.dtype) -> Gradients:
-        x, weight = (None if grad is None else grad.to(dtype) for grad in self.sums[:2])
-        return self.sums._replace(x=x, weight=weight)
+    def finish(self) -> None:
+        for grad, total in zip(self._out, self.sums, strict=True):
+            if grad is not None:
+                grad.copy_(total.reshape(grad.shape))
+
+
+def _flattened(head: Head) -> Head:
+    return head._replace(x=head.x.reshape(math.prod(head.x.shape[:-1]), head.x.shape[-1]))
 
 
 @torch.autocast("cpu", enabled=False)
-def forward(head: Head, recipe: Recipe, budget: int) -> tuple[Results, Gradients]:
-    results, sums = new_results(head, recipe), _Sums(head, recipe, recipe.needed)
-    _, shown, objective, _ = programs(head, recipe)
-    for rows in _active_rows(head, recipe, sums.weight, budget):
-        results.statistics[:, rows.which] = statistics = _statistics(head, recipe, rows)
+def forward(head: Head, spec: Spec, budget: int, results: Results, gradients: Gradients) -> None:
+    sums, (_, shown, objective, _) = _Sums(head := _flattened(head), spec, gradients), programs(head, spec)
+    for result in results._replace(logits=None):
+        if result is not None:
+            result.zero_()
+    for rows in _active_rows(head, spec, sums.weight, budget):
+        results.statistics[:, rows.which] = statistics = _statistics(head, spec, rows)
         if results.argmax is not None:
             results.argmax[rows.which] = rows.z.argmax(1)
         if results.column_sums is not None:
@@ -107,13 +116,13 @@ def forward(head: Head, recipe: Recipe, budget: int) -> tuple[Results, Gradients
         for which in _split(head, torch.arange(len(head.x), device=head.x.device), budget):
             variables = _variables(head, head.x[which].float(), sums.weight)
             results.logits[which] = in_torch(shown, variables, sums.weight)[0].to(results.logits.dtype)
-    return results, sums.finish(early_dtype(head.x.dtype))
+    sums.finish()
 
 
 @torch.autocast("cpu", enabled=False)
-def backward(head: Head, recipe: Recipe, known: tuple[Tensor, Tensor], needed: list[bool], budget: int) -> Gradients:
+def backward(head: Head, grads: Tensor, spec: Spec, budget: int, gradients: Gradients) -> None:
     """The statistics are taken anew: with other rows in a product, BLAS may round the logits differently."""
-    sums, (_, grads) = _Sums(head, recipe, needed), known
-    for rows in _active_rows(head, recipe, sums.weight, budget):
-        sums.add(rows, _statistics(head, recipe, rows), grads[:, rows.which])
-    return sums.finish(head.x.dtype)
+    sums = _Sums(head := _flattened(head), spec, gradients)
+    for rows in _active_rows(head, spec, sums.weight, budget):
+        sums.add(rows, _statistics(head, spec, rows), grads[:, rows.which])
+    sums.finish()

@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-from ..launch.devices import ceil_div
+from ..sizes import ceil_div, round_up
 
-DEFAULT = 1 << 30
-SMALLEST = 128 << 20  # that users may set
+RECOMPUTING = 128 << 20  # More does not speed up a backward that recomputes the logits.
 FORWARD = 56 << 20  # More does not speed up a forward that keeps nothing.
 AMPLE = 480 << 20  # Chunks of this size, or of the weight's if that is more, gain little by growing.
 NARROW_CHUNKS = 5  # A 16-bit sum of more chunks could have over twice the error of a single GEMM.
@@ -14,26 +13,11 @@ FEWEST_KEPT_ROWS = 768  # With fewer in a chunk, adding to the weight's gradient
 RECOMPUTED_ROWS = 2048
 
 
-def checked(budget: int | None) -> int:
-    """A budget that a user gave, or the default."""
-    if budget is None:
-        return DEFAULT
-    if isinstance(budget, bool) or not isinstance(budget, int):
-        raise TypeError(f"workspace must be a whole number of bytes or None, not {budget!r}")
-    if budget < SMALLEST:
-        raise ValueError(f"workspace must be at least {SMALLEST} bytes ({SMALLEST >> 20} MiB), not {budget}")
-    return budget
-
-
 class Costs(NamedTuple):
     """Bytes."""
 
     fixed: int
     per_row: int
-
-
-def round_up(size: int, unit: int) -> int:
-    return ceil_div(size, unit) * unit
 
 
 def _evenly(size: int, most: int, unit: int) -> int:
@@ -65,10 +49,10 @@ def recomputed_block(rows: int, columns: int, element_size: int, costs: Costs, b
     wanted = max(_accurate(rows), RECOMPUTED_ROWS)
     height = _evenly(rows, min(wanted, _fitting(costs, budget * 2 // 3)), ROWS)
     others = costs.fixed + height * costs.per_row
-    room = min(budget, max(SMALLEST, others * 3 // 2)) - others
+    room = min(budget, max(RECOMPUTING, others * 3 // 2)) - others
     return height, _evenly(columns, room // (height * element_size), COLUMNS)
 
 
-def rows_can_be_kept(vocabulary: int, element_size: int, budget: int | None) -> bool:
+def rows_can_be_kept(vocabulary: int, element_size: int, budget: int) -> bool:
     """Whether the budget allows three GEMMs. It may be asked of a symbolic size."""
-    return vocabulary * element_size * FEWEST_KEPT_ROWS <= checked(budget)
+    return vocabulary * element_size * FEWEST_KEPT_ROWS <= budget

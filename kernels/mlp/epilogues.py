@@ -48,15 +48,15 @@ def gate_tiles(
     FLATTEN: tl.constexpr,
 ) -> None:
     """`b`'s weight is `other`, or else the second of the stack `w`; if `SWAPPED`, the first."""
-    WIDTH: tl.constexpr = SHAPE[0]
-    OPERANDS: tl.constexpr = SHAPE[1]
-    COUNT: tl.constexpr = TILE[1] // OPERANDS // STRIP
-    tiles = tl.cdiv(rows, TILE[0]) * tl.cdiv(OPERANDS * WIDTH, TILE[1])
+    WIDTH: tl.constexpr = SHAPE.width
+    OPERANDS: tl.constexpr = SHAPE.operands
+    COUNT: tl.constexpr = TILE.columns // OPERANDS // STRIP
+    tiles = tl.cdiv(rows, TILE.rows) * tl.cdiv(OPERANDS * WIDTH, TILE.columns)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=FLATTEN):
         row, left = tile_origin(tile, rows, OPERANDS * WIDTH, TILE)
         left //= OPERANDS
         weights = ((w, w_layout),) if other is None else ((w, w_layout), (other, other_layout))
-        totals = products((x, x_layout), weights, row, left, 0, tl.cdiv(depth, TILE[2]), TILE, PRECISION)
+        totals = products((x, x_layout), weights, row, left, 0, tl.cdiv(depth, TILE.depth), TILE, PRECISION)
         parts = strips(totals[0], STRIP) if other is None else strips(totals[0], STRIP) + strips(totals[1], STRIP)
         for i in tl.static_range(COUNT):
             column, operands = left + i * STRIP, ()
@@ -68,7 +68,7 @@ def gate_tiles(
                     save(saved, (row, column, j), operand, SHAPE)
                 operands += (operand,)  # type: ignore[assignment]
             result = in_triton(PROGRAM, operands + _vectors(vectors, column, STRIP, WIDTH, VECTORS), HALF)[0]
-            store_block((hidden, hidden_layout), row, column, result.broadcast_to(TILE[0], STRIP), False)
+            store_block((hidden, hidden_layout), row, column, result.broadcast_to(TILE.rows, STRIP), False)
 
 
 @triton.jit
@@ -81,7 +81,7 @@ def _fetch_strips(
     STRIP: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> tl.tuple:
-    OPERANDS: tl.constexpr = SHAPE[1]
+    OPERANDS: tl.constexpr = SHAPE.operands
     words = ()
     for i in tl.static_range(COUNT * OPERANDS):
         place = row, column + i // OPERANDS * STRIP, i % OPERANDS
@@ -103,10 +103,11 @@ def _store_sums(sums: tl.tensor, place: tl.tuple, grad: tl.tensor, WIDTH: tl.con
 def _store_gradients(
     outputs: tl.tuple, place: tl.tuple, results: tl.tuple, SHAPE: tl.constexpr, INTERLEAVED: tl.constexpr
 ) -> None:
+    """`results` are the gate's value, and then each variable's gradient."""
     packed, hidden, sums = outputs
     row, column, rows = place
-    WIDTH: tl.constexpr = SHAPE[0]
-    OPERANDS: tl.constexpr = SHAPE[1]
+    WIDTH: tl.constexpr = SHAPE.width
+    OPERANDS: tl.constexpr = SHAPE.operands
     if hidden is not None:
         store_block((hidden, (rows, WIDTH, WIDTH, 1)), row, column, results[0], False)
     if INTERLEAVED:
@@ -143,30 +144,32 @@ def gate_gradient_tiles(
     FLATTEN: tl.constexpr,
 ) -> None:
     """Without `w`, `grad` is that of `hidden` already. The saved operands are read `AHEAD` strips before their turn."""
-    WIDTH: tl.constexpr = SHAPE[0]
-    OPERANDS: tl.constexpr = SHAPE[1]
-    tiles = tl.cdiv(rows, TILE[0]) * tl.cdiv(WIDTH, TILE[1])
+    WIDTH: tl.constexpr = SHAPE.width
+    OPERANDS: tl.constexpr = SHAPE.operands
+    tiles = tl.cdiv(rows, TILE.rows) * tl.cdiv(WIDTH, TILE.columns)
     row, left = tile_origin(tl.program_id(0), rows, WIDTH, TILE)
-    early = _fetch_strips(saved, row, left, AHEAD, TILE[0], STRIP, SHAPE)
+    early = _fetch_strips(saved, row, left, AHEAD, TILE.rows, STRIP, SHAPE)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=FLATTEN):
         row, left = tile_origin(tile, rows, WIDTH, TILE)
         if w is None:
-            total = load_block((grad, grad_layout), row, left, TILE[0], TILE[1]).to(tl.float32)
+            total = load_block((grad, grad_layout), row, left, TILE.rows, TILE.columns).to(tl.float32)
         else:
-            total = product((grad, grad_layout), (w, w_layout), row, left, 0, tl.cdiv(depth, TILE[2]), TILE, PRECISION)
+            total = product(
+                (grad, grad_layout), (w, w_layout), row, left, 0, tl.cdiv(depth, TILE.depth), TILE, PRECISION
+            )
         parts, words = strips(total, STRIP), early
         for i in tl.static_range(len(parts)):
             column, variables, results = left + i * STRIP, (), ()
             if i + AHEAD < len(parts):
-                words += _fetch_strips(saved, row, column + AHEAD * STRIP, 1, TILE[0], STRIP, SHAPE)
+                words += _fetch_strips(saved, row, column + AHEAD * STRIP, 1, TILE.rows, STRIP, SHAPE)
             for j in tl.static_range(OPERANDS):
-                operand = restore(words[i * OPERANDS + j], saved.dtype.element_ty, TILE[0], STRIP, SHAPE[2])
+                operand = restore(words[i * OPERANDS + j], saved.dtype.element_ty, TILE.rows, STRIP, SHAPE.warps)
                 variables += (operand,)  # type: ignore[assignment]
             variables += _vectors(vectors, column, STRIP, WIDTH, VECTORS) + (parts[i],)  # noqa: RUF005
             values = in_triton(PROGRAM, variables, HALF)
             for j in tl.static_range(len(values)):
-                results += (values[j].broadcast_to(TILE[0], STRIP),)  # type: ignore[assignment]
+                results += (values[j].broadcast_to(TILE.rows, STRIP),)  # type: ignore[assignment]
             _store_gradients(outputs, (row, column, rows), results, SHAPE, INTERLEAVED)
         # Here, and not before the product, where the compiler would pipeline the loads and run out of registers.
         next_row, next_left = tile_origin(tl.minimum(tile + tl.num_programs(0), tiles - 1), rows, WIDTH, TILE)
-        early = _fetch_strips(saved, next_row, next_left, AHEAD, TILE[0], STRIP, SHAPE)
+        early = _fetch_strips(saved, next_row, next_left, AHEAD, TILE.rows, STRIP, SHAPE)

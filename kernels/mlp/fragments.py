@@ -5,6 +5,8 @@ quarters. The operands are saved square by square, in the order of the threads, 
 entries in one access. With any other layout the compiler makes up the difference.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -14,15 +16,21 @@ from .spec import PADDING
 _PADDING = tl.constexpr(PADDING)
 
 
+class Shape(NamedTuple):
+    width: int  # of one operand
+    operands: int
+    warps: int  # of the program
+
+
 @triton.jit
 def _offsets(
     place: tl.tuple, SHAPE: tl.constexpr, ROWS: tl.constexpr, STRIP: tl.constexpr, SIZE: tl.constexpr
 ) -> tl.tuple:
     """Where a block starts, and where its elements are from there, if a square has `SIZE` of them."""
     row, column, operand = place
-    WIDTH: tl.constexpr = SHAPE[0]
-    OPERANDS: tl.constexpr = SHAPE[1]
-    WARPS: tl.constexpr = SHAPE[2]
+    WIDTH: tl.constexpr = SHAPE.width
+    OPERANDS: tl.constexpr = SHAPE.operands
+    WARPS: tl.constexpr = SHAPE.warps
     PITCH: tl.constexpr = (WIDTH + _PADDING - 1) // _PADDING * _PADDING // 16 * OPERANDS * SIZE
     i = tl.arange(0, ROWS * STRIP // 256 * SIZE)
     square = i // SIZE
@@ -33,14 +41,15 @@ def _offsets(
 
 @triton.jit
 def save(saved: tl.tensor, place: tl.tuple, block: tl.tensor, SHAPE: tl.constexpr) -> None:
-    """`place` is a row, a column and an operand. `SHAPE` is the width, the operands and the program's warps."""
+    """`place` is a row, a column and an operand."""
     ROWS: tl.constexpr = block.shape[0]
     STRIP: tl.constexpr = block.shape[1]
     squares = narrow(block, saved.dtype.element_ty).reshape(
-        ROWS // (16 * SHAPE[2]), SHAPE[2], 2, 8, STRIP // 16, 2, 4, 2
+        ROWS // (16 * SHAPE.warps), SHAPE.warps, 2, 8, STRIP // 16, 2, 4, 2
     )
     start, offsets = _offsets(place, SHAPE, ROWS, STRIP, 256)
-    inside = place[1] + tl.zeros_like(offsets) < (SHAPE[0] + _PADDING - 1) // _PADDING * _PADDING
+    _, column, _ = place
+    inside = column + tl.zeros_like(offsets) < (SHAPE.width + _PADDING - 1) // _PADDING * _PADDING
     tl.store(saved + start + offsets, squares.permute(0, 4, 1, 3, 6, 5, 2, 7).reshape(ROWS * STRIP), inside)
 
 
@@ -48,7 +57,7 @@ def save(saved: tl.tensor, place: tl.tuple, block: tl.tensor, SHAPE: tl.constexp
 def fetch(saved: tl.tensor, place: tl.tuple, ROWS: tl.constexpr, STRIP: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
     """A saved block, in 32-bit words: 16-bit values that wait for a product would take a register each."""
     row, column, operand = place
-    place = row, tl.minimum(column, (SHAPE[0] - 1) // STRIP * STRIP), operand  # A wide tile may pass the padding.
+    place = row, tl.minimum(column, (SHAPE.width - 1) // STRIP * STRIP), operand  # A wide tile may pass the padding.
     start, offsets = _offsets(place, SHAPE, ROWS, STRIP, 8 * saved.dtype.element_ty.primitive_bitwidth)
     return tl.load(saved.to(tl.pointer_type(tl.int32)) + start + offsets)
 

@@ -2,17 +2,27 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..formula.activations import Programs, programs_of
+from ..formula.activations import NAMED, Programs, formula_of, programs_of
 from ..formula.evaluation import in_torch, in_triton
 from ..formula.programs import Program
-from ..launch import devices
+from ..launch.plan import Buffer, PlanBuilder
 from ..numerics import narrow
+from ..sizes import ceil_div, next_power_of_2
+from ..specs import unstamped
+
+
+class Operands(NamedTuple):
+    a: Tensor
+    b: Tensor
+    numbers: Tensor | None = None  # the formula's n0, n1, ..., which may change from call to call
+    grad: Tensor | None = None  # of the result, in the backward
 
 
 @triton.jit
@@ -76,16 +86,15 @@ def _merge_dimensions(tensors: Sequence[Tensor]) -> tuple[list[int], list[tuple[
     return sizes, list(zip(*steps, strict=True))
 
 
-def _launch(program: Program, inputs: Sequence[Tensor], outputs: tuple[Tensor, ...]) -> None:
+def _launch(plan: PlanBuilder, program: Program, inputs: Sequence[Tensor], outputs: tuple[Tensor, ...]) -> None:
     (columns, *row_sizes), strides = _merge_dimensions(inputs)
     rows = math.prod(row_sizes)
     transposed = any(0 < stride[1] < stride[0] for stride in strides)
-    tile_columns = min(devices.next_power_of_2(columns), 32 if transposed else 1024)
+    tile_columns = min(next_power_of_2(columns), 32 if transposed else 1024)
     tile_rows = 1024 // tile_columns
-    devices.launch(
+    plan.launch(
         gate_elements,
-        devices.ceil_div(rows, tile_rows) * devices.ceil_div(columns, tile_columns),
-        outputs[0].device,
+        ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns),
         tuple(zip(inputs, strides, strict=True)),
         outputs,
         tuple(row_sizes[:-1]),
@@ -97,30 +106,41 @@ def _launch(program: Program, inputs: Sequence[Tensor], outputs: tuple[Tensor, .
     )
 
 
-def _evaluate(program: Program, inputs: Sequence[Tensor], count: int) -> tuple[Tensor, ...]:
-    outputs = tuple(inputs[0].new_empty(inputs[0].shape) for _ in range(count))
-    if devices.runs_triton(inputs[0].device):
-        _launch(program, inputs, outputs)
-    else:
-        wide = [tensor.float() for tensor in inputs]
-        for output, result in zip(outputs, in_torch(program, wide, wide[0])[-count:], strict=True):
-            output.copy_(result)
-    return outputs
+def _reference(program: Program, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    wide = [tensor.float() for tensor in inputs]
+    for output, result in zip(outputs, in_torch(program, wide, wide[0])[-len(outputs) :], strict=True):
+        output.copy_(result)
+
+
+def check_name(activation: str) -> None:
+    if not isinstance(activation, str) or activation not in NAMED:
+        raise ValueError(f"gate: activation must be one of {', '.join(NAMED)}, not {activation!r}")
+
+
+def formula_for(activation: str, negative_slope: float) -> str:
+    """In place of a name, a rewrite passes the whole gate as an expression in `a` and `b`, in parentheses."""
+    if (activation := unstamped(activation)).startswith("("):
+        return activation
+    check_name(activation)
+    return formula_of(activation, negative_slope)
 
 
 def programs(formula: str, dtype: torch.dtype, numbers: int) -> Programs:
     return programs_of(formula, dtype != torch.float32, numbers=numbers)
 
 
-def _broadcast(numbers: Tensor | None, a: Tensor) -> list[Tensor]:
-    return [] if numbers is None else [number.expand_as(a) for number in numbers]
+def result_buffers(operands: Operands, formula: str) -> list[Buffer]:
+    """The result, or with a `grad` the gradients of `a` and `b`."""
+    return [Buffer(operands.a.shape, operands.a.dtype)] * (1 if operands.grad is None else 2)
 
 
-def forward(a: Tensor, b: Tensor, formula: str, numbers: Tensor | None = None) -> Tensor:
-    rest = _broadcast(numbers, a)
-    return _evaluate(programs(formula, a.dtype, len(rest)).forward, (a, b, *rest), 1)[0]
-
-
-def backward(grad: Tensor, a: Tensor, b: Tensor, formula: str, numbers: Tensor | None = None) -> tuple[Tensor, ...]:
-    rest = _broadcast(numbers, a)
-    return _evaluate(programs(formula, a.dtype, len(rest)).backward, (a, b, *rest, grad), 2)
+def evaluate(plan: PlanBuilder, operands: Operands, formula: str) -> tuple[Tensor, ...]:
+    (a, b, numbers, grad), outputs = operands, plan.allocate(result_buffers(operands, formula))
+    rest = [] if numbers is None else [number.expand_as(a) for number in numbers]
+    forward, backward = programs(formula, a.dtype, len(rest))
+    program, inputs = (forward, (a, b, *rest)) if grad is None else (backward, (a, b, *rest, grad))
+    if plan.device.runs_triton:
+        _launch(plan, program, inputs, outputs)
+    else:
+        plan.call(_reference, program, inputs, outputs)
+    return outputs

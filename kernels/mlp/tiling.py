@@ -3,46 +3,37 @@
 import torch
 from torch import Tensor
 
-from ..gemm import Plan, tma_can_multiply
-from ..launch import devices
-from ..loss.tiling import precision
+from ..gemm import GemmConfig, Tile, tma_can_multiply
+from ..launch.devices import Device
 
 SHALLOW = 1024  # the depth up to which an epilogue, but for a stack's, needs another program's product to hide under
 VERY_SHALLOW = 640  # the depth up to which the backward is bound by memory
 
 
-def _portable(like: Tensor, processors: int) -> Plan:
-    if like.dtype == torch.float32:
-        return Plan((64, 64, 32), 4, 3, 4 * processors, False, precision(like), strip=32)
-    return Plan((128, 128, 32), 8, 3, 2 * processors, tma=False, strip=32)
+def suits_tma(device: Device, *matrices: Tensor) -> bool:
+    return device.hopper and matrices[0].dtype != torch.float32 and all(map(tma_can_multiply, matrices))
 
 
-def suits_tma(*matrices: Tensor) -> bool:
-    hopper = devices.hardware(matrices[0].device).hopper
-    return hopper and matrices[0].dtype != torch.float32 and all(map(tma_can_multiply, matrices))
+def _two_to_an_sm(device: Device) -> GemmConfig:
+    return GemmConfig(Tile(128, 128, 64), 8, 3, 2 * device.sm_count, tma=True, store_bytes=128, strip=64, registers=128)
 
 
-def forward(x: Tensor, weights: list[Tensor], stacked: bool) -> Plan:
-    processors = devices.hardware(x.device).processors
-    if not suits_tma(x, *weights):
-        return _portable(x, processors)
-    in_turns = Plan((128, 128, 64), 8, 3, 2 * processors, tma=True, store_bytes=128, strip=64, registers=128)
+def forward(device: Device, x: Tensor, weights: list[Tensor], stacked: bool) -> GemmConfig:
+    if not suits_tma(device, x, *weights):
+        return GemmConfig.portable(x.dtype, device)._replace(strip=32)
     if len(weights) == 2 and not stacked:  # Flattened, a loop with two accumulators waits for every product.
-        return in_turns._replace(warps=4, flatten=False, registers=None)
-    if x.shape[1] <= SHALLOW and not stacked:
-        return in_turns
-    return Plan((128, 256, 64), 8, 4, processors, tma=True, store_bytes=256)
+        return _two_to_an_sm(device)._replace(warps=4, flatten=False, registers=None)
+    return _two_to_an_sm(device) if x.shape[1] <= SHALLOW and not stacked else GemmConfig.wide(device)
 
 
-def backward(grad: Tensor, weight: Tensor | None, sums: bool) -> tuple[Plan, int]:
+def backward(device: Device, grad: Tensor, weight: Tensor | None, sums: bool) -> tuple[GemmConfig, int]:
     """Also how many strips of the saved operands to read ahead."""
-    processors = devices.hardware(grad.device).processors
     if weight is None:
-        return Plan((64, 128, 1), 4, 1, 4 * processors, tma=False, strip=32), 1
-    if not suits_tma(grad, weight):
-        return _portable(grad, processors), 1
+        return GemmConfig(Tile(64, 128, 1), warps=4, stages=1, programs=4 * device.sm_count, tma=False, strip=32), 1
+    if not suits_tma(device, grad, weight):
+        return GemmConfig.portable(grad.dtype, device)._replace(strip=32), 1
     if grad.shape[1] <= VERY_SHALLOW:
-        return Plan((64, 128, 64), 4, 4, 2 * processors, tma=True, strip=32), 3
-    if grad.shape[1] <= SHALLOW:  # Narrow strips spill less, but the warps meet for each strip's sums.
-        return Plan((128, 128, 64), 8, 3, 2 * processors, tma=True, strip=32 if sums else 16, registers=128), 1
-    return Plan((128, 256, 64), 8, 4, processors, tma=True, strip=32), 2
+        return GemmConfig(Tile(64, 128, 64), warps=4, stages=4, programs=2 * device.sm_count, tma=True, strip=32), 3
+    if grad.shape[1] <= SHALLOW:  # Narrow strips spill less, but the warps wait for each other at each strip's sums.
+        return _two_to_an_sm(device)._replace(strip=32 if sums else 16), 1
+    return GemmConfig.wide(device)._replace(strip=32), 2

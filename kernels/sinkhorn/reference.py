@@ -7,28 +7,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .spec import Operands, Recipe
+from .spec import Operands, Spec
 
 
-def _small_numbers(operands: Operands, recipe: Recipe) -> Sequence[Any]:
-    return recipe.small_numbers if operands.numbers is None else operands.numbers  # type: ignore[return-value]
+def _small_numbers(operands: Operands, spec: Spec) -> Sequence[Any]:
+    return spec.small_numbers if operands.numbers is None else operands.numbers  # type: ignore[return-value]
 
 
-def _guard(total: Tensor, operands: Operands, recipe: Recipe, step: int) -> Tensor:
-    numbers, at = _small_numbers(operands, recipe), step % 2 * 2
-    return total.clamp_min(numbers[at + 1]) if recipe.sides[step % 2].guard == "clamp" else total + numbers[at]  # type: ignore[no-any-return]
+def _guard(total: Tensor, operands: Operands, spec: Spec, step: int) -> Tensor:
+    numbers, at = _small_numbers(operands, spec), step % 2 * 2
+    return total.clamp_min(numbers[at + 1]) if spec.sides[step % 2].clamps else total + numbers[at]  # type: ignore[no-any-return]
 
 
-def _marginal(operands: Operands, recipe: Recipe, step: int) -> Tensor | float:
-    given, constant = operands[1 + step % 2], recipe.sides[step % 2].constant
+def _marginal(operands: Operands, spec: Spec, step: int) -> Tensor | float:
+    given, constant = operands.second if step % 2 else operands.first, spec.sides[step % 2].constant
     if given is None:
         return constant
-    vector: Tensor = torch.atleast_1d(given.float()).unsqueeze(recipe.dim(step))
-    return vector + constant if recipe.log else vector * constant
+    vector: Tensor = torch.atleast_1d(given.float()).unsqueeze(spec.dim(step))
+    return vector + constant if spec.log else vector * constant
 
 
-def _sum(x: Tensor, recipe: Recipe, step: int) -> Tensor:
-    return (x.abs() if recipe.absolute else x).sum(recipe.dim(step), keepdim=True)
+def _sum(x: Tensor, spec: Spec, step: int) -> Tensor:
+    return (x.abs() if spec.absolute else x).sum(spec.dim(step), keepdim=True)
 
 
 def rescale(x: Tensor, level: Tensor) -> Tensor:
@@ -42,57 +42,64 @@ def _logits(operands: Operands) -> Tensor:
     return x if operands.bias is None else x + operands.bias
 
 
-def half_step(x: Tensor, operands: Operands, recipe: Recipe, step: int) -> Tensor:
-    marginal = _marginal(operands, recipe, step)
-    if recipe.log:
-        return x.log_softmax(recipe.dim(step)) + marginal
-    return x / _guard(_sum(x, recipe, step), operands, recipe, step) * marginal
+def half_step(x: Tensor, operands: Operands, spec: Spec, step: int) -> Tensor:
+    marginal = _marginal(operands, spec, step)
+    if spec.log:
+        return x.log_softmax(spec.dim(step)) + marginal
+    return x / _guard(_sum(x, spec, step), operands, spec, step) * marginal
 
 
-def matrix(operands: Operands, recipe: Recipe) -> Tensor:
+def matrix(operands: Operands, spec: Spec) -> Tensor:
     x = _logits(operands)
-    if recipe.softmax:
-        x = x.softmax(recipe.softmax) + _small_numbers(operands, recipe)[-1]
-    elif recipe.logits:
+    if spec.softmax:
+        x = x.softmax(spec.softmax) + _small_numbers(operands, spec)[-1]
+    elif spec.logits:
         x = x.exp()
-    for step in range(recipe.half_steps):
-        x = half_step(x, operands, recipe, step)
-    return (x.exp() if recipe.exp else x).to(recipe.torch_dtype)
+    for step in range(spec.half_steps):
+        x = half_step(x, operands, spec, step)
+    return (x.exp() if spec.exp else x).to(spec.torch_dtype)
 
 
-def _vectors(operands: Operands, recipe: Recipe) -> list[Tensor]:
+def _vectors(operands: Operands, spec: Spec) -> list[Tensor]:
     x = operands.x.float()
-    vectors = [torch.full_like(x.narrow(recipe.dim(side), 0, 1), recipe.neutral) for side in (0, 1)]
+    vectors = [torch.full_like(x.narrow(spec.dim(side), 0, 1), spec.neutral) for side in (0, 1)]
     levels = [torch.zeros_like(vector) for vector in vectors]
     if operands.start is not None:
-        vectors[1] = operands.start.float().unsqueeze(recipe.dim(1))
-    for step in range(recipe.half_steps):
-        own, marginal = step % 2, _marginal(operands, recipe, step)
-        if recipe.log:
-            vectors[own] = marginal - (x + vectors[1 - own]).logsumexp(recipe.dim(step), keepdim=True)
-        elif recipe.carried:
-            total = _sum(rescale(x, levels[0] + levels[1]) * vectors[0] * vectors[1], recipe, step)
-            divisor = _guard(total, operands, recipe, step)
+        vectors[1] = operands.start.float().unsqueeze(spec.dim(1))
+    for step in range(spec.half_steps):
+        own, marginal = step % 2, _marginal(operands, spec, step)
+        if spec.log:
+            vectors[own] = marginal - (x + vectors[1 - own]).logsumexp(spec.dim(step), keepdim=True)
+        elif spec.carried:
+            total = _sum(rescale(x, levels[0] + levels[1]) * vectors[0] * vectors[1], spec, step)
+            divisor = _guard(total, operands, spec, step)
             shift = ((vectors[own].frexp().exponent - divisor.frexp().exponent) // 2).float()
             vectors[own], levels[own] = vectors[own] / rescale(divisor, shift) * marginal, levels[own] + shift
         else:
-            vectors[own] = marginal / _guard(_sum(x * vectors[1 - own], recipe, step), operands, recipe, step)
-    return [vector.squeeze(recipe.dim(at)) for at, vector in enumerate(vectors + levels * recipe.carried)]
+            vectors[own] = marginal / _guard(_sum(x * vectors[1 - own], spec, step), operands, spec, step)
+    return [vector.squeeze(spec.dim(at)) for at, vector in enumerate(vectors + levels * spec.carried)]
 
 
-def forward(operands: Operands, recipe: Recipe) -> list[Tensor]:
-    return _vectors(operands, recipe) if recipe.factored else [matrix(operands, recipe)]
+def _results(operands: Operands, spec: Spec) -> list[Tensor]:
+    return _vectors(operands, spec) if spec.factored else [matrix(operands, spec)]
 
 
-def backward(grads: list[Tensor], operands: Operands, recipe: Recipe) -> list[Tensor | None]:
+def forward(operands: Operands, spec: Spec, out: Sequence[Tensor]) -> None:
+    for tensor, result in zip(out, _results(operands, spec), strict=False):
+        tensor.copy_(result)
+
+
+def backward(operands: Operands, grads: Sequence[Tensor], spec: Spec, out: Sequence[Tensor | None]) -> None:
     """The gradients of `x * scale + bias`, the marginals and the start."""
-    given = _logits(operands), *operands[1:4]
+    given = _logits(operands), operands.first, operands.second, operands.start
 
-    def differentiate() -> list[Tensor | None]:
-        leaves = [None if tensor is None else tensor.detach().float().requires_grad_() for tensor in given]
-        results = forward(Operands(*leaves)._replace(numbers=operands.numbers), recipe)  # type: ignore[arg-type]
+    def differentiate() -> list[Any]:
+        leaves: list[Any] = [None if tensor is None else tensor.detach().float().requires_grad_() for tensor in given]
+        results = _results(Operands(*leaves)._replace(numbers=operands.numbers), spec)
         torch.autograd.backward(results[: len(grads)], grads)
-        return [None if leaf is None else leaf.grad for leaf in leaves]
+        return leaves
 
     with ThreadPoolExecutor(1) as thread:  # Within an op, autograd is switched off for the calling thread.
-        return thread.submit(differentiate).result()
+        for tensor, leaf in zip(out, thread.submit(differentiate).result(), strict=True):
+            if tensor is not None:
+                tensor.copy_(leaf.grad)

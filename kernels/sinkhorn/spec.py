@@ -1,29 +1,34 @@
 """What the Sinkhorn ops compute, and the tensors that they compute it from."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from ..version import stamped
+from ..launch.plan import Buffer
+from ..sizes import round_up
 
 ON_CHIP = 1 << 14  # entries of a matrix, with both sides rounded up to powers of two
+LINE_PADDING = 16  # A history pads each side to a multiple of this.
 LONGEST_ON_CHIP = 1 << 9  # A thin matrix's vectors take as many registers as its entries.
-_FLAGS = "log", "matrix", "factored", "absolute", "exp", "logits"
 
 
 class Side(NamedTuple):
     """Every other half-step."""
 
     constant: float  # multiplies the marginal, or in the log domain is added to it
-    guard: str = ""  # "add" or "clamp"
     eps: float = 0.0
+    adds_eps: bool = False  # to the sums
+    clamps: bool = False  # the sums at `eps`
+
+    @property
+    def guards(self) -> tuple[float, float]:
+        """An addend and a floor, which both may always be applied."""
+        return self.eps if self.adds_eps else 0.0, self.eps if self.clamps else -math.inf
 
 
-class Recipe(NamedTuple):
+class Spec(NamedTuple):
     half_steps: int
     first_dim: int  # the axis that the first half-step sums over, -1 or -2
     log: bool
@@ -58,34 +63,13 @@ class Recipe(NamedTuple):
     @property
     def small_numbers(self) -> list[float]:
         """Each side's addend and floor, and the offset. These may come in a tensor instead, and then change freely."""
-        return [*numbers(self.first)[1:], *numbers(self.second)[1:], self.offset]
+        return [*self.first.guards, *self.second.guards, self.offset]
 
-    def without_small_numbers(self) -> "Recipe":
+    def without_small_numbers(self) -> "Spec":
         return self._replace(first=self.first._replace(eps=0.0), second=self.second._replace(eps=0.0), offset=0.0)
 
     def dim(self, step: int) -> int:
         return self.first_dim if step % 2 == 0 else -3 - self.first_dim
-
-    def text(self) -> str:
-        """As an op's argument. Written without `json`, which Dynamo cannot trace."""
-        sides = [f"{_spelt(side.constant)}:{side.guard}:{_spelt(side.eps)}" for side in self.sides]
-        counts = [_spelt(self.half_steps), _spelt(self.first_dim)]
-        flags = [name for name in _FLAGS if getattr(self, name)]
-        return stamped(" ".join([*counts, *sides, _spelt(self.softmax), _spelt(self.offset), self.dtype, *flags]))
-
-
-def _spelt(number: float) -> str:
-    """With dynamic shapes a number may be a symbol."""
-    return str(guard_scalar(number) if torch.compiler.is_compiling() else number)
-
-
-@functools.lru_cache(maxsize=256)
-def parse(text: str) -> Recipe:
-    half_steps, first_dim, *sides, softmax, offset, dtype = text.split()[:7]
-    first, second = (Side(float(c), guard, float(eps)) for c, guard, eps in (side.split(":") for side in sides))
-    flags: dict[str, Any] = {name: name in text.split()[7:] for name in _FLAGS}
-    flags |= {"softmax": int(softmax), "offset": float(offset), "dtype": dtype}
-    return Recipe(int(half_steps), int(first_dim), first=first, second=second, **flags)
 
 
 class Operands(NamedTuple):
@@ -97,7 +81,20 @@ class Operands(NamedTuple):
     start: Tensor | None = None  # the second side's vector, which the first half-step reads
     scale: Tensor | None = None  # one number. The matrix is `x * scale + bias`.
     bias: Tensor | None = None
-    numbers: Tensor | None = None  # fp32, in the place of the recipe's `small_numbers`
+    numbers: Tensor | None = None  # fp32, in the place of the spec's `small_numbers`
+
+    @property
+    def vectors(self) -> list[tuple[int, Tensor | None]]:
+        """Each with the side that it belongs to."""
+        return [(0, self.first), (1, self.second), (1, self.start)]
+
+
+class Upstream(NamedTuple):
+    """What else the backward takes."""
+
+    grad: Tensor  # of the matrix, or of the first side's vector
+    second_grad: Tensor | None
+    history: Tensor | None  # Without one, a large matrix's forward is run again.
 
 
 def fits_on_chip(rows: Any, columns: Any) -> Any:
@@ -110,45 +107,54 @@ def fits_on_chip(rows: Any, columns: Any) -> Any:
     return excess <= 0
 
 
-def balanced(recipe: Recipe, operands: Operands) -> Recipe:
+def balanced(spec: Spec, operands: Operands) -> Spec:
     """Unless both sides ask for the same total, one vector grows with every iteration, and the other shrinks.
 
     A normalised matrix does not depend on the constant of the side that goes last but one, so that is made to fit.
     """
-    free = recipe.matrix and not any(side.guard for side in recipe.sides)
+    free = spec.matrix and not any(side.adds_eps or side.clamps for side in spec.sides)
     if not free or operands.first is not None or operands.second is not None:
-        return recipe
-    last = (recipe.half_steps - 1) % 2
-    kept, changed = recipe.sides[last].constant, recipe.sides[1 - last].constant
-    if not (math.isfinite(changed) and (recipe.log or changed > 0 < kept)):
-        return recipe
-    share = operands.x.shape[recipe.dim(1 - last)] / operands.x.shape[recipe.dim(last)]
-    side = Side(kept + math.log(share) if recipe.log else kept * share)
-    return recipe._replace(first=side) if last else recipe._replace(second=side)
+        return spec
+    last = (spec.half_steps - 1) % 2
+    kept, changed = spec.sides[last].constant, spec.sides[1 - last].constant
+    if not (math.isfinite(changed) and (spec.log or changed > 0 < kept)):
+        return spec
+    share = operands.x.shape[spec.dim(1 - last)] / operands.x.shape[spec.dim(last)]
+    side = Side(kept + math.log(share) if spec.log else kept * share)
+    return spec._replace(first=side) if last else spec._replace(second=side)
 
 
-def form(recipe: Recipe, operands: Operands, **more: bool) -> str:
-    """The FORM of `steps` that is right for any input."""
-    constant = all(side.constant == recipe.neutral for side in recipe.sides)
-    words = {
-        "log": recipe.log,
-        "carried": recipe.carried,
-        "ranged": recipe.carried,
-        "absolute": recipe.absolute,
-        "marginal": not constant or operands.first is not None or operands.second is not None,
-        **{side.guard: True for side in recipe.sides if side.guard},
-    }
-    return " ".join(word for word, holds in (words | more).items() if holds)
+def is_large(x: Tensor, spec: Spec) -> bool:
+    """Whether the kernels for large matrices run."""
+    return spec.factored and (spec.matrix or not fits_on_chip(*x.shape[-2:]))
 
 
-def per_marginal(recipe: Recipe, gradients: Operands) -> bool:
-    return not recipe.log and any(vector is not None for vector in gradients[1:4])
+def vector_shape(x: Tensor, spec: Spec, side: int) -> tuple[int, ...]:
+    return *x.shape[:-2], x.shape[-3 - spec.dim(side)]
 
 
-def numbers(side: Side) -> tuple[float, float, float]:
-    """(constant, addend, floor)"""
-    return (
-        float(side.constant),
-        side.eps if side.guard == "add" else 0.0,
-        side.eps if side.guard == "clamp" else -math.inf,
-    )
+def history_buffer(matrices: int, rows: int, columns: int, spec: Spec, keep: bool) -> Buffer:
+    """As `large/history.py` describes it. Without `keep`, two slots take turns."""
+    length = sum(round_up(lines, LINE_PADDING) for lines in (rows, columns, 1))
+    return Buffer((matrices, spec.half_steps // 2 + 2 if keep else 2, 2 if spec.log else 4, length), torch.float32)
+
+
+def result_buffers(operands: Operands, spec: Spec, keep: bool) -> list[Buffer]:
+    """The matrix. Or both sides' vectors, then their levels if they are carried, then a history if one is kept."""
+    x = operands.x
+    if not spec.factored:
+        return [Buffer(x.shape, spec.torch_dtype)]
+    buffers = [Buffer(vector_shape(x, spec, side), torch.float32) for side in range(4 if spec.carried else 2)]
+    if keep and is_large(x, spec):
+        buffers.append(history_buffer(math.prod(x.shape[:-2]), x.shape[-2], x.shape[-1], spec, keep))
+    return buffers
+
+
+def gradient_buffers(operands: Operands, upstream: Upstream, spec: Spec, vectors: bool) -> list[Buffer | None]:
+    """Of `x * scale + bias`. Then, with `vectors`, of each among the marginals and the start that is given."""
+    x, affine = operands.x, operands.scale is not None or operands.bias is not None
+    others = [
+        Buffer(vector_shape(x, spec, side), torch.float32) if vectors and vector is not None else None
+        for side, vector in operands.vectors
+    ]
+    return [Buffer(x.shape, torch.float32 if affine else x.dtype), *others]

@@ -6,38 +6,102 @@ The matrix never changes. A half-step sums its lines, weighted by the other side
     linear    u = m / guard(x @ v)
     carried   u = u * m / guard(u * (x @ v)), which is to normalise the matrix u * x * v
 
-A side's state is (level, factor, ratio, total, strain). The log domain has `f` as its level. Otherwise `u` is
-`4**level * factor`, `ratio` is the factor before the marginal, and `total` is what the guard sees.
-A side's rule is (m, addend, floor, real), where `real` is false on padding.
-
-FORM is a list of words:
-
-    log, carried   as above
-    ranged         levels are in use. A carried `u` can outgrow fp32 although no entry of u * x * v does.
-    checked        the caller discards the result if `strain` is large, so nothing need guard the range
-    absolute       the sums are of magnitudes
-    add, clamp     a side has this guard
-    marginal       a side's `m` is not neutral
-    padded         some lines are padding
-    per_marginal   adjoints are kept divided by `m`, so that a marginal of 0 gets its gradient
-
-An adjoint is otherwise the gradient with respect to `f`, or to `log(u)`.
+A side's adjoint is the gradient with respect to `f`, or to `log(u)`.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from ..numerics import LOG2_E, finite_or_zero, log, reciprocal
+from .spec import Operands, Spec
 
 
-@triton.constexpr_function
-def has(form: str, word: str) -> bool:
-    return word in form.split()
+class Form(NamedTuple):
+    """The kernels' flags."""
+
+    log: bool
+    carried: bool
+    ranged: bool  # Levels are in use. A carried `u` can outgrow fp32 although no entry of u * x * v does.
+    absolute: bool  # The sums are of magnitudes.
+    adds_eps: bool  # on either side
+    clamps: bool
+    marginal: bool  # A side's `m` is not neutral.
+    per_marginal: bool  # Adjoints are kept divided by `m`, so that a marginal of 0 gets its gradient.
+    matrix: bool  # This and the next four are the spec's.
+    softmax: bool
+    softmax_rows: bool
+    exp: bool
+    logits: bool
+    padded: bool = True  # Some lines are padding.
+    checked: bool = False  # The caller discards the result if `range_check` is large, so nothing need guard the range.
+    transposed: bool = False  # The rows are adjacent in memory.
+
+    @staticmethod
+    def of(spec: Spec, operands: Operands, gradients: Operands | None) -> "Form":
+        """One that is right for any input."""
+        constant = all(side.constant == spec.neutral for side in spec.sides)
+        learnt = gradients is not None and any(vector is not None for _, vector in gradients.vectors)
+        return Form(
+            log=spec.log,
+            carried=spec.carried,
+            ranged=spec.carried,
+            absolute=spec.absolute,
+            adds_eps=any(side.adds_eps for side in spec.sides),
+            clamps=any(side.clamps for side in spec.sides),
+            marginal=not constant or operands.first is not None or operands.second is not None,
+            per_marginal=learnt and not spec.log,
+            matrix=spec.matrix,
+            softmax=spec.softmax != 0,
+            softmax_rows=spec.softmax == -1,
+            exp=spec.exp,
+            logits=spec.logits,
+        )
+
+
+class State(NamedTuple):
+    """A side's vector. In the log domain `f` is the level. Otherwise `u` is `4**level * factor`."""
+
+    level: Any
+    factor: Any
+    ratio: Any  # the factor before the marginal
+    total: Any  # what the guard saw
+    range_check: Any  # the sum of all magnitudes so far
+
+
+class Constraint(NamedTuple):
+    """What a side's half-step applies."""
+
+    marginal: Any
+    eps: Any
+    floor: Any
+    real: Any  # false on padding
+
+
+class Sums(NamedTuple):
+    """In the log domain, the total is in units of `exp(finite_or_zero(peak))`."""
+
+    peak: Any
+    total: Any
+
+
+class Scaling(NamedTuple):
+    """What a sum reads of the other side: its `State`'s first two fields, or its `StepGradient`'s."""
+
+    level: Any
+    factor: Any
+
+
+class StepGradient(NamedTuple):
+    level: Any
+    factor: Any  # the gradient of the sums, for `weights` at this level
+    carry: Any  # a part of the adjoint of the state before
 
 
 @triton.jit
 def magnitude(x: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    return tl.abs(x) if has(FORM, "absolute") else x
+    return tl.abs(x) if FORM.absolute else x
 
 
 @triton.jit
@@ -64,18 +128,18 @@ def rescale(x: tl.tensor, level: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def initial(start: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+def initial(start: tl.tensor, FORM: tl.constexpr) -> State:
     zero = tl.zeros_like(start)
-    level, factor = (start, zero + 1) if has(FORM, "log") else (zero, start)
-    return level, factor, zero + 1, zero, zero
+    level, factor = (start, zero + 1) if FORM.log else (zero, start)
+    return State(level, factor, zero + 1, zero, zero)
 
 
 @triton.jit
 def weights(x: tl.tensor, level: tl.tensor, other_level: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     """The matrix that factors multiply."""
-    if has(FORM, "log"):
+    if FORM.log:
         x = exp(x + level + other_level)
-    elif has(FORM, "ranged"):
+    elif FORM.ranged:
         x = rescale(x, level + other_level)
     return magnitude(x, FORM)
 
@@ -83,139 +147,138 @@ def weights(x: tl.tensor, level: tl.tensor, other_level: tl.tensor, FORM: tl.con
 @triton.jit
 def raised(factor: tl.tensor, level: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     """A factor that makes up for `weights` taken `level` too low."""
-    return factor * exp(level) if has(FORM, "log") else rescale(factor, level)
+    return factor * exp(level) if FORM.log else rescale(factor, level)
 
 
 @triton.jit
-def line_sums(x: tl.tensor, level: tl.tensor, other: tl.tuple, AXIS: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
-    """(peak, sum). In the log domain the sum is in units of `exp(finite_or_zero(peak))`."""
-    if has(FORM, "log"):
-        x += other[0]
+def line_sums(x: tl.tensor, level: tl.tensor, other: Scaling, AXIS: tl.constexpr, FORM: tl.constexpr) -> Sums:
+    if FORM.log:
+        x += other.level
         peak = tl.max(x, AXIS, keep_dims=True)
         total = tl.sum(exp(x - finite_or_zero(peak)), AXIS, keep_dims=True)
     else:
-        total = tl.sum(weights(x, level, other[0], FORM) * magnitude(other[1], FORM), AXIS, keep_dims=True)
+        total = tl.sum(weights(x, level, other.level, FORM) * magnitude(other.factor, FORM), AXIS, keep_dims=True)
         peak = tl.zeros_like(total)
-    return peak, total
+    return Sums(peak, total)
 
 
 @triton.jit
 def more_sums(
-    sums: tl.tuple, x: tl.tensor, level: tl.tensor, other: tl.tuple, AXIS: tl.constexpr, FORM: tl.constexpr
-) -> tl.tuple:
+    sums: Sums, x: tl.tensor, level: tl.tensor, other: Scaling, AXIS: tl.constexpr, FORM: tl.constexpr
+) -> Sums:
     """`line_sums` of further entries, added to `sums`."""
-    if has(FORM, "log"):
-        x += other[0]
-        peak = tl.maximum(sums[0], tl.max(x, AXIS, keep_dims=True))
-        total = sums[1] * exp(sums[0] - finite_or_zero(peak)) + tl.sum(
+    if FORM.log:
+        x += other.level
+        peak = tl.maximum(sums.peak, tl.max(x, AXIS, keep_dims=True))
+        total = sums.total * exp(sums.peak - finite_or_zero(peak)) + tl.sum(
             exp(x - finite_or_zero(peak)), AXIS, keep_dims=True
         )
     else:
-        peak, total = sums[0], sums[1] + line_sums(x, level, other, AXIS, FORM)[1]
-    return peak, total
+        peak, total = sums.peak, sums.total + line_sums(x, level, other, AXIS, FORM).total
+    return Sums(peak, total)
 
 
 @triton.jit
-def merged(sums: tl.tuple, AXIS: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
+def merged(sums: Sums, AXIS: tl.constexpr, LOG: tl.constexpr) -> Sums:
     """The `line_sums` of whole lines, from those of their parts."""
-    peak, total = tl.max(sums[0], AXIS, keep_dims=True), sums[1]
-    if has(FORM, "log"):
-        total *= exp(sums[0] - finite_or_zero(peak))
-    return peak, tl.sum(total, AXIS, keep_dims=True)
+    peak, total = tl.max(sums.peak, AXIS, keep_dims=True), sums.total
+    if LOG:
+        total *= exp(sums.peak - finite_or_zero(peak))
+    return Sums(peak, tl.sum(total, AXIS, keep_dims=True))
 
 
 @triton.jit
-def guard(total: tl.tensor, rule: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
-    if has(FORM, "add"):
-        total += rule[1]
-    if has(FORM, "clamp"):
-        total = tl.where(total < rule[2], rule[2], total)
+def guard(total: tl.tensor, side: Constraint, FORM: tl.constexpr) -> tl.tensor:
+    if FORM.adds_eps:
+        total += side.eps
+    if FORM.clamps:
+        total = tl.where(total < side.floor, side.floor, total)
     return total
 
 
 @triton.jit
-def unpadded(x: tl.tensor, rule: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
-    return tl.where(rule[3], x, 0.0) if has(FORM, "padded") else x
+def unpadded(x: tl.tensor, side: Constraint, FORM: tl.constexpr) -> tl.tensor:
+    return tl.where(side.real, x, 0.0) if FORM.padded else x
 
 
 @triton.jit
-def settle(sums: tl.tuple, before: tl.tuple, rule: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
-    """A side's next state."""
-    level, factor, ratio, _, strain = before
-    if has(FORM, "log"):
-        total = unpadded(finite_or_zero(sums[0]) + log(sums[1]), rule, FORM)
-        level = rule[0] - total
+def next_state(sums: Sums, before: State, side: Constraint, FORM: tl.constexpr) -> State:
+    level, factor, ratio, _, range_check = before
+    if FORM.log:
+        total = unpadded(finite_or_zero(sums.peak) + log(sums.total), side, FORM)
+        level = side.marginal - total
     else:
-        total = sums[1] * magnitude(factor, FORM) if has(FORM, "carried") else sums[1]
-        divisor = guard(total, rule, FORM)
-        if has(FORM, "ranged"):
+        total = sums.total * magnitude(factor, FORM) if FORM.carried else sums.total
+        divisor = guard(total, side, FORM)
+        if FORM.ranged:
             shift = tl.maximum((exponent(factor) - exponent(divisor)) >> 1, -126).to(tl.float32)
             ratio = factor / rescale(divisor, shift)
-            level = unpadded(level + shift, rule, FORM)
-        elif has(FORM, "carried"):
+            level = unpadded(level + shift, side, FORM)
+        elif FORM.carried:
             ratio = factor * reciprocal(divisor)
         else:
-            ratio = reciprocal(divisor) if has(FORM, "checked") else 1 / divisor
-        ratio = unpadded(ratio, rule, FORM)
+            ratio = reciprocal(divisor) if FORM.checked else 1 / divisor
+        ratio = unpadded(ratio, side, FORM)
         factor = ratio
-        if has(FORM, "marginal"):
-            exact: tl.constexpr = not has(FORM, "carried") and not has(FORM, "checked")
-            factor = unpadded(rule[0] / divisor, rule, FORM) if exact else ratio * rule[0]
-        strain += tl.abs(factor) + tl.abs(sums[1] if has(FORM, "carried") else ratio)
-    return level, factor, ratio, total, strain
+        if FORM.marginal:
+            exact: tl.constexpr = not FORM.carried and not FORM.checked
+            factor = unpadded(side.marginal / divisor, side, FORM) if exact else ratio * side.marginal
+        range_check += tl.abs(factor) + tl.abs(sums.total if FORM.carried else ratio)
+    return State(level, factor, ratio, total, range_check)
 
 
 @triton.jit
-def gain(state: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
+def to_adjoint(state: State, FORM: tl.constexpr) -> tl.tensor:
     """What turns the gradient of a state's factor, as `line_sums` reads it, into an adjoint."""
-    if has(FORM, "log"):
-        result = tl.full(state[0].shape, 1.0, tl.float32)
-    elif has(FORM, "per_marginal"):
-        result = state[2] * sign(state[1]) if has(FORM, "absolute") else state[2]
+    if FORM.log:
+        result = tl.full(state.level.shape, 1.0, tl.float32)
+    elif FORM.per_marginal:
+        result = state.ratio * sign(state.factor) if FORM.absolute else state.ratio
     else:
-        result = magnitude(state[1], FORM)
+        result = magnitude(state.factor, FORM)
     return result
 
 
 @triton.jit
-def retreat(adjoint: tl.tensor, before: tl.tuple, after: tl.tuple, rule: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
-    """(level, pull, carry) of a half-step, given the adjoint of its result.
-
-    The sums' gradient is `pull`, for `weights` at this `level`. `carry` is a part of the adjoint of `before`.
-    """
-    carry, total = tl.zeros_like(adjoint), after[3]
-    if has(FORM, "log"):
-        level, pull = -total, -adjoint
+def step_backward(
+    adjoint: tl.tensor, before: State, after: State, side: Constraint, FORM: tl.constexpr
+) -> StepGradient:
+    """`adjoint` is that of the state `after` the half-step."""
+    carry, total = tl.zeros_like(adjoint), after.total
+    if FORM.log:
+        level, grad_sums = -total, -adjoint
     else:
-        level = before[0]
-        pull = -adjoint * rule[0] if has(FORM, "per_marginal") else -adjoint
-        divisor = guard(total, rule, FORM)
-        inverse = reciprocal(divisor) if has(FORM, "checked") else 1 / divisor
-        pull *= inverse
-        if has(FORM, "carried"):  # Without a guard, `before` cancels.
-            pull *= magnitude(before[1], FORM)
-            if has(FORM, "add"):
-                carry = adjoint * (rule[1] * inverse)
-        if has(FORM, "clamp"):
-            pull = tl.where(total < rule[2], 0.0, pull)
-            if has(FORM, "carried"):
-                carry = tl.where(total < rule[2], adjoint, carry)
-    return level, unpadded(pull, rule, FORM), unpadded(carry, rule, FORM)
+        level = before.level
+        grad_sums = -adjoint * side.marginal if FORM.per_marginal else -adjoint
+        divisor = guard(total, side, FORM)
+        inverse = reciprocal(divisor) if FORM.checked else 1 / divisor
+        grad_sums *= inverse
+        if FORM.carried:  # Without a guard, `before` cancels.
+            grad_sums *= magnitude(before.factor, FORM)
+            if FORM.adds_eps:
+                carry = adjoint * (side.eps * inverse)
+        if FORM.clamps:
+            grad_sums = tl.where(total < side.floor, 0.0, grad_sums)
+            if FORM.carried:
+                carry = tl.where(total < side.floor, adjoint, carry)
+    return StepGradient(level, unpadded(grad_sums, side, FORM), unpadded(carry, side, FORM))
 
 
 @triton.jit
-def pulled_sums(x: tl.tensor, level: tl.tensor, pulled: tl.tuple, AXIS: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
-    """The gradient that a half-step, `pulled` back by `retreat`, gives the factors that it read."""
-    return tl.sum(weights(x, level, pulled[0], FORM) * pulled[1], AXIS, keep_dims=True)
+def factor_gradient(
+    x: tl.tensor, level: tl.tensor, grad: StepGradient, AXIS: tl.constexpr, FORM: tl.constexpr
+) -> tl.tensor:
+    """The gradient that a half-step gives the factors that it read."""
+    return tl.sum(weights(x, level, grad.level, FORM) * grad.factor, AXIS, keep_dims=True)
 
 
 @triton.jit
-def pulled_entries(x: tl.tensor, read: tl.tuple, pulled: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
+def matrix_gradient(x: tl.tensor, read: State, grad: StepGradient, FORM: tl.constexpr) -> tl.tensor:
     """The gradient that it gives the matrix, or its magnitudes. `read` is the state that it read."""
-    if has(FORM, "log"):
-        result = weights(x, read[0], pulled[0], FORM) * pulled[1]
+    if FORM.log:
+        result = weights(x, read.level, grad.level, FORM) * grad.factor
     else:
-        result = pulled[1] * magnitude(read[1], FORM)
-        if has(FORM, "ranged"):
-            result = rescale(result, read[0] + pulled[0])
+        result = grad.factor * magnitude(read.factor, FORM)
+        if FORM.ranged:
+            result = rescale(result, read.level + grad.level)
     return result

@@ -4,10 +4,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..._settings import workspace_bytes
 from ...kernels.formula.expr import ZERO
 from ...kernels.formula.gradient import gradients
 from ...kernels.launch import devices
 from ...kernels.loss import workspace
+from ...kernels.loss.plan import typical_plan
 from ..core.candidate import Region
 from ..core.cost import all_of, first_unmet, is_aligned
 from ..core.graph import estimate, value
@@ -18,7 +20,7 @@ from .logits import Logits
 CROWDED = 4  # Stock holds up to three tensors of the logits' size, so a quarter of the card's memory is too much.
 MAX_DEPTH = 4096
 MAX_SECOND_PASS_DEPTH = 1024
-UNREPEATED = 3  # how much more the host takes where `kernels/tape.py` cannot repeat its work
+UNREPEATED = 3  # how much more the host takes where it plans anew for each size, or calls PyTorch for each chunk
 
 
 class Limits(NamedTuple):
@@ -44,9 +46,9 @@ def _own_sizes(demand: Demand) -> tuple[Any, Any, Any]:
 
 def _size_conditions(demand: Demand, second_pass: bool) -> dict[str, Any]:
     (rows, columns, depth), trained = _own_sizes(demand), demand.trained
-    limits, logits = TRAINING if trained else FORWARD, f"{estimate(rows)} x {estimate(columns)} logits"
-    work = limits.work * (1 if isinstance(rows, int) and "scalars" not in trained else UNREPEATED)
-    chunk_rows = workspace.checked(demand.settings.workspace) // (columns * demand.linear.dtype.itemsize)
+    limits, logits = TRAINING if any(trained) else FORWARD, f"{estimate(rows)} x {estimate(columns)} logits"
+    work = limits.work * (1 if isinstance(rows, int) and not trained.scalars else UNREPEATED)
+    chunk_rows = workspace_bytes(demand.settings.workspace) // (columns * demand.linear.dtype.itemsize)
     few_chunks = 8 * rows <= 7 * workspace.NARROW_CHUNKS * chunk_rows  # An eighth is left for the other buffers.
     return {
         f"at a depth of {estimate(depth)} the GEMMs dominate, and cuBLAS may be ahead": (
@@ -60,7 +62,7 @@ def _size_conditions(demand: Demand, second_pass: bool) -> dict[str, Any]:
             *(columns >= limits.side, columns * 1024 >= limits.columns * depth),
         ),
         f"{logits} take so many chunks that summing the weight's gradient in fp32 may cost too much": (
-            "weight" not in trained or few_chunks | ((4 if second_pass else 2) * depth <= chunk_rows)
+            not trained.weight or few_chunks | ((4 if second_pass else 2) * depth <= chunk_rows)
         ),
     }
 
@@ -69,9 +71,9 @@ def objection(demand: Demand, region: Region, recomputes: str | None, sharing: s
     """`frees` is whether the rewrite takes the logits out of the graph."""
     if any(estimate(size) is None for size in demand.sizes):
         return "the logits' size depends on data"
-    linear, objective, trained = demand.linear, demand.objective, bool(demand.trained)
+    linear, objective, trained = demand.linear, demand.objective, any(demand.trained)
     weight = value(linear.x if demand.flipped else linear.weight)
-    device, saves = devices.hardware(weight.device), trained or not demand.writes_logits
+    device, saves = devices.describe(weight.device), trained or not demand.writes_logits
     dense = objective is not None and any(grad != ZERO for grad in gradients(objective.formula, demand.extras))
     conditions = {  # Each must hold, or its key is why the op may be slower.
         f"{sharing}, so their GEMM would run twice": sharing is None,
@@ -84,7 +86,7 @@ def objection(demand: Demand, region: Region, recomputes: str | None, sharing: s
         ),
         "in fp16 the gradients need a second pass and fp32 sums": not trained or linear.dtype != torch.float16,
         "the weight's rows are not contiguous and 16-byte aligned": is_aligned(weight),
-        **_size_conditions(demand, dense or "scalars" in demand.trained),
+        **_size_conditions(demand, dense or demand.trained.scalars),
     }
     logits = (node for node, lifted in demand.lifting.values.items() if isinstance(lifted, Logits))
     rows, columns, _ = demand.sizes if any(map(sharding.is_whole, logits)) else _own_sizes(demand)
@@ -96,9 +98,9 @@ def objection(demand: Demand, region: Region, recomputes: str | None, sharing: s
 def saved_bytes(demand: Demand) -> int:
     """Stock holds the logits. If it returns them in training, it also holds their gradient and a dense zero."""
     rows, columns, depth = (estimate(size) or 0 for size in _own_sizes(demand))
-    logits, weight = (size * columns * demand.linear.dtype.itemsize for size in (rows, depth))
-    stock = logits * (3 if demand.trained and demand.returned else 1)
-    chunk = workspace.SMALLEST if demand.trained else workspace.FORWARD
-    if demand.objective is not None:
-        chunk = min(max(workspace.AMPLE, weight), workspace.checked(demand.settings.workspace))
-    return max(stock - min(logits, chunk) - logits * demand.writes_logits, 0)
+    logits, trained = rows * columns * demand.linear.dtype.itemsize, any(demand.trained)
+    stock = logits * (3 if trained and demand.returned else 1)
+    device, budget = devices.describe(value(demand.linear.x).device), workspace_bytes(demand.settings.workspace)
+    sizes = rows, columns, depth
+    ours = typical_plan(device, sizes, demand.linear.dtype, demand.trained, demand.objective is not None, budget)
+    return max(stock - min(logits, ours.workspace_bytes) - logits * demand.writes_logits, 0)

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..._settings import Settings
+from ..._settings import Settings, workspace_bytes
 from ...kernels.formula import evaluation, syntax
 from ...kernels.formula.algebra import as_polynomial
 from ...kernels.formula.expr import ONE, Expr, numbered
 from ...kernels.formula.gradient import gradients
 from ...kernels.formula.programs import value_of
-from ...kernels.loss import workspace
-from ...kernels.loss.spec import DIFFERENTIABLE, PRODUCT, Head, Recipe
+from ...kernels.loss.spec import PRODUCT, Extras, Head, Spec, Trained
+from ...kernels.specs import encode
 from ...ops._loss.returned import Projection
 from ...ops._loss.statistics import linear_statistics
 from ..core.candidate import Builder, Replacement, Returned
@@ -86,13 +86,11 @@ class Demand:
         return [source for term in terms for source in self.lifting.terms[term].sources]
 
     @property
-    def trained(self) -> list[str]:
-        """Those of `DIFFERENTIABLE` that get a gradient."""
+    def trained(self) -> Trained:
         operands = [[self.linear.x], [self.linear.weight]][:: -1 if self.flipped else 1]
         tensors = *operands, [*filter(None, [self.group.columns.bias])], self._sources(self.scalars)
         wanted = any(value(node).requires_grad for node in self.exits)
-        named = zip(DIFFERENTIABLE, tensors, strict=True)
-        return [name for name, nodes in named if wanted and any(value(node).requires_grad for node in nodes)]
+        return Trained(*(wanted and any(value(node).requires_grad for node in nodes) for nodes in tensors))
 
     @property
     def inputs(self) -> tuple[fx.Node, ...]:
@@ -108,7 +106,7 @@ class Demand:
         """To compute the logits again takes every operand. Stock saves a factor only for the other's gradient."""
         linked = self.returned if self.returned and self.writes_logits and value(self.returned).requires_grad else None
         slopes = gradients(self.lifting.values[linked].formula, [PRODUCT, *self.scalars]) if linked else []
-        recomputes, saved = self.trained and not self.objective, []
+        recomputes, saved = any(self.trained) and not self.objective, []
         if linked or recomputes:
             saved += [*self._sources(self.scalars), *self.linear.copied_factors]
         if recomputes or any(slope.has(PRODUCT) for slope in slopes):
@@ -155,23 +153,23 @@ class Demand:
         # The program may write to the result, which must then not be a view of the statistics.
         return result.clone() if rows.offset is None else result + terms[rows.offset].make(graph)
 
-    def _returned(self, graph: Builder, head: Head, recipe: Recipe, logits: Tensor) -> Returned | None:
+    def _returned(self, graph: Builder, head: Head, spec: Spec, logits: Tensor) -> Returned | None:
         if self.returned is None:
             return None
         inputs: list[Tensor | None] = []
         if self.writes_logits and value(self.returned).requires_grad:
             operands = self.linear.x, self.linear.weight, self.group.columns.bias
             inputs = [*(None if node is None else graph.tensor(node) for node in operands), head.scalars]
-        projection = Projection(recipe.logits, self.linear.dtype, self.linear.transposed)
+        projection = Projection(spec.logits, self.linear.dtype, self.linear.transposed)
         return Returned(self.returned, logits if self.writes_logits else None, projection, inputs)
 
-    def _sharded(self, graph: Builder, head: Head, recipe: Recipe, budget: int) -> Replacement:
+    def _sharded(self, graph: Builder, head: Head, spec: Spec, budget: int) -> Replacement:
         from ...ops._loss.sharded import (  # Not every build has `torch.distributed`.
             replicated_beside,
             sharded_statistics,
         )
 
-        table = graph.call(sharded_statistics, *head, recipe=recipe.encode(), workspace=budget)
+        table = graph.call(sharded_statistics, *head, spec=encode(spec), workspace=budget)
         statistics = {symbol: table[at] for at, symbol in enumerate([*STATISTICS, ARGMAX])}
         values = {node: self._value(graph, self.lifting.values[node], statistics) for node in self.exits}
         for node in filter(sharding.placements_of, self.exits):
@@ -180,25 +178,27 @@ class Demand:
 
     def replacement(self, graph: Builder) -> Replacement:
         head, terms = self._head(graph), self.lifting.terms
-        recipe = Recipe(text(self.group.transform, self.scalars, "s"), " ".join(map(str, self.extras)))
-        budget, outside = workspace.checked(self.settings.workspace), {}
+        spec = Spec(
+            text(self.group.transform, self.scalars, "s"), Extras(**{symbol.label: True for symbol in self.extras})
+        )
+        budget, outside = workspace_bytes(self.settings.workspace), {}
         if self.ranks:
-            return self._sharded(graph, head, recipe, budget)
+            return self._sharded(graph, head, spec, budget)
         if self.uses(WEIGHTED) and WEIGHTED not in self.extras:
             outside[WEIGHTED] = self._weighted_outside(graph, head)
         if self.objective is not None:
             vectors = outside | {term: terms[term].make(graph) for term in terms.used_in(self.objective.formula)}
-            recipe = recipe._replace(objective=text(self.objective.formula, list(vectors), "t"))
-            recipe = recipe._replace(gradients=" ".join(self.trained))
+            spec = spec._replace(objective=text(self.objective.formula, list(vectors), "t"))
+            spec = spec._replace(trained=self.trained)
             rows = [vector.detach().float().expand(graph.numbers(self.sizes[:1])) for vector in vectors.values()]
             head = head._replace(terms=torch.stack(rows) if rows else None)
         if self.returned is not None and self.writes_logits:
-            recipe = recipe._replace(logits=text(self.lifting.values[self.returned].formula, self.scalars, "s"))
-            recipe = recipe._replace(logits_dtype=str(value(self.returned).dtype).removeprefix("torch."))
-        outputs = linear_statistics(head, recipe, budget)
+            spec = spec._replace(logits=text(self.lifting.values[self.returned].formula, self.scalars, "s"))
+            spec = spec._replace(logits_dtype=str(value(self.returned).dtype).removeprefix("torch."))
+        outputs = linear_statistics(head, spec, budget)
         statistics = dict(zip(STATISTICS, outputs.statistics, strict=True)) | {ARGMAX: outputs.argmax} | outside
         return Replacement(
             {node: self._value(graph, self.lifting.values[node], statistics) for node in self.exits},
-            {} if self.objective is None else {self.objective.node: outputs.anchor},
-            self._returned(graph, head, recipe, outputs.logits),
+            {} if self.objective is None else {self.objective.node: outputs.gradient_carrier},
+            self._returned(graph, head, spec, outputs.logits),
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from torch import fx
 
 from ... import _private
-from ..._settings import Settings
+from ..._settings import Settings, workspace_bytes
 from ...kernels.launch import devices
 from ...kernels.loss import workspace
 from ...kernels.loss.spec import PRODUCT
@@ -116,9 +116,12 @@ class LinearLogsumexp(Match):
             sharing = "the logits are reduced along both axes or under several transforms"
         for (lifting, group), exits in uses.exits.items():
             own = returned if [(lifting, group)] == writers[:1] and not stays else None
-            demand, budget = Demand(linear, lifting, group, exits, None, own, settings), settings.workspace
+            demand, budget = (
+                Demand(linear, lifting, group, exits, None, own, settings),
+                workspace_bytes(settings.workspace),
+            )
             found: Objective | str | None
-            if not demand.trained:
+            if not any(demand.trained):
                 found = None
             elif demand.ranks:
                 found = "the vocabulary is sharded, so no rank knows a row's sum in the forward"
@@ -194,7 +197,7 @@ class LinearLogsumexp(Match):
         notes += map(str, demand.extras)
         if demand.returned:
             notes.append("logits written" if demand.writes_logits else "logits dropped")
-        if demand.trained:
+        if any(demand.trained):
             recomputed = f"logits recomputed in the backward: {self.recomputes}"
             notes.append("gradients in the forward" if demand.objective else recomputed)
         return ", ".join(notes)

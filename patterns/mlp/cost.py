@@ -51,7 +51,7 @@ def work_in(graph: fx.Graph) -> int:
 
 
 def _instructions(match: "Mlp") -> int:
-    program = programs_of(match.recipe.formula, True, len(match.operands), len(match.vectors)).forward
+    program = programs_of(match.spec.formula, True, len(match.operands), len(match.vectors)).forward
     return sum(INSTRUCTIONS.get(name, 1) for name in operations_in(program))
 
 
@@ -93,7 +93,7 @@ def objection(match: "Mlp") -> str | None:
     stacked = len(pitches) == 1 and pitches != {1}
     conditions = {  # Each must hold, or its key is why the op may be slower.
         "the kernels are known to keep up with cuBLAS only in 16-bit dtypes on Hopper GPUs": (
-            up.linear.dtype != torch.float32 and devices.hardware(value(up.product).device).hopper
+            up.linear.dtype != torch.float32 and devices.describe(value(up.product).device).hopper
         ),
         "a checkpoint's policy may save the products, which the op would compute again": not (
             trained and match.output.graph.output_node().meta[SELECTIVE]

@@ -16,7 +16,7 @@ from ...kernels.formula.gradient import gradients, is_curved
 from ...kernels.formula.programs import UPSTREAM, steps_of
 from ...kernels.formula.syntax import text
 from ...kernels.mlp import gate as kernel
-from ...kernels.version import stamped
+from ...kernels.specs import stamped
 from ..core import pointwise
 from ..core.candidate import Builder, Match, Region, Replacement
 from ..core.exposure import is_exposed

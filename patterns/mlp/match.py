@@ -12,7 +12,7 @@ from ...kernels.formula.activations import OPERANDS, in_words
 from ...kernels.formula.expr import Expr, numbered
 from ...kernels.formula.gradient import is_curved
 from ...kernels.formula.syntax import text
-from ...kernels.mlp.spec import Recipe, Up
+from ...kernels.mlp.spec import Spec, Up
 from ...ops._mlp.mlp import mlp
 from ..core.candidate import Builder, Match, Replacement
 from ..core.graph import bytes_in, estimate, is_held, summary, value
@@ -113,8 +113,8 @@ class Mlp(Match):
         return self.hidden.formula.replaced(names)
 
     @property
-    def recipe(self) -> Recipe:
-        return Recipe(self.up.packing or ("separate" if self.is_gated else "single"), text(self.formula))
+    def spec(self) -> Spec:
+        return Spec(self.up.packing or ("separate" if self.is_gated else "single"), text(self.formula))
 
     def simpler(self, objection: str) -> Match | None:
         if self.down is not None:
@@ -145,7 +145,7 @@ class Mlp(Match):
             up = up._replace(vectors=torch.stack([vector.reshape(-1).expand(columns) for vector in vectors]))
         down, bias = (None, None) if self.down is None else self.down.parameters(graph)
         joined = rows is not None and width is not None and rows >= cost.MANY_ROWS * width
-        result = mlp(up, down, bias, self.recipe, recompute=self.settings.recompute_mlp, joined=joined)
+        result = mlp(up, down, bias, self.spec, recompute=self.settings.recompute_mlp, joined=joined)
         return Replacement({self.output: result})
 
     @property

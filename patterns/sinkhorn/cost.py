@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ...kernels.launch import devices
-from ...kernels.launch.devices import ceil_div, next_power_of_2
 from ...kernels.sinkhorn.large.plan import WIDEST, is_better_transposed
-from ...kernels.sinkhorn.spec import Recipe, fits_on_chip
+from ...kernels.sinkhorn.spec import Spec, fits_on_chip
+from ...kernels.sizes import ceil_div, next_power_of_2
 from ..core.candidate import Region
 from ..core.graph import estimate
 
@@ -33,12 +33,12 @@ LARGE_ENDS_LOG, LARGE_ENDS_LINEAR, LARGE_ENDS_VECTORS = Times(8, 24), Times(4, 1
 LARGE_STEP, LARGE_STEP_CARRIED = Times(0.48, 1.05), Times(0.85, 1.8)
 
 
-def _stock_step_ps(recipe: Recipe) -> Times:
-    return STOCK_VECTORS if not recipe.matrix else STOCK_LOG if recipe.log else STOCK_LINEAR
+def _stock_step_ps(spec: Spec) -> Times:
+    return STOCK_VECTORS if not spec.matrix else STOCK_LOG if spec.log else STOCK_LINEAR
 
 
-def _fused_us(recipe: Recipe, batch: int, rows: int, columns: int, trains: bool) -> float:
-    steps = recipe.half_steps
+def _fused_us(spec: Spec, batch: int, rows: int, columns: int, trains: bool) -> float:
+    steps = spec.half_steps
     if fits_on_chip(rows, columns):
         padded = next_power_of_2(rows) * next_power_of_2(columns)
         step = SMALL_STEP if padded <= 4096 else SMALL_STEP_ACROSS_WARPS
@@ -46,15 +46,15 @@ def _fused_us(recipe: Recipe, batch: int, rows: int, columns: int, trains: bool)
     if is_better_transposed(rows, columns):
         rows, columns = columns, rows
     width = 2 * columns if columns > WIDEST else next_power_of_2(columns) + 16  # A row's own numbers count too.
-    ends = LARGE_ENDS_VECTORS if not recipe.matrix else LARGE_ENDS_LOG if recipe.log else LARGE_ENDS_LINEAR
-    step = LARGE_STEP_CARRIED if recipe.carried else LARGE_STEP
+    ends = LARGE_ENDS_VECTORS if not spec.matrix else LARGE_ENDS_LOG if spec.log else LARGE_ENDS_LINEAR
+    step = LARGE_STEP_CARRIED if spec.carried else LARGE_STEP
     traffic = batch * rows * (columns * ends[trains] + steps * width * step[trains]) / 1e6
     return traffic + steps * ceil_div(batch, PROCESSORS) * MEETING_US[trains]
 
 
 def unmeasured(device: torch.device, rows: int, columns: int) -> str | None:
     """The kernels for small matrices need nothing of Hopper's, and save a launch for every half-step on any card."""
-    hardware = devices.hardware(device)
+    hardware = devices.describe(device)
     if hardware.amd:
         return "the kernels have not been run on AMD GPUs"
     if not hardware.hopper and not fits_on_chip(rows, columns):
@@ -62,15 +62,15 @@ def unmeasured(device: torch.device, rows: int, columns: int) -> str | None:
     return None
 
 
-def unpaid(region: Region, recipe: Recipe, entries: Any, rows: int, columns: int, trains: bool) -> str | None:
+def unpaid(region: Region, spec: Spec, entries: Any, rows: int, columns: int, trains: bool) -> str | None:
     """`entries` counts the whole batch's. The padding is judged at the sizes being compiled."""
-    steps, small = recipe.half_steps, fits_on_chip(rows, columns)
-    fewest = (STEPS_IF_SMALL if small else STEPS_OF_A_MATRIX if recipe.matrix else STEPS_OF_VECTORS)[trains]
-    step_ps = _stock_step_ps(recipe)[trains]
+    steps, small = spec.half_steps, fits_on_chip(rows, columns)
+    fewest = (STEPS_IF_SMALL if small else STEPS_OF_A_MATRIX if spec.matrix else STEPS_OF_VECTORS)[trains]
+    step_ps = _stock_step_ps(spec)[trains]
     if steps < fewest and not region.assume(entries >= math.ceil(HOST_US[trains] * 1e6 / (steps * step_ps))):
         return f"{steps} half-steps save less than the op costs to call; at this size it takes {fewest}"
     batch = (estimate(entries) or rows * columns) // (rows * columns)
     stock = steps * (STOCK_LAUNCHES_US[trains] + batch * rows * columns * step_ps / 1e6)
-    if _fused_us(recipe, batch, rows, columns, trains) >= stock:
+    if _fused_us(spec, batch, rows, columns, trains) >= stock:
         return f"{steps} half-steps on {rows} x {columns} matrices do not make up for the op's padding and fixed passes"
     return None

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from ..._settings import Settings
-from ...kernels.sinkhorn.spec import Operands, Recipe, Side, fits_on_chip
+from ...kernels.sinkhorn.spec import Operands, Side, Spec, fits_on_chip
 from ...ops._sinkhorn import normalised, run
 from ..core.candidate import Builder, Match, Region, Replacement
 from ..core.graph import estimate, is_held, summary, value
@@ -116,11 +116,11 @@ class Sinkhorn(Match):
         return None
 
     def unprofitable(self) -> str | None:
-        recipe, sides = self._recipe(), [estimate(side) or 1 for side in self._sides]
-        columns, rows = sides if recipe.first_dim == -1 else sides[::-1]
+        spec, sides = self._recipe(), [estimate(side) or 1 for side in self._sides]
+        columns, rows = sides if spec.first_dim == -1 else sides[::-1]
         matrices = value(self.entrance)
         unmeasured = cost.unmeasured(matrices.device, rows, columns)
-        return unmeasured or cost.unpaid(self.region, recipe, matrices.numel(), rows, columns, self.needs_grad)
+        return unmeasured or cost.unpaid(self.region, spec, matrices.numel(), rows, columns, self.needs_grad)
 
     def _vector(self, graph: Builder, factors: Sequence[Factor], step: Step) -> Any:
         """Factors as one tensor, with the axes that a half-step's sums have."""
@@ -139,28 +139,28 @@ class Sinkhorn(Match):
             terms.append(term)
         return functools.reduce(operator.add if log else operator.mul, terms) if terms else None
 
-    def _recipe(self) -> Recipe:
+    def _recipe(self) -> Spec:
         sums, order = self.steps[0].sums, self._order
         units = [step.formula.unit for step in self.steps[:2]]
-        first, second = (Side(unit.constant, unit.guard, unit.eps) for unit in units)
+        first, second = (Side(unit.constant, unit.eps, unit.guard == "add", unit.guard == "clamp") for unit in units)
         first_dim = -1 if order[-1] == self.steps[0].axis else -2
         factored = not (self._is_small() and sums.normalises)
-        recipe = Recipe(len(self.steps), first_dim, sums.log, first, second, sums.normalises, factored, sums.absolute)
-        recipe = recipe._replace(
+        spec = Spec(len(self.steps), first_dim, sums.log, first, second, sums.normalises, factored, sums.absolute)
+        spec = spec._replace(
             exp=self.ends.exp is not None,
             logits=self.ends.logits,
             dtype=str(value(self.output).dtype).removeprefix("torch."),
         )
         if self.ends.softmax is None:
-            return recipe
+            return spec
         softmax = -1 if _labels(self.views.of(self.entrance).axes)[self.ends.softmax] == order[-1] else -2
-        return recipe._replace(softmax=softmax, offset=self.ends.offset)
+        return spec._replace(softmax=softmax, offset=self.ends.offset)
 
-    def _operands(self, graph: Builder, recipe: Recipe) -> Operands:
+    def _operands(self, graph: Builder, spec: Spec) -> Operands:
         sums, ends, order = self.steps[0].sums, self.ends, self._order
         labels = _labels(self.views.of(self.entrance).axes)
         x = arranged(graph.tensor(ends.x), labels, order)
-        if sums.scale != 1 or (recipe.factored and value(ends.x).dtype != value(self.output).dtype == torch.float32):
+        if sums.scale != 1 or (spec.factored and value(ends.x).dtype != value(self.output).dtype == torch.float32):
             x = x.float() if sums.scale == 1 else x.float() * computed(graph, sums.scale)
         first, second = (self._vector(graph, s.formula.unit.factors, s) for s in self.steps[:2])
         start = None if sums.vector is None else self._vector(graph, [sums.vector], self.steps[1])
@@ -176,11 +176,11 @@ class Sinkhorn(Match):
         return Operands(x, first, second, start, scale, bias)
 
     def replace(self, graph: Builder) -> Replacement:
-        recipe = self._recipe()
-        operands = self._operands(graph, recipe)
-        if any(map(is_symbolic, recipe.small_numbers)):
-            numbers = torch.stack([graph.full((), 1.0) * computed(graph, number) for number in recipe.small_numbers])
-            operands, recipe = operands._replace(numbers=numbers), recipe.without_small_numbers()
+        spec = self._recipe()
+        operands = self._operands(graph, spec)
+        if any(map(is_symbolic, spec.small_numbers)):
+            numbers = torch.stack([graph.full((), 1.0) * computed(graph, number) for number in spec.small_numbers])
+            operands, spec = operands._replace(numbers=numbers), spec.without_small_numbers()
 
         def as_in(step: Step, result: Any, have: list[int]) -> Any:
             want = [step.labels[label] for label in order_of(step.formula.axes) if label is not None]
@@ -188,9 +188,9 @@ class Sinkhorn(Match):
 
         if self._normalises:
             learnt = self.needs_grad and any(value(node).requires_grad for node in self.inputs[1:])
-            result = normalised(operands, recipe, self.needs_grad, learnt)
+            result = normalised(operands, spec, self.needs_grad, learnt)
             return Replacement({self.output: as_in(self.steps[-1], result, self._order)})
-        vectors, values = run(operands, recipe, self.needs_grad), {}
+        vectors, values = run(operands, spec, self.needs_grad), {}
         for at, step in enumerate(self.steps[-2:], len(self.steps)):
             vector = as_in(step, vectors[at % 2], [label for label in self._order if label != step.axis])
             weight = step.formula.weight

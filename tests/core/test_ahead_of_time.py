@@ -8,7 +8,7 @@ KERNELS = {
     *("gate_elements", "gate_tiles", "gate_gradient_tiles", "sinkhorn_forward", "sinkhorn_backward"),
     *("sinkhorn_begin", "sinkhorn_sweeps", "sinkhorn_gradient", "sinkhorn_read_out"),
     *("statistics_tiles", "gradient_tiles", "input_gradient_parts", "weight_gradient_tiles"),
-    *("order_rows", "gather_rows", "merge_rows", "fold_rows", "input_gradient_rows", "bias_gradient"),
+    *("order_rows", "gather_rows", "finish_rows", "input_gradient_rows", "bias_gradient"),
 }
 # The KiB of shared memory that a program may have, and the matrix products' (instruction, TMA). On NVIDIA's cards, fp32
 # must stay off the tensor cores unless TF32 is allowed. AMD's take it unrounded.

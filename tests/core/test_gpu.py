@@ -17,8 +17,8 @@ import inductor_ext
 from inductor_ext import ops
 from inductor_ext._commands.measure import peak_bytes
 from inductor_ext.kernels.launch import devices
-from inductor_ext.kernels.launch import plan as tape
-from inductor_ext.kernels.sinkhorn.spec import Operands, Recipe, Side
+from inductor_ext.kernels.launch.plan import make_plan
+from inductor_ext.kernels.sinkhorn.spec import Operands, Side, Spec
 from inductor_ext.ops import _sinkhorn
 from inductor_ext.ops._mlp.up import mlp_up
 
@@ -70,13 +70,15 @@ def test_an_mlp_whose_weights_lie_gigabytes_apart():
     room = torch.empty(5 << 24, 64, device="cuda", dtype=BF16)
     given = large(300, 64).detach(), room[:256].normal_(std=0.2), room[-256:].normal_(std=0.2)
     x, gate, up = (tensor.double() for tensor in given)
-    hidden, _ = mlp_up(given[0], given[1], None, given[2], None, None, "separate: a*sigmoid(a)*b", False)
+    hidden, _ = mlp_up(
+        given[0], given[1], None, given[2], None, None, "packing=separate; formula=a*sigmoid(a)*b", False
+    )
     assert error(hidden, F.silu(x @ gate.T) * (x @ up.T)) < 4e-3
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_layers_of_mlps_by_default(mode):
-    """Alike layers replay one recording, with their weights at other distances. Each step gives the same bits."""
+    """Alike layers run one plan, with their weights at other distances. Each step gives the same bits."""
 
     def layers(x, *weights):
         for at in range(0, len(weights), 3):
@@ -86,7 +88,7 @@ def test_layers_of_mlps_by_default(mode):
     shapes = [(2048, 512), (2048, 512), (512, 2048)] * 4
     x, weights = large(32768, 512), [large(*shape, std=0.5 * shape[1] ** -0.5) for shape in shapes]
     weights[3:5] = weights[4], weights[3]
-    if devices.hardware(x.device).hopper:
+    if devices.describe(x.device).hopper:
         assert [it.detail.endswith("down projection") for it in inductor_ext.explain(layers, x, *weights).rewrites] == [
             True
         ] * 4
@@ -105,8 +107,8 @@ def test_one_sinkhorn_matrix_of_over_2_31_elements(shape):
     """It repeats a small one, whose results it must then repeat."""
     small, times = normal(5, 8, dtype=BF16), [-(-size // side) for size, side in zip(shape, (5, 8), strict=True)]
     z = small.detach().repeat(times).requires_grad_()
-    recipe = Recipe(4, -1, True, Side(0.0), Side(0.0), matrix=False, factored=True)
-    v = _sinkhorn.run(Operands(z), recipe, True)[1]
+    spec = Spec(4, -1, True, Side(0.0), Side(0.0), matrix=False, factored=True)
+    v = _sinkhorn.run(Operands(z), spec, True)[1]
     upstream = normal(8, grad=False)
     (grad,) = torch.autograd.grad(v, z, upstream.repeat(times[1]))
     want = torch.zeros(8, device="cuda")
@@ -148,7 +150,7 @@ def test_sinkhorn_at_full_size_is_exact_and_repeatable(shape, log):
     z = normal(*shape, std=3, grad=False)
     z = (z if log else z.exp()).requires_grad_()
     assert_agrees(fused, plain, z)
-    first, *later = (results(fused, [z]) for _ in range(4))  # The last two are replayed from a tape.
+    first, *later = (results(fused, [z]) for _ in range(4))
     assert all(torch.equal(first[name], again[name]) for again in later for name in first)
 
 
@@ -231,14 +233,14 @@ def test_the_weights_gradient_at_128k_tokens(workspace):
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_repeated_launches_follow_their_tensors(reduction):
-    """From the third call on, launches come from a tape. Keeping each call's tensors makes the next lie elsewhere."""
+    """The calls share a plan. Keeping each call's tensors makes the next lie elsewhere."""
     kept = []
     for ignored in (0.1, 0.3, 0.9, 1.0, 0.0):
         x, w = normal(3000, 72, dtype=BF16), normal(30001, 72, std=0.3, dtype=BF16)
         kept.append(inputs := (x, w, labels(3000, classes=30001, ignored=ignored)))
         fused = partial(ops.linear_cross_entropy, reduction=reduction, workspace=128 << 20)
         assert_agrees(fused, lambda x, w, y: F.cross_entropy(up(x @ w.T), y, reduction=reduction), *inputs)
-    assert [recorded.faithful for recorded in list(tape._tapes.values())[-1:]] == [True]
+    assert make_plan.cache_info().misses == 1 + (reduction == "none")
 
 
 def test_cuda_graphs_follow_the_labels():
@@ -368,6 +370,6 @@ def test_the_default_backend_rewrites_what_pays():
         return (z.exp().view_as(x).to(x.dtype) @ w.T).float().logsumexp(-1)
 
     x, w = large(16384, 256).detach(), large(65536, 256, std=0.1).detach()
-    families = {"gate", "sinkhorn"} | ({"logsumexp"} if devices.hardware(x.device).hopper else set())
+    families = {"gate", "sinkhorn"} | ({"logsumexp"} if devices.describe(x.device).hopper else set())
     assert {rewrite.family for rewrite in inductor_ext.explain(fn, x, w).rewrites} == families
     assert error(torch.compile(fn, backend=inductor_ext.backend)(x, w), fn(x, w)) < 1e-3

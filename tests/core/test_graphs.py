@@ -8,7 +8,7 @@ from expecttest import assert_expected_inline
 from support import labels, normal, probe
 from torch.fx.node import map_arg
 
-from inductor_ext.kernels.version import VERSION
+from inductor_ext.kernels.specs import VERSION
 
 
 class Name(str):
@@ -53,11 +53,11 @@ def test_gate():
         graphs(mlp, normal(3, 4), normal(8, 4, grad=False), normal(8, 4, grad=False), normal(4, 8, grad=False)),
         """\
 forward
-t0 = inductor_ext.mlp_up(in[3,4], in[8,4], None, in[8,4], None, None, 'separate: gelu(a) * b #version', True)
+t0 = inductor_ext.mlp_up(in[3,4], in[8,4], None, in[8,4], None, None, 'packing=separate; formula=gelu(a) * b #version', True)
 t1 = t(in[4,8])
 t2 = mm(t0[0], t1)
 backward
-t0 = inductor_ext.mlp_up_backward(grad[3,4], in[4,8], in[128,256], None, 'separate: gelu(a) * b #version', False, False)
+t0 = inductor_ext.mlp_up_backward(grad[3,4], in[4,8], in[128,256], None, 'packing=separate; formula=gelu(a) * b #version', False, False)
 t1 = slice.Tensor(t0[0], 1, 0, 8)
 t2 = slice.Tensor(t0[0], 1, 8, 16)
 t3 = mm(t1, in[8,4])
@@ -87,7 +87,7 @@ t1 = select_backward(t0, [6, 6], 0, 1)
 t2 = slice.Tensor(t1, 0, 1, 9223372036854775807)
 t3 = ne.Scalar(t2, 0)
 t4 = any.dim(t3, 0)
-t5 = inductor_ext.linear_statistics_backward(in[2,3,4], in[9,4], in[9], None, t4, None, None, in[6,6], t1, 'transform=tanh(u / 3) * 3 #version', [True, True, True, False], 1073741824)""",
+t5 = inductor_ext.linear_statistics_backward(in[2,3,4], in[9,4], in[9], None, t4, None, None, in[6,6], t1, 'transform=tanh(u / 3) * 3; trained.x; trained.weight; trained.bias #version', 1073741824)""",
     )
 
 
@@ -119,7 +119,7 @@ t16 = expand(t15, [3])
 t17 = _to_copy(t1)
 t18 = expand(t17, [3])
 t19 = stack([t16, t18])
-t20 = inductor_ext.linear_statistics(in[3,4], in[9,4], None, None, t1, t3, None, t19, 'transform=u; objective=where(ne(t1, 0), t0 * where(ne(t1, 0), log_p, 0), 0); gradients=x #version', 1073741824)
+t20 = inductor_ext.linear_statistics(in[3,4], in[9,4], None, None, t1, t3, None, t19, 'transform=u; objective=where(ne(t1, 0), t0 * where(ne(t1, 0), log_p, 0), 0); trained.x #version', 1073741824)
 t21 = select.int(t20[0], 0, 0)
 t22 = select.int(t20[0], 0, 3)
 t23 = new_full(t21, [], 0.0)
@@ -147,7 +147,7 @@ def test_sinkhorn():
         """\
 forward
 t0 = inductor_ext.opaque_copy(in[5,4,4])
-t1 = inductor_ext.sinkhorn(t0, None, None, None, None, None, '40 -2 0.0::0.0 0.0::0.0 0 0.0 float32 log matrix exp #version', True)
+t1 = inductor_ext.sinkhorn(t0, None, None, None, None, None, None, 'half_steps=40; first_dim=-2; log; matrix; exp; dtype=float32 #version', True)
 backward
-t0 = inductor_ext.sinkhorn_backward(in[5,4,4], None, None, None, None, None, '40 -2 0.0::0.0 0.0::0.0 0 0.0 float32 log matrix exp #version', False, [grad[5,4,4]], None)""",
+t0 = inductor_ext.sinkhorn_backward(in[5,4,4], None, None, None, None, None, None, grad[5,4,4], None, None, 'half_steps=40; first_dim=-2; log; matrix; exp; dtype=float32 #version', False)""",
     )

@@ -88,9 +88,9 @@ def test_arguments_are_left_as_they_were(without_inductor):
 
 
 def test_a_wrong_gradient_shows(without_inductor, monkeypatch):
-    from inductor_ext.kernels.mlp import gate
+    from inductor_ext.ops._mlp import gate
 
-    monkeypatch.setattr(gate, "backward", lambda *given, real=gate.backward: [1.25 * grad for grad in real(*given)])
+    monkeypatch.setattr(gate, "_backward", lambda grad, *rest, real=gate._backward: real(1.25 * grad, *rest))
     result = FORCED.compare(lambda a, b: F.silu(a) * b, normal(4, 6), normal(4, 6))
     assert result.inductor_ext.gradient_error == pytest.approx(0.25, rel=1e-3) and result.stock.gradient_error < 1e-6
 

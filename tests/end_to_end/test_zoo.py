@@ -43,9 +43,10 @@ def test_the_sample(name):
 def test_a_wrong_gradient_is_noticed(monkeypatch):
     from inductor_ext.kernels.mlp import reference
 
-    monkeypatch.setattr(
-        reference, "backward", lambda *given, real=reference.backward: [1.01 * it for it in real(*given)]
-    )
+    def wrong(down, *rest, real=reference.backward):
+        real(down._replace(grad=1.01 * down.grad), *rest)
+
+    monkeypatch.setattr(reference, "backward", wrong)
     assert outcome_of("diffusers/swiglu").verdict == "wrong"
 
 

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from support import DEVICE, DTYPES, assert_agrees, error, labels, normal, up
 
 from inductor_ext import ops
-from inductor_ext.kernels.loss.spec import Recipe
+from inductor_ext.kernels.loss.spec import Extras, Spec, Trained
 from inductor_ext.kernels.loss.tiling import SHALLOW
+from inductor_ext.kernels.specs import encode
 
 
 def logits(x, w, bias=None, softcap=None):
@@ -285,13 +286,13 @@ def test_opcheck(dtype, device):
     op = torch.ops.inductor_ext.linear_statistics.default
     checks = "test_schema", "test_autograd_registration", "test_faketensor"
     torch.library.opcheck(op, (x, w, *[None] * 6, "transform=u", 1), test_utils=checks)
-    recipe = Recipe("s0*u", "argmax column_sums", "u", "float32", "t0*log_p", "x weight bias scalars").encode()
-    arguments = x.view(2, 3, 8).detach(), w, bias, scalars, pick > 3, pick, None, terms, recipe, 1
+    spec = encode(Spec("s0*u", Extras(argmax=True, column_sums=True), "u", "float32", "t0*log_p", Trained(*[True] * 4)))
+    arguments = x.view(2, 3, 8).detach(), w, bias, scalars, pick > 3, pick, None, terms, spec, 1
     torch.library.opcheck(op, arguments)
     tables = normal(2, 6, 6, device=device, grad=False)
-    arguments = x.detach(), w.detach(), bias.detach(), None, None, pick, None, *tables, "transform=u"
+    arguments = x.detach(), w.detach(), bias.detach(), None, None, pick, None, *tables
     backward = torch.ops.inductor_ext.linear_statistics_backward.default
-    torch.library.opcheck(backward, (*arguments, [True, False, True, False], 1))
+    torch.library.opcheck(backward, (*arguments, "transform=u; trained.x; trained.bias", 1))
 
 
 @pytest.mark.parametrize(

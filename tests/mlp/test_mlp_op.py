@@ -9,7 +9,7 @@ from support import DEVICE, DTYPES, assert_agrees, normal
 
 from inductor_ext.kernels.launch import devices
 from inductor_ext.kernels.mlp import tiling
-from inductor_ext.kernels.mlp.spec import PACKINGS, Recipe, Up
+from inductor_ext.kernels.mlp.spec import PACKINGS, Spec, Up
 from inductor_ext.ops._mlp.mlp import mlp
 from inductor_ext.ops._mlp.up import mlp_up, mlp_up_backward
 
@@ -22,7 +22,7 @@ def pair(packing, recompute=False, joined=False):
     def fused(x, weight, bias, other_weight, other_bias, vectors, down, down_bias):
         formula = "a*ndtr(a)" + ("" if packing == "single" else "*(b + 1)") + ("" if vectors is None else "*v0 + v1*a")
         up = Up(x, weight, bias, other_weight, other_bias, None if vectors is None else vectors.float())
-        return mlp(up, down, down_bias, Recipe(packing, formula), recompute=recompute, joined=joined)
+        return mlp(up, down, down_bias, Spec(packing, formula), recompute=recompute, joined=joined)
 
     def plain(x, weight, bias, other_weight, other_bias, vectors, down, down_bias):
         a, b = F.linear(x, weight, bias), 0
@@ -41,7 +41,7 @@ def tensors(packing, rows, depth, width, outputs=24, bias=False, vectors=False, 
     def maybe(wanted, *shape, std=1.0):
         return normal(*shape, std=std, **options) if wanted else None
 
-    columns, separate, std = width * (1 + Recipe(packing, "").packed), packing == "separate", 2 / max(depth, 1) ** 0.5
+    columns, separate, std = width * (1 + Spec(packing, "").packed), packing == "separate", 2 / max(depth, 1) ** 0.5
     return [
         normal(rows, depth, **options),
         *(maybe(True, columns, depth, std=std), maybe(bias, columns)),
@@ -95,7 +95,7 @@ def test_random_problems(seed):
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_weights_in_any_order_in_memory(transposed):
-    """Repeated calls replay one recording, though the distance between the weights changes."""
+    """Repeated calls run one plan, though the distance between the weights changes."""
     x, fused, plain = normal(20, 16, dtype=BF16), *pair("separate")
     weights = normal(4, 16, 24, dtype=BF16).mT if transposed else normal(4, 24, 16, dtype=BF16)
 
@@ -116,7 +116,7 @@ def test_rows_beyond_the_edge_do_not_reach_a_sum():
     x, w, other = normal(5, 8), normal(8, 8), normal(8, 8)
 
     def fused(x, w, bias, other):
-        return mlp(Up(x, w, bias, other), None, None, Recipe("separate", "a/b"), recompute=False, joined=False)
+        return mlp(Up(x, w, bias, other), None, None, Spec("separate", "a/b"), recompute=False, joined=False)
 
     assert_agrees(fused, lambda x, w, bias, other: F.linear(x, w, bias) / F.linear(x, other), x, w, normal(8), other)
 
@@ -132,26 +132,31 @@ def test_a_stride_zero_gradient_twice(device):
 
 def test_opcheck(device):
     *up, down, _ = tensors("separate", 128, 8, 128, bias=True, dtype=BF16, device=device, grad=False)
-    arguments = *up, "separate: a*sigmoid(a)*b", True
+    arguments = *up, "packing=separate; formula=a*sigmoid(a)*b", True
     torch.library.opcheck(mlp_up, arguments)
     grad, saved = normal(128, 24, dtype=BF16, device=device, grad=False), mlp_up(*arguments)[1]
     torch.library.opcheck(mlp_up_backward, (grad, down, saved, None, arguments[-2], True, True))
 
 
 @pytest.mark.parametrize(
-    ("changes", "recipe", "kind", "message"),
+    ("changes", "spec", "kind", "message"),
     [
-        ({}, "thirds: a", ValueError, "one of single, separate, halves, interleaved, not 'thirds'"),
-        ({}, "single: a*b", ValueError, "b is not one of the variables"),
-        ({}, "separate: a*b", ValueError, "need a second weight"),
-        ({}, "halves: a*b", ValueError, "an even number of rows, not 3"),
-        ({"other_weight": torch.ones(5, 4)}, "separate: a*b", ValueError, r"other_weight must have shape \[3, 4\]"),
-        ({"bias": torch.ones(4)}, "single: a", ValueError, r"bias must have shape \[3\]"),
-        ({"vectors": torch.ones(1, 4)}, "single: a", ValueError, r"vectors must have shape \[1, 3\]"),
-        ({"x": torch.ones(2, 4).half()}, "single: a", TypeError, "the dtypes must agree"),
+        ({}, "packing=thirds; formula=a", ValueError, "one of single, separate, halves, interleaved, not 'thirds'"),
+        ({}, "packing=single; formula=a*b", ValueError, "b is not one of the variables"),
+        ({}, "packing=separate; formula=a*b", ValueError, "need a second weight"),
+        ({}, "packing=halves; formula=a*b", ValueError, "an even number of rows, not 3"),
+        (
+            {"other_weight": torch.ones(5, 4)},
+            "packing=separate; formula=a*b",
+            ValueError,
+            r"other_weight must have shape \[3, 4\]",
+        ),
+        ({"bias": torch.ones(4)}, "packing=single; formula=a", ValueError, r"bias must have shape \[3\]"),
+        ({"vectors": torch.ones(1, 4)}, "packing=single; formula=a", ValueError, r"vectors must have shape \[1, 3\]"),
+        ({"x": torch.ones(2, 4).half()}, "packing=single; formula=a", TypeError, "the dtypes must agree"),
     ],
 )
-def test_bad_input_names_the_cause(changes, recipe, kind, message):
+def test_bad_input_names_the_cause(changes, spec, kind, message):
     up = Up(torch.ones(2, 4), torch.ones(3, 4))._replace(**changes)
     with pytest.raises(kind, match=message):
-        mlp_up(*(None if tensor is None else tensor.to(DEVICE) for tensor in up), recipe, False)
+        mlp_up(*(None if tensor is None else tensor.to(DEVICE) for tensor in up), spec, False)

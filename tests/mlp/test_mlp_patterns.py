@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, FORCED, Probe, Reverse, assert_agrees, each, labels, normal, probe, up
+from support import DEVICE, FORCED, Probe, Reverse, assert_agrees, each, labels, normal, ops_run_by, probe, up
 from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
@@ -264,15 +264,13 @@ def test_inference_mode():
     assert UP in done.ops
 
 
-def test_inductor_compiles_once_for_every_length_and_skips_the_dispatcher(monkeypatch):
+def test_inductor_compiles_once_for_every_length():
     compiled, (_, *weights) = torch.compile(swiglu, backend=FORCED, dynamic=True), inputs(torch.bfloat16)
     assert_agrees(compiled, swiglu, normal(3, 7, 16, dtype=torch.bfloat16), *weights)
-    op, calls = torch.ops.inductor_ext.mlp_up.default, []
-    monkeypatch.setattr(op, "directly", lambda *given, run=op.directly: calls.append(1) or run(*given))
     with torch.compiler.set_stance("fail_on_recompile"):
         for length in (2, 50):
             assert_agrees(compiled, swiglu, normal(3, length, 16, dtype=torch.bfloat16), *weights)
-    assert len(calls) == 2
+    assert ops_run_by(compiled, normal(3, 9, 16, dtype=torch.bfloat16), *weights) == ["mlp_up"]
 
 
 def test_the_setting_has_a_variable(monkeypatch):

@@ -9,59 +9,60 @@ from hypothesis import strategies as st
 from support import DEVICE, assert_agrees, each, normal, up
 
 from inductor_ext.kernels.launch import devices
-from inductor_ext.kernels.sinkhorn.large import plan as streamed
-from inductor_ext.kernels.sinkhorn.spec import Operands, Recipe, Side, fits_on_chip, parse
+from inductor_ext.kernels.sinkhorn.large import plan as large
+from inductor_ext.kernels.sinkhorn.spec import Operands, Side, Spec, fits_on_chip
+from inductor_ext.kernels.specs import decode, encode
 from inductor_ext.ops import _sinkhorn
 
 LOG, BARE = Side(0.0), Side(1.0)
 FORMS = {
-    "log matrix": Recipe(7, -1, True, LOG, Side(-0.5)),
-    "linear matrix": Recipe(6, -2, False, BARE, Side(0.5)),
-    "guarded matrix": Recipe(7, -2, False, Side(1.0, "add", 0.05), Side(2.0, "clamp", 1.3)),
-    "L1 matrix": Recipe(6, -1, False, Side(1.0, "clamp", 1e-12), Side(0.5, "add", 0.1), absolute=True),
-    "potentials": Recipe(6, -1, True, Side(0.3), LOG, matrix=False, factored=True),
-    "scaling vectors": Recipe(7, -2, False, Side(0.2, "add", 0.01), Side(1.0, "clamp", 0.7), False, True),
+    "log matrix": Spec(7, -1, True, LOG, Side(-0.5)),
+    "linear matrix": Spec(6, -2, False, BARE, Side(0.5)),
+    "guarded matrix": Spec(7, -2, False, Side(1.0, 0.05, adds_eps=True), Side(2.0, 1.3, clamps=True)),
+    "L1 matrix": Spec(6, -1, False, Side(1.0, 1e-12, clamps=True), Side(0.5, 0.1, adds_eps=True), absolute=True),
+    "potentials": Spec(6, -1, True, Side(0.3), LOG, matrix=False, factored=True),
+    "scaling vectors": Spec(7, -2, False, Side(0.2, 0.01, adds_eps=True), Side(1.0, 0.7, clamps=True), False, True),
 }
-# With three processors: in one thread, in one warp, in several; streamed by a team, alone, and transposed.
+# With three SMs: in one thread, in one warp, in several; streamed by a group, alone, and transposed.
 SHAPES = [(40, 4, 4), (3, 5, 19), (2, 37, 53), (1, 600, 40), (4, 6, 530), (1, 3, 8300)]
 
 
-def written_out(recipe, x, first, second, start):
-    vectors = [None, None if start is None else start.unsqueeze(recipe.dim(1))]
-    for step in range(recipe.half_steps):
-        own, dim = step % 2, recipe.dim(step)
-        side, other, given = recipe.sides[own], vectors[1 - own], (first, second)[own]
-        m = recipe.neutral if given is None else given.unsqueeze(dim)
-        if recipe.log and recipe.matrix:
+def written_out(spec, x, first, second, start):
+    vectors = [None, None if start is None else start.unsqueeze(spec.dim(1))]
+    for step in range(spec.half_steps):
+        own, dim = step % 2, spec.dim(step)
+        side, other, given = spec.sides[own], vectors[1 - own], (first, second)[own]
+        m = spec.neutral if given is None else given.unsqueeze(dim)
+        if spec.log and spec.matrix:
             x = x.log_softmax(dim) + m + side.constant
-        elif recipe.log:
+        elif spec.log:
             vectors[own] = m + side.constant - (x if other is None else x + other).logsumexp(dim, keepdim=True)
         else:
             terms = x if other is None else x * other
-            total = (terms.abs() if recipe.absolute else terms).sum(dim, keepdim=True)
-            total = total.clamp_min(side.eps) if side.guard == "clamp" else total + side.eps
-            if recipe.matrix:
+            total = (terms.abs() if spec.absolute else terms).sum(dim, keepdim=True)
+            total = total.clamp_min(side.eps) if side.clamps else total + side.eps
+            if spec.matrix:
                 x = x / total * m * side.constant
             else:
                 vectors[own] = m * side.constant / total
-    return x if recipe.matrix else [vector.squeeze(recipe.dim(side)) for side, vector in enumerate(vectors)]
+    return x if spec.matrix else [vector.squeeze(spec.dim(side)) for side, vector in enumerate(vectors)]
 
 
-def fused(recipe, *tensors, keep=True):
-    if not recipe.matrix:
-        return _sinkhorn.run(Operands(*tensors), recipe, keep)[:2]
-    large = not fits_on_chip(*tensors[0].shape[-2:])
+def fused(spec, *tensors, keep=True):
+    if not spec.matrix:
+        return _sinkhorn.run(Operands(*tensors), spec, keep)[:2]
+    factored = not fits_on_chip(*tensors[0].shape[-2:])
     learnt = any(marginal is not None and marginal.requires_grad for marginal in tensors[1:3])
-    return _sinkhorn.normalised(Operands(*tensors), recipe._replace(factored=large), keep, learnt)
+    return _sinkhorn.normalised(Operands(*tensors), spec._replace(factored=factored), keep, learnt)
 
 
-def check(recipe, x, first=None, second=None, start=None, then=lambda result: result, anchored=False, **options):
+def check(spec, x, first=None, second=None, start=None, then=lambda result: result, anchored=False, **options):
     """`anchored` returns the inputs too: a gradient that happens to be about 0 has no relative error to speak of."""
 
     def whole(fn, *given):
-        return then(fn(recipe, *given)), [t * 1 for t in given if anchored and t is not None]
+        return then(fn(spec, *given)), [t * 1 for t in given if anchored and t is not None]
 
-    assert parse(recipe.text()) == recipe
+    assert decode(Spec, encode(spec)) == spec
     assert_agrees(
         partial(whole, partial(fused, **options)),
         partial(whole, written_out),
@@ -69,15 +70,15 @@ def check(recipe, x, first=None, second=None, start=None, then=lambda result: re
     )
 
 
-def problem(recipe, shape, vectors, std=2.0, device=DEVICE):
+def problem(spec, shape, vectors, std=2.0, device=DEVICE):
     def positive(*shape, std):
         z = normal(*shape, std=std, device=device, grad=False)
-        return (z if recipe.log else z.exp()).requires_grad_()
+        return (z if spec.log else z.exp()).requires_grad_()
 
     x = positive(*shape, std=std)
-    if recipe.absolute:
+    if spec.absolute:
         x = (x * torch.randn_like(x).sign()).detach().requires_grad_()
-    lengths = [shape[-3 - recipe.dim(side)] for side in (0, 1, 1)[: vectors * (3 - recipe.matrix)]]
+    lengths = [shape[-3 - spec.dim(side)] for side in (0, 1, 1)[: vectors * (3 - spec.matrix)]]
     return x, *(positive(*shape[:-2], length, std=0.3) for length in lengths)
 
 
@@ -98,10 +99,10 @@ def test_forms_without_triton(fn, shape, monkeypatch):
 @each(FORMS)
 @pytest.mark.parametrize("shape", [(1, 600, 150), (2, 20, 600)], ids=str)
 def test_rows_too_wide_for_a_tile(fn, shape, monkeypatch):
-    monkeypatch.setattr(streamed, "WIDEST", 128)
-    monkeypatch.setattr(streamed, "WIDEST_ACROSS", 32)
-    recipe = fn._replace(half_steps=fn.half_steps - 3)
-    check(recipe, *problem(recipe, shape, True))
+    monkeypatch.setattr(large, "WIDEST", 128)
+    monkeypatch.setattr(large, "WIDEST_TRANSPOSED", 32)
+    spec = fn._replace(half_steps=fn.half_steps - 3)
+    check(spec, *problem(spec, shape, True))
 
 
 @settings(max_examples=40)
@@ -114,16 +115,16 @@ def test_rows_too_wide_for_a_tile(fn, shape, monkeypatch):
     st.booleans(),
     st.randoms(),
 )
-def test_random_problems_and_strides(recipe, half_steps, first_dim, batch, sides, vectors, random):
+def test_random_problems_and_strides(spec, half_steps, first_dim, batch, sides, vectors, random):
     torch.manual_seed(random.randrange(1000))
-    recipe = recipe._replace(half_steps=half_steps if max(sides) < 100 else 2 + half_steps % 4, first_dim=first_dim)
-    x, *others = problem(recipe, (*batch, *sides), vectors, std=1.0)
+    spec = spec._replace(half_steps=half_steps if max(sides) < 100 else 2 + half_steps % 4, first_dim=first_dim)
+    x, *others = problem(spec, (*batch, *sides), vectors, std=1.0)
     order = random.sample(range(x.ndim), x.ndim)
     x = x.detach().permute(order).contiguous().permute([order.index(dim) for dim in range(x.ndim)])
     if random.random() < 0.3:
         x = torch.stack([x, x], -1)[..., 1]
     others = [vector.detach()[(0,) * random.randint(0, len(batch))].requires_grad_() for vector in others]
-    check(recipe, x.requires_grad_(), *others, anchored=True)
+    check(spec, x.requires_grad_(), *others, anchored=True)
 
 
 BOTH_SIZES = pytest.mark.parametrize("shape", [(5, 7, 7), (1, 520, 12)], ids=str)
@@ -133,10 +134,10 @@ BOTH_SIZES = pytest.mark.parametrize("shape", [(5, 7, 7), (1, 520, 12)], ids=str
 @pytest.mark.parametrize("form", ["log matrix", "potentials"])
 @pytest.mark.parametrize("std", [30, 200])
 def test_forbidden_pairs_and_logits_in_the_hundreds(form, shape, std):
-    recipe = FORMS[form]._replace(half_steps=12)
-    x, *vectors = problem(recipe, shape, True, std=std)
+    spec = FORMS[form]._replace(half_steps=12)
+    x, *vectors = problem(spec, shape, True, std=std)
     x = x.detach().masked_fill(torch.eye(*shape[1:], device=DEVICE) > 0, -torch.inf)
-    check(recipe, x.requires_grad_(), *vectors)
+    check(spec, x.requires_grad_(), *vectors)
 
 
 @BOTH_SIZES
@@ -175,25 +176,25 @@ def test_a_row_that_is_masked_throughout(shape, mask):
 @pytest.mark.parametrize("size", [1e-30, 1e30])
 def test_entries_near_the_ends_of_the_range(shape, size):
     (x,) = problem(FORMS["linear matrix"], shape, False, std=1.0)
-    recipe = FORMS["linear matrix"]
-    assert_agrees(lambda x: fused(recipe, x * size), lambda x: written_out(recipe, x * size, None, None, None), x)
+    spec = FORMS["linear matrix"]
+    assert_agrees(lambda x: fused(spec, x * size), lambda x: written_out(spec, x * size, None, None, None), x)
 
 
 @pytest.mark.parametrize("shape", [(2, 2, 256), (1, 520, 2)], ids=str)
 @pytest.mark.parametrize(
-    "recipe", [Recipe(44, -1, True, LOG, LOG), Recipe(44, -1, False, *[Side(1.0, "add", 1e-6)] * 2)]
+    "spec", [Spec(44, -1, True, LOG, LOG), Spec(44, -1, False, *[Side(1.0, 1e-6, adds_eps=True)] * 2)]
 )
-def test_vectors_that_outgrow_fp32(recipe, shape):
+def test_vectors_that_outgrow_fp32(spec, shape):
     """Rows and columns cannot both sum to 1, so each iteration scales one side by their ratio."""
-    check(recipe, *problem(recipe, shape, False))
+    check(spec, *problem(spec, shape, False))
 
 
 @BOTH_SIZES
 def test_a_row_of_zeros_stays_zero_under_a_guard(shape):
-    recipe = Recipe(24, -1, False, *[Side(1.0, "clamp", 1e-12)] * 2, absolute=True)
-    x = problem(recipe, shape, False)[0].detach()
+    spec = Spec(24, -1, False, *[Side(1.0, 1e-12, clamps=True)] * 2, absolute=True)
+    x = problem(spec, shape, False)[0].detach()
     x[:, 3] = 0
-    check(recipe, x)
+    check(spec, x)
 
 
 @BOTH_SIZES
@@ -206,25 +207,25 @@ def test_a_nan_spoils_only_its_own_matrix(fn, shape):
 
 def test_a_half_precision_exponential_comes_first(device):
     """Taken outside, it would underflow, and the gradient with respect to it overflow."""
-    recipe = FORMS["L1 matrix"]._replace(logits=True, dtype="float16")
+    spec = FORMS["L1 matrix"]._replace(logits=True, dtype="float16")
     z = (normal(9, 5, 7, std=4, device=device, grad=False) - 14).half().requires_grad_()
-    assert_agrees(partial(fused, recipe), lambda z: written_out(recipe, up(z).exp(), None, None, None).to(z.dtype), z)
+    assert_agrees(partial(fused, spec), lambda z: written_out(spec, up(z).exp(), None, None, None).to(z.dtype), z)
 
 
 def test_a_backward_without_a_history():
-    recipe = FORMS["potentials"]
-    check(recipe, *problem(recipe, (1, 520, 12), True), keep=False)
+    spec = FORMS["potentials"]
+    check(spec, *problem(spec, (1, 520, 12), True), keep=False)
 
 
 @pytest.mark.parametrize(("dim", "shape"), [(-1, (3, 11, 4, 4)), (-2, (2, 5, 7))], ids=str)
 @pytest.mark.parametrize("log", [False, True])
 def test_the_neighbours_of_a_small_matrix(dim, shape, log, device):
-    recipe = FORMS["log matrix" if log else "guarded matrix"]
-    whole = recipe._replace(exp=True) if log else recipe._replace(softmax=dim, offset=0.01)
+    spec = FORMS["log matrix" if log else "guarded matrix"]
+    whole = spec._replace(exp=True) if log else spec._replace(softmax=dim, offset=0.01)
 
     def plain(x, scale, bias):
         z = x * scale + bias
-        p = written_out(recipe, z if log else z.softmax(dim) + 0.01, None, None, None)
+        p = written_out(spec, z if log else z.softmax(dim) + 0.01, None, None, None)
         return (p.exp() if log else p) + scale / 50  # The terms of the scale's gradient cancel fifty times over.
 
     inputs = (

@@ -9,7 +9,8 @@ from support import DEVICE, DTYPES, assert_agrees, normal
 
 from inductor_ext import ops
 from inductor_ext.kernels.launch import devices
-from inductor_ext.kernels.sinkhorn.spec import Recipe, Side
+from inductor_ext.kernels.sinkhorn.spec import Side, Spec
+from inductor_ext.kernels.specs import encode
 
 
 def unrolled(x, half_steps, first_dim=-1, log=False, eps=0.0, row_sums=None, column_sums=None):
@@ -157,12 +158,13 @@ def test_a_backward_that_gets_its_input_with_other_strides():
 @pytest.mark.parametrize("factored", [False, True])
 def test_opcheck(dtype, factored, device):
     x = start(1, 2, 4, 5, log=False, dtype=dtype, device=device).detach().mT
-    recipe = Recipe(2, -2, False, Side(1.0, "add", 1e-6), Side(0.5), factored=factored).text()
-    operands = x, None, x[0, 0, :, 0].clone(), None, None, None, recipe, True
+    spec = encode(Spec(2, -2, False, Side(1.0, 1e-6, adds_eps=True), Side(0.5), factored=factored))
+    operands = x, None, x[0, 0, :, 0].clone(), None, None, None, None, spec, True
     results = torch.ops.inductor_ext.sinkhorn.default(*operands)
     history = results[-1] if factored else None
     torch.library.opcheck(
-        torch.ops.inductor_ext.sinkhorn_backward.default, (*operands, results[: 1 + factored], history)
+        torch.ops.inductor_ext.sinkhorn_backward.default,
+        (*operands[:-2], results[0], results[1] if factored else None, history, spec, True),
     )
     torch.library.opcheck(torch.ops.inductor_ext.sinkhorn.default, (x.requires_grad_(), *operands[1:]))
 

@@ -1,4 +1,4 @@
-"""Compile every kernel for a GPU that is not here, exactly as its launcher would call it.
+"""Compile every kernel for a GPU that is not here, exactly as a plan would launch it.
 
 usage: python -m support.ahead_of_time sm_90     (prints a JSON line for each kernel; TRITON_INTERPRET must be off)
 """
@@ -18,15 +18,16 @@ from triton.backends.compiler import GPUTarget
 from inductor_ext.kernels import numerics
 from inductor_ext.kernels.formula import activations
 from inductor_ext.kernels.formula.expr import SIGNATURES
+from inductor_ext.kernels.gemm import stacking
 from inductor_ext.kernels.launch import devices
-from inductor_ext.kernels.loss import plan as logsumexp
-from inductor_ext.kernels.loss.spec import Head, Recipe
-from inductor_ext.kernels.mlp import gate
-from inductor_ext.kernels.mlp import plan as mlp
-from inductor_ext.kernels.mlp import spec as problem
-from inductor_ext.kernels.sinkhorn import plan as sinkhorn
-from inductor_ext.kernels.sinkhorn.spec import Operands, Side
-from inductor_ext.kernels.sinkhorn.spec import Recipe as Steps
+from inductor_ext.kernels.launch.plan import plan_for
+from inductor_ext.kernels.loss import spec as loss
+from inductor_ext.kernels.mlp import spec as mlp
+from inductor_ext.kernels.sinkhorn.large import gradient
+from inductor_ext.kernels.sinkhorn.spec import Operands, Side, Spec
+from inductor_ext.ops import _sinkhorn
+from inductor_ext.ops._loss import statistics
+from inductor_ext.ops._mlp import gate, up
 
 # Large arguments of the sine and cosine are reduced in float64.
 CALLS = [f"{name}({', '.join(['a', '(a - b)', 'True'][:arity])})" for name, (arity, *_) in SIGNATURES.items()]
@@ -87,93 +88,118 @@ def amd_facts(compiled, options):
     }
 
 
-def compile_instead_of_launching(name):
-    seen, amd = set(), name.startswith("gfx")
-
-    def launch(kernel, programs, device, *args, **options):
-        compiled = kernel.warmup(*args, grid=(programs,), **options)
-        if compiled.hash not in seen:
-            seen.add(compiled.hash)
-            facts = {
-                "kernel": compiled.name,
-                "shared": compiled.metadata.shared,
-                "threads": compiled.metadata.num_warps * target.warp_size,
-                "access": options.get("ACCESS"),
-                "scattered": has_scattered_threads(compiled),
-            }
-            print(json.dumps(facts | (amd_facts if amd else nvidia_facts)(compiled, options)), flush=True)
-
+def pose_as(name):
+    amd = name.startswith("gfx")
     target = GPUTarget("hip", name, 64) if amd else GPUTarget("cuda", int(name.removeprefix("sm_")), 32)
-    triton.runtime.driver.set_active(AbsentDriver(target))
-    numerics.INLINE_PTX, sinkhorn.gradient.AMD = tl.constexpr(not amd), tl.constexpr(amd)
-    devices.launch = launch
-    devices.runs_triton = lambda device: True
-    hardware = devices.Hardware(100, hopper=name == "sm_90", cooperative=not amd, amd=amd, lanes=target.warp_size)
-    devices.hardware = lambda device: hardware
+    triton.runtime.driver.set_active(driver := AbsentDriver(target))
+    numerics.INLINE_PTX, gradient.AMD = tl.constexpr(not amd), tl.constexpr(amd)
+    device = devices.Device(100, hopper=name == "sm_90", cooperative=not amd, amd=amd, lanes=target.warp_size)
+    devices.describe = lambda _: device
+    return driver
 
 
-def call_every_launcher(thorough):
-    """Unless `thorough`, it leaves out formulas and options that bring no tile shape of their own."""
+seen = set()
+
+
+def compiled(kernel, tensors, *constants):
+    """Print what an op's plan compiles to, and return tensors like its results."""
+    plan = plan_for(kernel.plan, tensors, *constants)
+    for launch, binary in zip(plan.launches, plan.precompile(), strict=True):
+        if binary.hash not in seen:
+            seen.add(binary.hash)
+            facts = {
+                "kernel": binary.name,
+                "shared": binary.metadata.shared,
+                "threads": binary.metadata.num_warps * plan.device.lanes,
+                "access": dict(zip(launch.kernel.arg_names, launch.arguments, strict=True)).get("ACCESS"),
+                "scattered": has_scattered_threads(binary),
+            }
+            facts |= (amd_facts if plan.device.amd else nvidia_facts)(binary, launch.options)
+            print(json.dumps(facts), flush=True)
+    return [
+        None if at is None else torch.zeros(plan.buffers[at].shape, dtype=plan.buffers[at].dtype) for at in plan.results
+    ]
+
+
+def compile_gates(thorough):
     for activation, dtype in list(zip(activations.NAMED, devices.DTYPES * 2, strict=True))[:: 1 if thorough else 5]:
         a, b = torch.zeros(2, 8, 128, dtype=dtype).chunk(2, -1)
         if dtype == torch.float16:
             a = torch.zeros(64, 2, 8, dtype=dtype).permute(1, 2, 0)
-        gate.forward(a, b, activations.formula_of(activation, 0.1))
-        gate.backward(b, a, b, activations.formula_of(activation, 0.1) + " / n0", torch.ones(1))
+        compiled(gate.GATE, (a, b, None, None), activations.formula_of(activation, 0.1))
+        compiled(gate.GATE, (a, b, torch.ones(1), b), activations.formula_of(activation, 0.1) + " / n0")
     if thorough:
-        gate.backward(b, a, b, " + ".join(CALLS))
+        compiled(gate.GATE, (a, b, None, b), " + ".join(CALLS))
 
+
+def compile_mlps():
     for packing, dtype, depth, extras in [
         ("separate", torch.bfloat16, 2048, False),
         ("interleaved", torch.float16, 128, True),
         ("halves", torch.bfloat16, 37, False),
         ("single", torch.float32, 128, False),
     ]:
-        recipe = problem.Recipe(packing, "a*ndtr(a)" + "*b" * (packing != "single") + "*v0" * extras)
-        x, w = torch.zeros(130, depth, dtype=dtype), torch.zeros(256 + 256 * recipe.packed, depth, dtype=dtype)
+        spec = mlp.Spec(packing, "a*ndtr(a)" + "*b" * (packing != "single") + "*v0" * extras)
+        x, (w, other) = (
+            torch.zeros(130, depth, dtype=dtype),
+            torch.zeros(2, 256 + 256 * spec.packed, depth, dtype=dtype),
+        )
         bias, vectors = (w[:, 0], torch.ones(1, 256)) if extras else (None, None)
-        up = problem.Up(x, w, bias, w.clone() if packing == "separate" else None, None, vectors)
-        saved = mlp.forward(up, recipe, True)[1]
-        mlp.backward(problem.Down(x, w[:256].T.contiguous(), saved, vectors), recipe, True, extras)
+        other, order = (other, stacking(w, other)) if packing == "separate" else (None, 0)
+        _, saved = compiled(up.UP, mlp.Up(x, w, bias, other, None, vectors), spec, True, order)
+        compiled(up.DOWN, mlp.Down(x, w[:256].T.contiguous(), saved, vectors), spec, True, extras)
 
-    log, guarded = Side(0.0), (Side(1.0, "add", 1e-6), Side(0.5, "clamp", 1e-6))
-    for shape, dtype, steps, vectors in [
-        ((64, 4, 4), torch.float32, Steps(39, -2, False, *guarded, softmax=-1, offset=1e-6), False),
-        ((3, 13, 5), torch.bfloat16, Steps(7, -1, True, log, log, matrix=False, factored=True), True),
-        ((2, 8, 48), torch.float32, Steps(40, -2, True, log, log, exp=True), False),
-        ((4, 1025, 1025), torch.float32, Steps(200, -1, True, log, log, matrix=False, factored=True), True),
-        ((1, 40, 9000), torch.float16, Steps(7, -2, False, *guarded, factored=True, absolute=True), True),
-        ((1, 520, 9000), torch.float32, Steps(6, -2, False, *guarded, matrix=False, factored=True), False),
+
+def compile_sinkhorn():
+    log, guarded = Side(0.0), (Side(1.0, 1e-6, adds_eps=True), Side(0.5, 1e-6, clamps=True))
+    for shape, dtype, spec, vectors in [
+        ((64, 4, 4), torch.float32, Spec(39, -2, False, *guarded, softmax=-1, offset=1e-6), False),
+        ((3, 13, 5), torch.bfloat16, Spec(7, -1, True, log, log, matrix=False, factored=True), True),
+        ((2, 8, 48), torch.float32, Spec(40, -2, True, log, log, exp=True), False),
+        ((4, 1025, 1025), torch.float32, Spec(200, -1, True, log, log, matrix=False, factored=True), True),
+        ((1, 40, 9000), torch.float16, Spec(7, -2, False, *guarded, factored=True, absolute=True), True),
+        ((1, 520, 9000), torch.float32, Spec(6, -2, False, *guarded, matrix=False, factored=True), False),
     ]:
         x = torch.zeros(shape, dtype=dtype)
-        x = x.mT.contiguous().mT if steps.exp else x
-        first, second = (x.sum(steps.dim(side)) if vectors else None for side in (0, 1))
-        affine = (x[0, 0, 0], x[0]) if steps.softmax else ()
-        operands = Operands(x, first, second, None if steps.matrix else second, *affine)
-        operands = operands._replace(numbers=torch.zeros(5) if steps.softmax or steps.absolute else None)
-        sinkhorn.backward(sinkhorn.forward(operands, steps, False)[:2], operands, steps, None, vectors)
+        x = x.mT.contiguous().mT if spec.exp else x
+        first, second = (x.sum(spec.dim(side)) if vectors else None for side in (0, 1))
+        affine = (x[0, 0, 0], x[0]) if spec.softmax else ()
+        operands = Operands(x, first, second, None if spec.matrix else second, *affine)
+        operands = operands._replace(numbers=torch.zeros(5) if spec.softmax or spec.absolute else None)
+        grads = [*compiled(_sinkhorn.FORWARD, operands, spec, False), None][:2]
+        compiled(_sinkhorn.BACKWARD, (*operands, *grads, None), spec, vectors)
 
-    capped, loss = "s0*tanh(u/s0)", "t0*log_p"
-    everything, masked = "weighted entropy argmax column_sums", "where(lt(u, s0), u / 3, int8(int64(u)))"
-    for dtype, depth, recipe in [
-        (torch.bfloat16, 2048, Recipe(capped, objective=loss, gradients="x weight bias")),
-        (torch.float16, 2048, Recipe(capped, everything, capped, "float16", f"{loss} + entropy", "weight scalars")),
-        (torch.float32, 128, Recipe(masked if thorough else "u", objective=loss, gradients="x weight")),
-        (torch.bfloat16, 128, Recipe()),
-        (torch.bfloat16, 128, Recipe("u", "argmax", "u", "float32", loss, "x")),
-        (torch.bfloat16, 37, Recipe(capped, objective=loss, gradients="x weight")),
+
+def compile_losses(thorough):
+    capped, mean, masked = "s0*tanh(u/s0)", "t0*log_p", "where(lt(u, s0), u / 3, int8(int64(u)))"
+    factors, everything = loss.Trained(x=True, weight=True), loss.Extras(True, True, True, True)
+    learned = loss.Trained(weight=True, scalars=True)
+    for dtype, depth, spec in [
+        (torch.bfloat16, 2048, loss.Spec(capped, objective=mean, trained=factors._replace(bias=True))),
+        (torch.float16, 2048, loss.Spec(capped, everything, capped, "float16", f"{mean} + entropy", learned)),
+        (torch.float32, 128, loss.Spec(masked if thorough else "u", objective=mean, trained=factors)),
+        (torch.bfloat16, 128, loss.Spec()),
+        (torch.bfloat16, 128, loss.Spec("u", loss.Extras(argmax=True), "u", "float32", mean, loss.Trained(x=True))),
+        (torch.bfloat16, 37, loss.Spec(capped, objective=mean, trained=factors)),
     ][: None if thorough else 3]:
         x, w, ones = torch.zeros(130, depth, dtype=dtype), torch.zeros(528, depth, dtype=dtype), torch.ones(1, 130)
-        head = Head(x, w, w[:, 0], ones[:, 0], ones[0] > 0, ones[0].long(), None, ones)
-        statistics = logsumexp.forward(head, recipe, 1)[0].statistics
-        if not recipe.logits:
-            logsumexp.backward(head, recipe, (statistics, statistics), [False, False, False, True], 1)
+        head = loss.Head(x, w, w[:, 0], ones[:, 0], ones[0] > 0, ones[0].long(), None, ones)
+        table, *_ = compiled(statistics.FORWARD, head, spec, 1)
+        if not spec.logits:
+            recomputed = spec._replace(objective="", trained=loss.Trained(scalars=True))
+            compiled(statistics.BACKWARD, (*head, table, table), recomputed, 1)
     if thorough:  # returned logits whose rows are not aligned
         x, w = (torch.zeros(rows, 768, dtype=torch.bfloat16) for rows in (130, 529))
-        head = Head(x, w, None, None, ones[0] > 0, ones[0].long(), None, ones)
-        logsumexp.forward(head, Recipe("u", "", "u", "bfloat16", loss, "weight"), 1 << 27)
+        head = loss.Head(x, w, None, None, ones[0] > 0, ones[0].long(), None, ones)
+        spec = loss.Spec(logits="u", logits_dtype="bfloat16", objective=mean, trained=loss.Trained(weight=True))
+        compiled(statistics.FORWARD, head, spec, 1 << 27)
 
 
 if __name__ == "__main__":
-    compile_instead_of_launching(sys.argv[1])
-    call_every_launcher(thorough=sys.argv[1] in ("sm_90", "gfx942"))  # one for each of the compiler's backends
+    pose_as(sys.argv[1])
+    # One target for each of the compiler's backends also gets the formulas that bring no tile shape of their own.
+    is_thorough = sys.argv[1] in ("sm_90", "gfx942")
+    compile_gates(is_thorough)
+    compile_mlps()
+    compile_sinkhorn()
+    compile_losses(is_thorough)

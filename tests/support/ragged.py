@@ -5,8 +5,8 @@ from support import labels, normal
 
 from inductor_ext import ops
 from inductor_ext.kernels.loss.spec import Head
-from inductor_ext.kernels.loss.spec import Recipe as Statistics
-from inductor_ext.kernels.mlp.spec import Recipe, Up
+from inductor_ext.kernels.loss.spec import Spec as Statistics
+from inductor_ext.kernels.mlp.spec import Spec, Up
 from inductor_ext.ops._loss.statistics import linear_statistics
 from inductor_ext.ops._mlp.mlp import mlp
 
@@ -22,12 +22,12 @@ def main():
         x, w, other = (normal(rows, depth, std=0.3, dtype=torch.bfloat16) for rows in (131, 264, 264))
         down = normal(depth, 264, std=0.1, dtype=torch.bfloat16)
         up = Up(x, w, w[:, 0], other)
-        differentiate(mlp(up, down, None, Recipe("separate", "a*sigmoid(a)*b"), recompute=False, joined=False))
+        differentiate(mlp(up, down, None, Spec("separate", "a*sigmoid(a)*b"), recompute=False, joined=False))
         y = labels(131, classes=261, ignored=0.3)
         for options in ({}, {"reduction": "none"}, {"softcap": 5.0, "label_smoothing": 0.1}):
             differentiate(ops.linear_cross_entropy(x, w[:261], y, w[:261, 0], **options))
-        head, recipe = Head(x, w[:261], active=y % 2 == 1), Statistics(logits="u", logits_dtype="bfloat16")
-        assert linear_statistics(head, recipe, 128 << 20).logits.isfinite().all()
+        head, spec = Head(x, w[:261], active=y % 2 == 1), Statistics(logits="u", logits_dtype="bfloat16")
+        assert linear_statistics(head, spec, 128 << 20).logits.isfinite().all()
     for shape in ((67, 3, 3), (3, 13, 50), (2, 100, 120), (2, 131, 601), (1, 513, 8201)):
         differentiate(ops.sinkhorn(normal(*shape), 5, log=True))
     print("done")

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.loss import workspace as budgets
-from ...kernels.loss.spec import DIFFERENTIABLE, Head, Recipe
+from ..._settings import workspace_bytes
+from ...kernels.loss.spec import Extras, Head, Results, Spec, Trained
+from ...kernels.loss.workspace import rows_can_be_kept
 from .._checks import (
     check_device,
     check_floating,
@@ -18,7 +19,7 @@ from .._checks import (
     check_shape,
     check_tensors,
 )
-from .statistics import Outputs, linear_statistics
+from .statistics import linear_statistics
 
 
 class CrossEntropy(NamedTuple):
@@ -50,7 +51,7 @@ def cross_entropy_factors(
     return CrossEntropy(counted, index, weights * share * (smoothing - 1), on_logsumexp, -spread, share, undefined)
 
 
-def _head(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None) -> tuple[Head, Recipe]:
+def _head(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None) -> tuple[Head, Spec]:
     check_tensors(op, x=x, weight=weight)
     check_optional_tensors(op, bias=bias)
     if x.device.type in ("cuda", "cpu") and torch.is_autocast_enabled(x.device.type):  # Cast as for `F.linear`.
@@ -59,11 +60,11 @@ def _head(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, softcap: floa
         x, weight = x.to(dtype), weight.to(dtype)
     check_projection(op, x, weight, bias)
     if softcap is None:
-        return Head(x, weight, bias), Recipe()
+        return Head(x, weight, bias), Spec()
     check_numbers(op, softcap=softcap)
     if not 0 < softcap < math.inf:
         raise ValueError(f"{op}: softcap must be positive and finite, not {softcap}")
-    return Head(x, weight, bias, x.new_ones(1, dtype=torch.float32) * softcap), Recipe("s0*tanh(u/s0)")
+    return Head(x, weight, bias, x.new_ones(1, dtype=torch.float32) * softcap), Spec("s0*tanh(u/s0)")
 
 
 def _is_integer(tensor: Tensor) -> bool:
@@ -85,7 +86,7 @@ def _subset(op: str, head: Head, rows: Tensor | None) -> Head:
     return head._replace(x=head.x.reshape(math.prod(head.x.shape[:-1]), head.x.shape[-1])[rows.long()])
 
 
-def _with_mean_logits(result: Tensor, head: Head, outputs: Outputs) -> tuple[Tensor, Tensor]:
+def _with_mean_logits(result: Tensor, head: Head, outputs: Results) -> tuple[Tensor, Tensor]:
     return result, outputs.column_sums / (math.prod(head.x.shape[:-1]) if head.active is None else head.active.sum())
 
 
@@ -109,10 +110,11 @@ def linear_logsumexp(
         workspace: the most temporary memory to use, in bytes.
     """
     op = "linear_logsumexp"
-    head, recipe = _head(op, x, weight, bias, softcap)
-    head, recipe = _subset(op, head, rows), recipe._replace(extras="column_sums" if return_mean_logits else "")
-    outputs = linear_statistics(head, recipe, budgets.checked(workspace))
-    result = (outputs.statistics[0] + outputs.statistics[1]).view(head.x.shape[:-1])
+    head, spec = _head(op, x, weight, bias, softcap)
+    head, spec = _subset(op, head, rows), spec._replace(extras=Extras(column_sums=bool(return_mean_logits)))
+    outputs = linear_statistics(head, spec, workspace_bytes(workspace))
+    top, log_sum, *_ = outputs.statistics
+    result = (top + log_sum).view(head.x.shape[:-1])
     return _with_mean_logits(result, head, outputs) if return_mean_logits else result
 
 
@@ -151,7 +153,7 @@ def linear_cross_entropy(
         raise ValueError(f"{op}: label_smoothing must lie between 0 and 1, not {label_smoothing}")
     if not _is_integer(target):
         raise TypeError(f"{op}: target must hold integer class indices, not {target.dtype}")
-    head, recipe = _head(op, x, weight, bias, softcap)
+    head, spec = _head(op, x, weight, bias, softcap)
     check_device(op, x=x, target=target, class_weight=class_weight)
     check_shape(op, "target", target, x.shape[:-1])
     if class_weight is not None:
@@ -160,7 +162,7 @@ def linear_cross_entropy(
         if class_weight.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{op}: class_weight cannot require a gradient")
         class_weight = class_weight.float()
-    head, budget = _subset(op, head, rows), budgets.checked(workspace)
+    head, budget = _subset(op, head, rows), workspace_bytes(workspace)
     if rows is not None:
         masked = rows.dtype == torch.bool
         target = target.long().where(rows, ignore_index) if masked else target.reshape(-1)[rows.long()]
@@ -170,20 +172,20 @@ def linear_cross_entropy(
         target, vocabulary, class_weight, ignore_index, label_smoothing, reduction == "mean"
     )
     head = head._replace(active=factors.counted, pick=factors.pick, class_weight=class_weight)
-    objective, extras = "t0*log_p", ["column_sums"] if return_mean_logits else []
+    objective, extras = "t0*log_p", Extras(column_sums=bool(return_mean_logits))
     if label_smoothing:
-        objective, extras = objective + " + t1*(top + log_sum) + t2*weighted", [*extras, "weighted"]
+        objective, extras = objective + " + t1*(top + log_sum) + t2*weighted", extras._replace(weighted=True)
     if z_loss:
         objective += " + t3*(top + log_sum)**2"
-    recipe = recipe._replace(extras=" ".join(extras))
-    trained = [name for name, t in zip(DIFFERENTIABLE, head[:4], strict=True) if t is not None and t.requires_grad]
-    keeps = budgets.rows_can_be_kept(vocabulary, head.x.element_size(), budget)
-    if reduction != "none" and trained and torch.is_grad_enabled() and keeps:
-        recipe = recipe._replace(objective=objective, gradients=" ".join(trained))
+    spec = spec._replace(extras=extras)
+    trained = Trained(*[t is not None and t.requires_grad for t in (head.x, head.weight, head.bias, head.scalars)])
+    keeps = rows_can_be_kept(vocabulary, head.x.element_size(), budget)
+    if reduction != "none" and any(trained) and torch.is_grad_enabled() and keeps:
+        spec = spec._replace(objective=objective, trained=trained)
         terms = factors.log_p, factors.logsumexp, factors.weighted, factors.share * z_loss
         head = head._replace(terms=torch.stack(terms))
 
-    outputs = linear_statistics(head, recipe, budget)
+    outputs = linear_statistics(head, spec, budget)
     top, log_sum, _, log_p, weighted, _ = outputs.statistics
     losses = factors.log_p * log_p
     if label_smoothing:
@@ -191,6 +193,6 @@ def linear_cross_entropy(
     if z_loss:
         losses = losses + factors.share * z_loss * (top + log_sum).square()
     result = losses.view(target.shape) if reduction == "none" else losses.sum() + factors.undefined
-    if recipe.objective:
-        result = result + outputs.anchor
+    if spec.objective:
+        result = result + outputs.gradient_carrier
     return _with_mean_logits(result, head, outputs) if return_mean_logits else result

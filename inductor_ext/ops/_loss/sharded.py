@@ -10,7 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from ..._private import ASSERT_ON_DEVICE
-from ...kernels.loss.spec import Head, decode
+from ...kernels.loss.spec import Head, Spec
+from ...kernels.specs import decode
 from .statistics import linear_statistics
 
 
@@ -37,7 +38,7 @@ def _of_every_rank(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
     return DTensor.from_local(tensor[None], mesh, [Shard(0)], run_check=False).full_tensor()
 
 
-def sharded_statistics(x: DTensor, weight: DTensor, *rest: Tensor | None, recipe: str, workspace: int) -> list[Tensor]:
+def sharded_statistics(x: DTensor, weight: DTensor, *rest: Tensor | None, spec: str, workspace: int) -> list[Tensor]:
     """`STATISTICS` and the argmax, from the tensors of a `Head`."""
     head, mesh, local = Head(x, weight, *rest), weight.device_mesh, weight.to_local()
     vocabulary, width = weight.shape[0], local.shape[0]
@@ -50,7 +51,7 @@ def sharded_statistics(x: DTensor, weight: DTensor, *rest: Tensor | None, recipe
         own = torch.where((head.pick >= start) & (head.pick < start + width), head.pick - start, 0)
         pick = torch.where((head.pick >= 0) & (head.pick < vocabulary), own, head.pick)
     part = Head(_whole(x), local, bias, scalars, head.active, pick, class_weight)
-    outputs = linear_statistics(part, decode(recipe), workspace)
+    outputs = linear_statistics(part, decoded := decode(Spec, spec), workspace)
 
     rows = outputs.statistics[0]
     asked = torch.zeros_like(rows) if head.pick is None else head.pick.float()
@@ -68,8 +69,8 @@ def sharded_statistics(x: DTensor, weight: DTensor, *rest: Tensor | None, recipe
     if head.pick is not None:
         owns = head.pick // full_width == torch.arange(mesh.size(), device=rows.device)[:, None]
         picked, log_p = picks.where(owns, 0.0).sum(0), (log_ps + log_shares).where(owns, 0.0).sum(0)
-    if "entropy" in decode(recipe).extras:
+    if decoded.extras.entropy:
         entropy = (log_shares.exp() * (entropies - log_shares)).sum(0)
-    if "argmax" in decode(recipe).extras:
+    if decoded.extras.argmax:
         argmax = _of_every_rank(outputs.argmax + start, mesh).gather(0, leader[None])[0]
     return [top, log_sum, picked, log_p, weighted.sum(0), entropy, argmax]

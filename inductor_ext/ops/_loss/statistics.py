@@ -1,33 +1,41 @@
-"""`inductor_ext::linear_statistics` and its backward. `kernels/head.py` says what the arguments mean.
+"""`inductor_ext::linear_statistics` and its backward. `kernels/loss/spec.py` says what the arguments mean.
 
 Without an objective, the statistics are differentiable and the backward recomputes the logits. With one, they are
-constants. The forward then computes the objective's gradients, and `anchor`, a zero, stands for the objective in the
-autograd graph: added to the loss, it passes them on, scaled by the loss's own gradient.
+constants. The forward then computes the objective's gradients, and `gradient_carrier`, a zero, stands for the objective
+in the autograd graph: added to the loss, it passes them on, scaled by the loss's own gradient.
 """
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...kernels.launch import devices
-from ...kernels.loss import plan as logsumexp
-from ...kernels.loss import reference
-from ...kernels.loss.spec import STATISTICS, Head, Recipe, decode, early_dtype, new_gradients, new_results
-from .._checks import check_device, check_projection, check_shape
+from ...kernels.loss import plan
+from ...kernels.loss.spec import (
+    STATISTICS,
+    Gradients,
+    Head,
+    Known,
+    Results,
+    Spec,
+    Trained,
+    gradient_buffers,
+    result_buffers,
+)
+from ...kernels.specs import decode, encode
+from .._checks import check_projection, check_shape
 from .._copy import opaque_copy
-from .._define import define
+from .._kernel import Kernel
 from .._once import tied
 
 _NAME = "linear_statistics"
+_RESULTS = len(Results._fields)
 
 
-def _checked(head: Head) -> Head:
-    """With `x` as a matrix, and dense vectors."""
-    check_projection(_NAME, *head[:3])
-    check_device(_NAME, **head._asdict())
+def _check(head: Head, *constants: Any) -> None:
+    check_projection(_NAME, head.x, head.weight, head.bias)
     rows = math.prod(head.x.shape[:-1])
     for name, dtype, leading, trailing in (
         ("scalars", torch.float32, 1, ()),
@@ -40,32 +48,44 @@ def _checked(head: Head) -> Head:
             if tensor.dtype != dtype:
                 raise TypeError(f"{_NAME}: {name} must be {dtype}, not {tensor.dtype}")
             check_shape(_NAME, name, tensor, (*tensor.shape[:leading], *trailing))
-    vectors = (None if vector is None else vector.contiguous() for vector in head[2:])
-    return Head(head.x.reshape(rows, head.x.shape[-1]), head.weight, *vectors)
+
+
+def _check_backward(head: Head, known: Known, *constants: Any) -> None:
+    _check(head)
+    for table in known:
+        check_shape(_NAME, "a table of statistics", table, (len(STATISTICS), math.prod(head.x.shape[:-1])))
 
 
 def _check_index_on_host(head: Head) -> None:
     """On a GPU the kernel asserts, which needs no host sync."""
     if head.pick is not None and head.pick.is_cpu:
+        _check(head)
         index, vocabulary = head.pick if head.active is None else head.pick[head.active], len(head.weight)
         if len(outside := index[(index < 0) | (index >= vocabulary)]):
             raise IndexError(f"target {int(outside[0])} is out of bounds for a vocabulary of {vocabulary}")
 
 
-def _implementation(head: Head) -> Any:
-    return logsumexp if devices.runs_triton(head.x.device) and head.x.numel() and head.weight.numel() else reference
+FORWARD = Kernel(
+    _NAME,
+    [Head],
+    _check,
+    lambda head, spec, _: (*result_buffers(head, spec), *gradient_buffers(head, spec)),
+    plan.forward,
+)
+BACKWARD = Kernel(
+    _NAME, [Head, Known], _check_backward, lambda head, known, spec, _: gradient_buffers(head, spec), plan.backward
+)
 
 
-def _filled(tensors: Any, x: Tensor) -> Any:
-    """An op cannot return None."""
-    return tuple(x.new_empty(0) if tensor is None else tensor for tensor in tensors)
+def _narrowed(grads: Gradients, head: Head, spec: Spec) -> Gradients:
+    """By now the workspace is free, so an fp32 sum and its rounded copy do not add to the peak."""
+    if not spec.trained.weight or grads.weight.dtype == head.x.dtype:
+        return grads
+    return grads._replace(weight=grads.weight.to(gradient_buffers(head, spec).weight.dtype))
 
 
-def _shaped(grads: Any, x: Tensor) -> Any:
-    return _filled([None if grads[0] is None else grads[0].view(x.shape), *grads[1:]], x)
-
-
-def _run_forward(
+@torch.library.custom_op(f"inductor_ext::{_NAME}", mutates_args=())
+def _forward(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -74,25 +94,24 @@ def _run_forward(
     pick: Tensor | None,
     class_weight: Tensor | None,
     terms: Tensor | None,
-    recipe: str,
+    spec: str,
     workspace: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The four `Results`, the anchor, and the four `Gradients` of the objective. What is not wanted is empty."""
-    head = _checked(Head(x, weight, bias, scalars, active, pick, class_weight, terms))
+    """The `Results`, and the `Gradients` of the objective."""
+    head, decoded = Head(x, weight, bias, scalars, active, pick, class_weight, terms), decode(Spec, spec)
     _check_index_on_host(head)
-    results, grads = _implementation(head).forward(head, decode(recipe), workspace)
-    anchor = x.new_zeros((), dtype=torch.float32) if decode(recipe).objective else None
-    return *_filled([*results, anchor], x), *_shaped(grads, x)  # type: ignore[return-value]
+    results = FORWARD.run(head, decoded, workspace)
+    return *results[:_RESULTS], *_narrowed(Gradients(*results[_RESULTS:]), head, decoded)
 
 
-def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
-    x, head, recipe = arguments[0], _checked(Head(*arguments[:8])), decode(arguments[8])
-    anchor = x.new_empty((), dtype=torch.float32) if recipe.objective else None
-    grads = new_gradients(head, recipe.needed, early_dtype(x.dtype), early_dtype(x.dtype))
-    return *_filled([*new_results(head, recipe), anchor], x), *_shaped(grads, x)
+@_forward.register_fake
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    *head, spec, workspace = arguments
+    return FORWARD.fake(head, decode(Spec, spec), workspace)
 
 
-def _run_backward(
+@torch.library.custom_op(f"inductor_ext::{_NAME}_backward", mutates_args=())
+def _backward(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -102,24 +121,17 @@ def _run_backward(
     class_weight: Tensor | None,
     statistics: Tensor,
     grad: Tensor,
-    recipe: str,
-    needed: list[bool],
+    spec: str,
     workspace: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    head = _checked(Head(x, weight, bias, scalars, active, pick, class_weight))
-    for table in (statistics, grad):
-        check_shape(_NAME, "a table of statistics", table, (len(STATISTICS), len(head.x)))
-    known = statistics.contiguous(), grad.contiguous()
-    return _shaped(_implementation(head).backward(head, decode(recipe), known, needed, workspace), x)  # type: ignore[no-any-return]
+    head, decoded = Head(x, weight, bias, scalars, active, pick, class_weight), decode(Spec, spec)
+    return tuple(_narrowed(Gradients(*BACKWARD.run((*head, statistics, grad), decoded, workspace)), head, decoded))
 
 
-def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    x = arguments[0]
-    return tuple(_shaped(new_gradients(_checked(Head(*arguments[:7])), arguments[10], x.dtype, x.dtype), x))
-
-
-_forward = define(_NAME, _run_forward, _fake_forward)
-_backward = define(f"{_NAME}_backward", _run_backward, _fake_backward)
+@_backward.register_fake
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    *head, statistics, grad, spec, workspace = arguments
+    return BACKWARD.fake((*Head(*head), statistics, grad), decode(Spec, spec), workspace)
 
 
 def _is_saved_input(factor: Tensor) -> bool:
@@ -129,21 +141,22 @@ def _is_saved_input(factor: Tensor) -> bool:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.recipe, ctx.workspace = inputs[8:]
-    ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in inputs[:4]]
+    *tensors, spec, ctx.workspace = inputs
+    head, results, ctx.spec = Head(*tensors), Results(*output[:_RESULTS]), decode(Spec, spec)
+    ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in head[: len(Trained._fields)]]
     ctx.set_materialize_grads(False)
-    recipe = decode(ctx.recipe)
-    ctx.mark_non_differentiable(*(t for at, t in enumerate(output) if at != (4 if recipe.objective else 0)))
-    ctx.save_for_backward(*(output[4:] if recipe.objective else (*inputs[:7], output[0])))
+    differentiable = results.gradient_carrier if ctx.spec.objective else results.statistics
+    ctx.mark_non_differentiable(*(tensor for tensor in output if tensor is not differentiable))
+    ctx.save_for_backward(differentiable, *(output[_RESULTS:] if ctx.spec.objective else head._replace(terms=None)))
     # AOTAutograd refuses a second derivative only if the backward reads an input that requires a gradient. Stock's
     # reads each factor for the other's gradient, so a traced backward claims to as well.
-    traced = type(output[0]) is not Tensor and all(factor.requires_grad for factor in inputs[:2])
-    ctx.claimed = [factor for factor in inputs[:2] if traced and _is_saved_input(factor)]
+    traced = type(differentiable) is not Tensor and all(factor.requires_grad for factor in (head.x, head.weight))
+    ctx.claimed = [factor for factor in (head.x, head.weight) if traced and _is_saved_input(factor)]
 
 
-def _scaled(ctx: Any, upstream: Tensor, needed: list[bool]) -> list[Tensor | None]:
+def _scaled(ctx: Any, upstream: Tensor, needed: Trained) -> list[Tensor | None]:
     """The gradients that the forward computed, times the objective's own."""
-    anchor, *early = ctx.saved_tensors
+    carrier, *early = ctx.saved_tensors
     with torch.no_grad():
         scale = functools.reduce(opaque_copy, ctx.claimed, upstream).view(1)
         # With `out`, the product is taken in fp32 and no fp32 tensor is made.
@@ -151,41 +164,33 @@ def _scaled(ctx: Any, upstream: Tensor, needed: list[bool]) -> list[Tensor | Non
             torch.mul(grad, scale, out=torch.empty_like(grad, dtype=dtype)) if wanted else None
             for grad, wanted, dtype in zip(early, needed, ctx.dtypes, strict=True)
         ]
-    return tied(grads, [anchor, upstream]) if torch.is_grad_enabled() else grads
+    return tied(grads, [carrier, upstream]) if torch.is_grad_enabled() else grads
+
+
+def _recomputed(ctx: Any, grad: Tensor, needed: Trained) -> list[Tensor | None]:
+    statistics, *tensors = ctx.saved_tensors
+    head, moved = Head(*tensors), (grad[1:] != 0).any(0)  # A row that a mask multiplies by zero costs nothing either.
+    *given, _ = head._replace(active=moved if head.active is None else moved & head.active)
+    grads = _backward(*given, statistics, grad, encode(ctx.spec._replace(trained=needed)), ctx.workspace)
+    return [
+        tensor.to(dtype) if wanted else None for tensor, wanted, dtype in zip(grads, needed, ctx.dtypes, strict=True)
+    ]
 
 
 def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-    recipe, needed = decode(ctx.recipe), list(ctx.needs_input_grad[:4])
-    grad = upstream[4 if recipe.objective else 0]
-    if grad is None:
-        return (None,) * 10
-    if recipe.objective:
-        if any(wanted and not computed for wanted, computed in zip(needed, recipe.needed, strict=True)):
-            raise RuntimeError(f"{_NAME}: an input requires a gradient that the recipe does not list")
-        grads = _scaled(ctx, grad, needed)
-    else:
-        x, weight, bias, scalars, active, *rest = ctx.saved_tensors
-        moved = (grad[1:] != 0).any(0)  # A row that a mask multiplies by zero costs nothing either.
-        arguments = moved if active is None else moved & active, *rest, grad, ctx.recipe, needed, ctx.workspace
-        late = zip(_backward(x, weight, bias, scalars, *arguments), needed, ctx.dtypes, strict=True)
-        grads = [tensor.to(dtype) if wanted else None for tensor, wanted, dtype in late]
-    return *grads, *[None] * 6
+    given, needed = Results(*upstream[:_RESULTS]), Trained(*ctx.needs_input_grad[: len(Trained._fields)])
+    grad = given.gradient_carrier if ctx.spec.objective else given.statistics
+    if ctx.spec.objective and any(wanted > computed for wanted, computed in zip(needed, ctx.spec.trained, strict=True)):
+        raise RuntimeError(f"{_NAME}: an input requires a gradient that the spec does not list")
+    grads = [] if grad is None else (_scaled if ctx.spec.objective else _recomputed)(ctx, grad, needed)
+    return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
 
 
-class Outputs(NamedTuple):
-    statistics: list[Tensor]  # as in `STATISTICS`
-    argmax: Tensor
-    column_sums: Tensor
-    logits: Tensor
-    anchor: Tensor
-
-
-def linear_statistics(head: Head, recipe: Recipe, workspace: int) -> Outputs:
-    """Call the op. This also runs on FX proxies."""
-    outputs = torch.ops.inductor_ext.linear_statistics.default(*head, recipe.encode(), workspace)
-    table = outputs[0]
-    statistics = [table[0].detach(), *[table[at] for at in range(1, len(STATISTICS))]]
-    return Outputs(statistics, outputs[1], outputs[2], outputs[3], outputs[4])
+def linear_statistics(head: Head, spec: Spec, workspace: int) -> Results:
+    """Call the op. The statistics come as a list. This also runs on FX proxies."""
+    outputs = torch.ops.inductor_ext.linear_statistics.default(*head, encode(spec), workspace)
+    table, *others = [outputs[at] for at in range(_RESULTS)]
+    return Results([table[0].detach(), *[table[at] for at in range(1, len(STATISTICS))]], *others)

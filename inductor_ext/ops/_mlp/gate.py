@@ -6,43 +6,39 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
-from ...kernels.formula.activations import NAMED, formula_of
-from ...kernels.mlp import gate as kernel
-from ...kernels.version import stamped, unstamped
-from .._checks import check_device, check_floating, check_numbers, check_same_dtype, check_shape, check_tensors
-from .._define import prepare_compiler
-from .._once import refuse_forward_mode
+from ...kernels.mlp.gate import Operands, check_name, evaluate, formula_for, result_buffers
+from ...kernels.specs import stamped
+from .._checks import check_floating, check_numbers, check_same_dtype, check_shape, check_tensors
+from .._kernel import Kernel
 
 # With these, Inductor's passes treat the ops as they treat the pointwise ops that they replace.
 _TAGS = (torch.Tag.pointwise, torch.Tag.flexible_layout)
 
 
-def _check_name(activation: str) -> None:
-    if not isinstance(activation, str) or activation not in NAMED:
-        raise ValueError(f"gate: activation must be one of {', '.join(NAMED)}, not {activation!r}")
-
-
-def formula_for(activation: str, negative_slope: float) -> str:
-    """In place of a name, a rewrite passes the whole gate as an expression in `a` and `b`, in parentheses."""
-    if (activation := unstamped(activation)).startswith("("):
-        return activation
-    _check_name(activation)
-    return formula_of(activation, negative_slope)
-
-
-def _check(a: Tensor, numbers: Tensor | None, **others: Tensor) -> None:
+def _check(operands: Operands, formula: str) -> None:
+    a, b, numbers, grad = operands
+    others = {"b": b} if grad is None else {"b": b, "grad": grad}
     check_floating("gate", a=a)
     check_same_dtype("gate", a=a, **others)
-    check_device("gate", a=a, numbers=numbers, **others)
     for name, tensor in others.items():
         check_shape("gate", name, tensor, a.shape)
     if numbers is not None:
         check_shape("gate", "numbers", numbers, (numbers.numel(),))
 
 
+GATE = Kernel("gate", [Operands], _check, result_buffers, evaluate)
+
+
+def _fake(operands: Operands) -> tuple[Tensor, ...]:
+    """Only a compiler runs this. On import, the lowering would load Inductor for everyone."""
+    from . import gate_lowering  # noqa: F401
+
+    return GATE.fake(operands, "", launched=False)
+
+
 def _stamp_traced_call() -> None:
     """A program may call the operator itself, with a bare name."""
-    from ... import _private  # Only a compiler runs this. On import, it would load Dynamo for everyone.
+    from ... import _private
 
     node, op = _private.node_being_traced(), torch.ops.inductor_ext.gate
     if node is not None and node.target in (op, op.default):
@@ -51,34 +47,25 @@ def _stamp_traced_call() -> None:
 
 @torch.library.custom_op("inductor_ext::gate", mutates_args=(), tags=_TAGS)
 def _forward(a: Tensor, b: Tensor, activation: str, negative_slope: float, numbers: Tensor | None = None) -> Tensor:
-    """`numbers` are a formula's n0, n1, ..., which may change from call to call."""
-    refuse_forward_mode(a)
-    _check(a, numbers, b=b)
-    return kernel.forward(a, b, formula_for(activation, negative_slope), numbers)
+    return GATE.run(Operands(a, b, numbers), formula_for(activation, negative_slope))[0]  # type: ignore[no-any-return]
 
 
 @_forward.register_fake
 def _(a: Tensor, b: Tensor, activation: str, negative_slope: float, numbers: Tensor | None = None) -> Tensor:
-    _check(a, numbers, b=b)
-    prepare_compiler()
     _stamp_traced_call()
-    return a.new_empty(a.shape)
+    return _fake(Operands(a, b, numbers))[0]
 
 
 @torch.library.custom_op("inductor_ext::gate_backward", mutates_args=(), tags=_TAGS)
 def _backward(
     grad: Tensor, a: Tensor, b: Tensor, activation: str, negative_slope: float, numbers: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    refuse_forward_mode(grad)
-    _check(a, numbers, b=b, grad=grad)
-    grad_a, grad_b = kernel.backward(grad, a, b, formula_for(activation, negative_slope), numbers)
-    return grad_a, grad_b
+    return GATE.run(Operands(a, b, numbers, grad), formula_for(activation, negative_slope))  # type: ignore[no-any-return]
 
 
 @_backward.register_fake
-def _(grad: Tensor, a: Tensor, b: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    prepare_compiler()
-    return a.new_empty(a.shape), b.new_empty(b.shape)
+def _(grad: Tensor, a: Tensor, b: Tensor, *options: Any) -> tuple[Tensor, ...]:
+    return _fake(Operands(a, b, grad=grad))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -103,6 +90,6 @@ def gate(a: Tensor, b: Tensor, activation: str = "gelu", *, negative_slope: floa
     """
     check_tensors("gate", a=a, b=b)
     check_numbers("gate", negative_slope=negative_slope)
-    _check_name(activation)
+    check_name(activation)
     result: Tensor = torch.ops.inductor_ext.gate.default(a, b, stamped(activation), negative_slope)
     return result

@@ -1,4 +1,4 @@
-"""Lower the gate and the copy to Inductor's pointwise IR. An opaque kernel could not fuse with its neighbours."""
+"""Lower the gate to Inductor's pointwise IR. An opaque kernel could not fuse with its neighbours."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,12 +6,11 @@ from typing import Any
 import sympy
 import torch
 
-from ..._private import Pointwise, inductor_ops, lowered_copy, register_lowering
+from ..._private import Pointwise, inductor_ops, register_lowering
 from ...kernels.formula import evaluation
 from ...kernels.formula.activations import Programs
 from ...kernels.formula.programs import Program
 from ...kernels.mlp import gate
-from .gate import formula_for
 
 Loader = Callable[[Any], Any]  # a tensor's entry at an index
 
@@ -39,7 +38,7 @@ def _prepared(a: Any, b: Any, activation: str, slope: float, numbers: Any = None
 
     count = 0 if numbers is None else int(numbers.get_size()[0])
     loaders = [a.make_loader(), b.make_loader(), *map(number, range(count))]
-    return gate.programs(formula_for(activation, slope), a.get_dtype(), count), loaders
+    return gate.programs(gate.formula_for(activation, slope), a.get_dtype(), count), loaders
 
 
 @register_lowering(torch.ops.inductor_ext.gate.default, type_promotion_kind=None)
@@ -52,8 +51,3 @@ def _forward(a: Any, *arguments: Any) -> Any:
 def _backward(grad: Any, a: Any, *arguments: Any) -> Any:
     programs, loaders = _prepared(a, *arguments)
     return tuple(_pointwise(programs.backward, at, [*loaders, grad.make_loader()], a) for at in (1, 2))
-
-
-@register_lowering(torch.ops.inductor_ext.opaque_copy.default, type_promotion_kind=None)
-def _copy(x: Any, beside: Any = None) -> Any:
-    return lowered_copy(x)

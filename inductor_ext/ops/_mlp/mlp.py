@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.mlp.spec import Recipe, Up, decode
+from ...kernels.mlp.spec import Spec, Up
+from ...kernels.specs import decode, encode
 from .up import mlp_up, mlp_up_backward
 
 SMALL_WEIGHT = 1 << 22  # Up to so many entries, the GEMM for one weight's gradient has too few tiles to fill the GPU.
@@ -17,9 +18,9 @@ def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     return (x.t() @ grad).t() if weight.t().is_contiguous() else grad.t() @ x
 
 
-def _up_gradients(up: Up, recipe: Recipe, packed: Tensor, sums: Tensor, needed: Up, joined: bool) -> Up:
+def _up_gradients(up: Up, spec: Spec, packed: Tensor, sums: Tensor, needed: Up, joined: bool) -> Up:
     grads: dict[str, Any] = dict.fromkeys(Up._fields)
-    parts = (packed,) if up.other_weight is None else recipe.unpack(packed, 1)
+    parts = (packed,) if up.other_weight is None else spec.unpack(packed, 1)
     if needed.x:
         if up.other_weight is None:
             grads["x"] = packed @ up.weight
@@ -29,16 +30,16 @@ def _up_gradients(up: Up, recipe: Recipe, packed: Tensor, sums: Tensor, needed: 
             grads["x"] = parts[0] @ up.weight + parts[1] @ up.other_weight
     together = needed.weight and needed.other_weight and up.weight.is_contiguous()
     together = together and (joined or up.weight.numel() <= SMALL_WEIGHT)
-    both = recipe.unpack(packed.t() @ up.x, 0) if together else None
+    both = spec.unpack(packed.t() @ up.x, 0) if together else None
     for at, (prefix, part) in enumerate(zip(("", "other_"), parts, strict=False)):
         if getattr(needed, prefix + "weight"):
             weight = getattr(up, prefix + "weight")
             grads[prefix + "weight"] = _weight_gradient(part, up.x, weight) if both is None else both[at]
         if getattr(needed, prefix + "bias"):
-            total = recipe.pack(sums[:, :2].sum(0), 0) if recipe.packed else sums[:, at].sum(0)
+            total = spec.pack(sums[:, :2].sum(0), 0) if spec.packed else sums[:, at].sum(0)
             grads[prefix + "bias"] = total.to(packed.dtype)
     if needed.vectors:
-        grads["vectors"] = sums[:, recipe.operands :].sum(0)
+        grads["vectors"] = sums[:, spec.operands :].sum(0)
     return Up(**grads)
 
 
@@ -51,8 +52,8 @@ def _project(hidden: Tensor, down: Tensor | None, bias: Tensor | None) -> Tensor
 class _Mlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *up, down, down_bias, ctx.recipe, ctx.recompute, ctx.joined = arguments
-        hidden, saved = mlp_up(*up, ctx.recipe, not ctx.recompute)
+        *up, down, down_bias, ctx.spec, ctx.recompute, ctx.joined = arguments
+        hidden, saved = mlp_up(*up, ctx.spec, not ctx.recompute)
         ctx.save_for_backward(*up, down, None if ctx.recompute else saved)
         return _project(hidden, down, down_bias)
 
@@ -62,39 +63,37 @@ class _Mlp(torch.autograd.Function):
         up, needed, (wants_down, wants_bias) = Up(*tensors), Up(*ctx.needs_input_grad[:6]), ctx.needs_input_grad[6:8]
         wanted = wants_down and not ctx.recompute, bool(needed.bias or needed.other_bias or needed.vectors)
         with torch.autocast(grad.device.type, enabled=False):
-            hidden, saved = mlp_up(*up, ctx.recipe, True) if ctx.recompute else (None, saved)
-            packed, again, sums = mlp_up_backward(grad, down, saved, up.vectors, ctx.recipe, *wanted)
+            hidden, saved = mlp_up(*up, ctx.spec, True) if ctx.recompute else (None, saved)
+            packed, again, sums = mlp_up_backward(grad, down, saved, up.vectors, ctx.spec, *wanted)
             grad_down = _weight_gradient(grad, again if hidden is None else hidden, down) if wants_down else None
-            grads = _up_gradients(up, decode(ctx.recipe), packed, sums, needed, ctx.joined)
+            grads = _up_gradients(up, decode(Spec, ctx.spec), packed, sums, needed, ctx.joined)
         return *grads, grad_down, grad.sum(0) if wants_bias else None, None, None, None
 
 
 def _mlp(x: Tensor, *rest: Any) -> Tensor:
     x = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    up, (down, down_bias, recipe, _, _) = Up(x, *rest[:5]), rest[5:]
+    up, (down, down_bias, spec, _, _) = Up(x, *rest[:5]), rest[5:]
     with torch.autocast(x.device.type, enabled=False):
         if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in up):
             result: Tensor = _Mlp.apply(up.x, *rest)
             return result
-        return _project(mlp_up(*up, recipe, False)[0], down, down_bias)
+        return _project(mlp_up(*up, spec, False)[0], down, down_bias)
 
 
 _library = torch.library.Library("inductor_ext", "FRAGMENT")
 _library.define(
     "mlp(Tensor x, Tensor weight, Tensor? bias, Tensor? other_weight, Tensor? other_bias, Tensor? vectors,"
-    " Tensor? down, Tensor? down_bias, str recipe, bool recompute, bool joined) -> Tensor"
+    " Tensor? down, Tensor? down_bias, str spec, bool recompute, bool joined) -> Tensor"
 )
 _library.impl("mlp", _mlp, "CompositeImplicitAutograd")
 
 
-def mlp(
-    up: Up, down: Tensor | None, down_bias: Tensor | None, recipe: Recipe, *, recompute: bool, joined: bool
-) -> Tensor:
+def mlp(up: Up, down: Tensor | None, down_bias: Tensor | None, spec: Spec, *, recompute: bool, joined: bool) -> Tensor:
     """The down projection of `hidden`, or else `hidden`, as a matrix. This also runs on FX proxies.
 
     Args:
         recompute: save only `x`, and run the up projections again in the backward.
         joined: in the backward, copy two separate weights into one, so that their GEMMs are not split.
     """
-    result: Tensor = torch.ops.inductor_ext.mlp.default(*up, down, down_bias, recipe.encode(), recompute, joined)
+    result: Tensor = torch.ops.inductor_ext.mlp.default(*up, down, down_bias, encode(spec), recompute, joined)
     return result

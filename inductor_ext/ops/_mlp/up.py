@@ -1,20 +1,17 @@
-"""`inductor_ext::mlp_up` and its backward: the two fused kernels. `kernels/mlp/problem.py` explains the arguments."""
+"""`inductor_ext::mlp_up` and its backward: the two fused kernels. `kernels/mlp/spec.py` explains the arguments."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...kernels.gemm import stacking
-from ...kernels.launch import devices
-from ...kernels.launch import plan as tape
-from ...kernels.loss.tiling import precision
-from ...kernels.mlp import plan as kernels
-from ...kernels.mlp import reference
-from ...kernels.mlp.spec import Down, Recipe, Up, decode, new_gradients, new_results, padded
-from .._checks import check_device, check_floating, check_projection, check_same_dtype, check_shape
-from .._define import define
+from ...kernels.launch import precompile
+from ...kernels.mlp import plan
+from ...kernels.mlp.spec import PACKINGS, Down, Spec, Up, gradient_buffers, result_buffers, saved_shape
+from ...kernels.specs import decode
+from .._checks import check_floating, check_projection, check_same_dtype, check_shape
+from .._kernel import Kernel
 
 _NAME = "mlp"
 
@@ -26,100 +23,66 @@ def _check_vectors(vectors: Tensor | None, width: int) -> None:
         check_shape(_NAME, "vectors", vectors, (*vectors.shape[:1], width))
 
 
-def _checked_up(up: Up, recipe: Recipe) -> Up:
-    check_projection(_NAME, *up[:3])
-    check_device(_NAME, **up._asdict())
+def _check_up(up: Up, spec: Spec, *options: Any) -> None:
+    if spec.packing not in PACKINGS:
+        raise ValueError(f"{_NAME}: the packing must be one of {', '.join(PACKINGS)}, not {spec.packing!r}")
+    check_projection(_NAME, up.x, up.weight, up.bias)
     check_shape(_NAME, "x", up.x, (up.x.shape[0], up.weight.shape[1]))
-    if (up.other_weight is not None) != (recipe.packing == "separate"):
+    if (up.other_weight is not None) != (spec.packing == "separate"):
         raise ValueError(f"{_NAME}: separate projections need a second weight, and no others take one")
     if up.other_weight is not None:
         check_projection(_NAME, up.x, up.other_weight, up.other_bias)
         check_shape(_NAME, "other_weight", up.other_weight, up.weight.shape)
-    if recipe.packed and up.weight.shape[0] % 2:
+    if spec.packed and up.weight.shape[0] % 2:
         raise ValueError(f"{_NAME}: a packed weight has an even number of rows, not {up.weight.shape[0]}")
-    _check_vectors(up.vectors, recipe.width(up.weight))
-    return up
+    _check_vectors(up.vectors, spec.width(up.weight))
 
 
-def _checked_down(down: Down, recipe: Recipe) -> Down:
+def _check_down(down: Down, spec: Spec, *options: Any) -> None:
     check_floating(_NAME, grad=down.grad)
     check_same_dtype(_NAME, grad=down.grad, saved=down.saved)
-    check_device(_NAME, **down._asdict())
     if down.weight is not None:
         check_projection(_NAME, down.grad, down.weight.t(), None)
     check_shape(_NAME, "grad", down.grad, (down.grad.shape[0], down.grad.shape[-1]))
-    check_shape(_NAME, "saved", down.saved, (padded(down.grad.shape[0]), recipe.operands * padded(down.width)))
+    check_shape(_NAME, "saved", down.saved, saved_shape(down.grad.shape[0], down.width, spec))
     _check_vectors(down.vectors, down.width)
-    return down
 
 
-def _implementation(rows: Tensor, width: int) -> Any:
-    """The forward and the backward must agree, as each kind saves the operands in a layout of its own."""
-    if devices.runs_triton(rows.device) and len(rows) and width:
-        return kernels
-    tape.spoil()
-    return reference
+UP = Kernel(_NAME, [Up], _check_up, lambda up, spec, save, order: result_buffers(up, spec, save), plan.forward)
+DOWN = Kernel(_NAME, [Down], _check_down, gradient_buffers, plan.backward)
 
 
-def _run_up(
+@torch.library.custom_op("inductor_ext::mlp_up", mutates_args=())
+def mlp_up(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     other_weight: Tensor | None,
     other_bias: Tensor | None,
     vectors: Tensor | None,
-    recipe: str,
+    spec: str,
     save: bool,
 ) -> tuple[Tensor, Tensor]:
-    inputs = x, weight, bias, other_weight, other_bias, vectors
-
-    def launcher() -> Any:
-        up = _checked_up(Up(*inputs), decode(recipe))
-        return _implementation(x, len(weight)).forward(up, decode(recipe), save)
-
-    order = other_weight is not None and stacking(weight, other_weight)
-    return tuple(tape.run(launcher, (recipe, save, order, precision(x)), inputs, x.device))  # type: ignore[return-value]
+    order = 0 if other_weight is None else stacking(weight, other_weight)
+    return UP.run((x, weight, bias, other_weight, other_bias, vectors), decode(Spec, spec), save, order)  # type: ignore[no-any-return]
 
 
-def _run_down(
-    grad: Tensor, weight: Tensor | None, saved: Tensor, vectors: Tensor | None, recipe: str, hidden: bool, sums: bool
+@mlp_up.register_fake
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    *tensors, spec, save = arguments
+    order = int(Up(*tensors).other_weight is not None)
+    precompile.request(UP.plan, tensors, decode(Spec, spec), save, -order)  # Either weight may lie first in memory.
+    return UP.fake(tensors, decode(Spec, spec), save, order)
+
+
+@torch.library.custom_op("inductor_ext::mlp_up_backward", mutates_args=())
+def mlp_up_backward(
+    grad: Tensor, weight: Tensor | None, saved: Tensor, vectors: Tensor | None, spec: str, hidden: bool, sums: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    inputs = grad, weight, saved, vectors
-
-    def launcher() -> Any:
-        down = _checked_down(Down(*inputs), decode(recipe))
-        return _implementation(grad, down.width).backward(down, decode(recipe), hidden, sums)
-
-    return tuple(tape.run(launcher, (recipe, hidden, sums, precision(grad)), inputs, grad.device))  # type: ignore[return-value]
+    return DOWN.run((grad, weight, saved, vectors), decode(Spec, spec), hidden, sums)  # type: ignore[no-any-return]
 
 
-def _define(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Inductor calls `run` itself. The dispatcher would cost the host more than the launches that the op saves."""
-
-    def registering(*arguments: Any) -> Any:
-        from ... import (
-            _private,  # Every compiler runs the fake first. On import, this would load Inductor for everyone.
-        )
-
-        _private.bypass_dispatcher(op)
-        tape.empty = _private.EMPTY_ON_GPU
-        return fake(*arguments)
-
-    define(name, run, registering)
-    op = getattr(torch.ops.inductor_ext, name).default
-    op.directly = run  # Now, because code from Inductor's cache calls it without the fake having run.
-    return op
-
-
-def _fake_up(*arguments: Any) -> tuple[Tensor, ...]:
-    recipe = decode(arguments[6])
-    return new_results(_checked_up(Up(*arguments[:6]), recipe), recipe, arguments[7])
-
-
-def _fake_down(*arguments: Any) -> tuple[Tensor, ...]:
-    recipe = decode(arguments[4])
-    return new_gradients(_checked_down(Down(*arguments[:4]), recipe), recipe, *arguments[5:])
-
-
-mlp_up = _define("mlp_up", _run_up, _fake_up)
-mlp_up_backward = _define("mlp_up_backward", _run_down, _fake_down)
+@mlp_up_backward.register_fake
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    *tensors, spec, hidden, sums = arguments
+    return DOWN.fake(tensors, decode(Spec, spec), hidden, sums)

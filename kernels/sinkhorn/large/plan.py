@@ -1,159 +1,200 @@
-"""Plan and launch the kernels for large matrices."""
+"""Plans for large matrices."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from ...launch import devices
-from ...launch import plan as tape
-from ...launch.devices import ceil_div, next_power_of_2
-from ..spec import Operands, Recipe, form, per_marginal
-from ..tiles import Tile, longest_run, matrix_operand, side_operands, vector_operand
-from .gradient import sinkhorn_gradient
-from .history import ADJOINT, Turns, book_operand, history_shape, new_pulls, padded, sinkhorn_begin, sinkhorn_read_out
-from .sweeps import sinkhorn_sweeps
+from ...launch.devices import Device
+from ...launch.plan import PlanBuilder, Tensors
+from ...sizes import ceil_div, next_power_of_2, round_up
+from ..spec import LINE_PADDING, Operands, Spec, history_buffer
+from ..steps import Form
+from ..tiles import Matrices, Sizes, Tile, longest_run, matrix_operand, side_operands, vector_operand
+from .gradient import Block, sinkhorn_gradient
+from .history import (
+    ADJOINT,
+    FACTOR,
+    GRADIENT_PLANES,
+    LEVEL,
+    Histories,
+    History,
+    Iterations,
+    Reading,
+    sinkhorn_begin,
+    sinkhorn_read_out,
+)
+from .sweeps import Parts, Shape, sinkhorn_sweeps
 
 T = TypeVar("T")
 
 THREADS = 256  # With more, a thread's registers do not hold the next tile too.
 WIDEST = 8192  # columns that a program can hold, with their vectors
-WIDEST_ACROSS = 512  # the same, if it is the rows that are adjacent in memory
+WIDEST_TRANSPOSED = 512  # the same, if it is the rows that are adjacent in memory
+BLOCK = 256  # lines for each program of a kernel that reads no matrix
 
 
-class Plan(NamedTuple):
-    shape: tuple[int, int, int, int]
+class Tiling(NamedTuple):
+    shape: Shape
     tile: Tile
-    across: bool
-    team: int  # programs for each matrix
+    transposed: bool
+    group: int  # programs for each matrix
     tiles: int  # in each one's strip
 
 
 def is_better_transposed(rows: int, columns: int) -> bool:
     """A tile spans the columns. Strides have no say, as they may differ in the backward, which reads the history."""
-    return columns > WIDEST and rows <= WIDEST_ACROSS
+    return columns > WIDEST and rows <= WIDEST_TRANSPOSED
 
 
 def _shares(rows: int, width: int, programs: int) -> tuple[int, int]:
     """The columns and rows that a thread holds.
 
-    More columns make the rows' sums cheaper, in every tile. Fewer make the columns' sums cheaper, once a turn.
+    More columns make the rows' sums cheaper, in every tile. Fewer make the columns' sums cheaper, once an iteration.
     """
     entries = next_power_of_2(ceil_div(rows * width, programs * THREADS))  # of a whole strip, for each thread
     columns = max(min(width, 4 if entries <= 64 else 8 if entries <= 128 else 16), width // THREADS)
     return columns, max(min(min(entries, 64) // columns, 8), 1)
 
 
-def plan(x: Tensor) -> Plan:
+def _tiling(device: Device, x: Tensor) -> Tiling:
     outer, inner, rows, columns = x.shape
     width = next_power_of_2(columns) if columns <= WIDEST else WIDEST // 2
-    programs = max(devices.hardware(x.device).processors // (outer * inner), 1)
-    held, height = _shares(rows, width, programs)
-    groups, across = THREADS * held // width, x.stride(-2) < x.stride(-1)
-    if across:
+    programs = max(device.sm_count // (outer * inner), 1)
+    share, height = _shares(rows, width, programs)
+    thread_rows, transposed = THREADS * share // width, x.stride(-2) < x.stride(-1)
+    if transposed:
         run = min(longest_run(x.mT), height)
-        tile = Tile(1, width // held, groups, held, height // run, run)
+        tile = Tile.of(1, width // share, thread_rows, share, height // run, run)
     else:
-        run = min(longest_run(x), held)
-        tile = Tile(groups, 1, width // held, height, held // run, run)
-    count = ceil_div(rows, groups * height)
+        run = min(longest_run(x), share)
+        tile = Tile.of(thread_rows, 1, width // share, height, share // run, run)
+    count = ceil_div(rows, thread_rows * height)
     tiles = ceil_div(count, programs)
-    return Plan((groups, height, width, run if across else 1), tile, across, ceil_div(count, tiles), tiles)
+    shape = Shape(thread_rows, height, width, run if transposed else 1)
+    return Tiling(shape, tile, transposed, ceil_div(count, tiles), tiles)
 
 
-def _by_axis(pair: tuple[T, T], recipe: Recipe) -> tuple[T, T]:
-    """From (first, second) to (rows, columns), or back."""
-    return pair if recipe.first_dim == -1 else pair[::-1]
+def _by_axis(spec: Spec, *pair: T) -> tuple[T, ...]:
+    """From the first side and the second to the rows and the columns, or back."""
+    return pair if spec.first_dim == -1 else pair[::-1]
 
 
 def _pass(
-    operands: Operands, recipe: Recipe, books: tuple[Tensor, Tensor], vectors: tuple[Tensor | None, ...], words: str
+    plan: PlanBuilder, operands: Operands, spec: Spec, histories: Histories, vectors: Tensors, form: Form
 ) -> None:
-    """The forward from the sides' starts, or with two books the backward from their gradients."""
-    x, turns, backward = operands.x, Turns.of(recipe), books[0] is not books[1]
+    """The forward from the sides' starts, or with two histories the backward from their gradients."""
+    x, iterations, backward = operands.x, Iterations.of(spec), histories.states is not histories.gradients
     outer, inner, rows, columns = x.shape
-    batch, (shape, tile, across, team, tiles) = outer * inner, plan(x)
-    arrivals = tape.allocate(x, (batch,), torch.int32)
-    both, blocks = tuple(map(book_operand, books)), ceil_div(max(rows, columns), 256)
-    given = _by_axis((vector_operand(vectors[0]), vector_operand(vectors[1])), recipe)
-    arguments = both, given, arrivals, inner, (rows, columns), tuple(turns), blocks
-    devices.launch(sinkhorn_begin, batch * blocks, x.device, *arguments, BLOCK=256, BACKWARD=backward, FORM=words)
-
-    parts = tape.allocate(x, (batch, team, 2, padded(columns)), torch.float32)
-    first, second = side_operands(operands, recipe)
-    matrices = matrix_operand(x.mT if across else x, tile)
-    sizes = (rows // tile.run, columns) if across else (rows, columns // tile.run)
-    fixed = matrices, _by_axis((first, second), recipe), both, parts, arrivals, inner, sizes, tuple(turns), team, tiles
-    members = next_power_of_2(team)
-    options = {
+    batch, (shape, tile, transposed, group, tiles) = outer * inner, _tiling(plan.device, x)
+    arrivals, blocks = plan.empty((batch,), torch.int32), ceil_div(max(rows, columns), BLOCK)
+    shared = {"histories": histories, "arrivals": arrivals, "inner": inner, "iterations": iterations}
+    plan.launch(
+        sinkhorn_begin,
+        batch * blocks,
+        vectors=_by_axis(spec, *map(vector_operand, vectors)),
+        sizes=Sizes(rows, columns),
+        blocks=blocks,
+        BLOCK=BLOCK,
+        BACKWARD=backward,
+        FORM=form,
+        **shared,
+    )
+    members = next_power_of_2(group)
+    shared |= {
+        "matrices": matrix_operand(x.mT if transposed else x, tile),
+        "sides": _by_axis(spec, *side_operands(operands, spec)),
+        "parts": plan.empty((batch, group, 2, round_up(columns, LINE_PADDING)), torch.float32),
+        "sizes": Sizes(rows // tile.run, columns) if transposed else Sizes(rows, columns // tile.run),
+        "group": group,
+        "tiles": tiles,
         "SHAPE": shape,
-        "TILE": tuple(tile),
-        "WIDE": columns > shape[2],
-        "PARTS": (members, min(max(next_power_of_2(ceil_div(columns, team)), 16), 8192 // members)),
+        "TILE": tile,
+        "WIDE": columns > shape.columns,
+        "PARTS": Parts(members, min(max(next_power_of_2(ceil_div(columns, group)), 16), 8192 // members)),
         "BACKWARD": int(backward),
-        "FORM": f"{words} across" if across else words,
-        "num_warps": tile.warps(x.device),
+        "FORM": form._replace(transposed=transposed),
+        "num_warps": tile.threads // plan.device.lanes,
         "num_stages": 1,
     }
-    count = turns.columns + 1 if backward else turns.rows
-    if team == 1 or devices.hardware(x.device).cooperative:
-        together = {"launch_cooperative_grid": True} if team > 1 else {}
-        devices.launch(sinkhorn_sweeps, batch * team, x.device, *fixed, 0, count, True, True, **options, **together)
+    count = iterations.last_column + 1 if backward else iterations.last_row
+    if group == 1 or plan.device.cooperative:
+        shared |= {"launch_cooperative_grid": True} if group > 1 else {}
+        plan.launch(sinkhorn_sweeps, batch * group, begin=0, end=count, SWEEP=True, COMBINE=True, **shared)
         return
-    for turn in range(count):  # The end of a launch is the meeting.
+    for at in range(count):  # The end of a launch is the barrier.
         for sweeps in (True, False):
-            devices.launch(
-                sinkhorn_sweeps, batch * team, x.device, *fixed, turn, turn + 1, sweeps, not sweeps, **options
+            plan.launch(
+                sinkhorn_sweeps, batch * group, begin=at, end=at + 1, SWEEP=sweeps, COMBINE=not sweeps, **shared
             )
 
 
-def _oriented(operands: Operands, recipe: Recipe) -> tuple[Operands, Recipe]:
+def _oriented(operands: Operands, spec: Spec) -> tuple[Operands, Spec]:
     if not is_better_transposed(*operands.x.shape[-2:]):
-        return operands, recipe
-    return operands._replace(x=operands.x.mT), recipe._replace(first_dim=recipe.dim(1))
+        return operands, spec
+    return operands._replace(x=operands.x.mT), spec._replace(first_dim=spec.dim(1))
 
 
-def _read_out(book: Tensor, x: Tensor, side: int, slots: range, plane: int, scale: float, out: Tensor) -> None:
-    lines = x.shape[2 + side]
-    blocks, place = ceil_div(lines, 256), side * padded(x.shape[2])
-    arguments = book_operand(book), out, place, lines, blocks, slots.start, slots.stop, scale
-    devices.launch(sinkhorn_read_out, len(book) * blocks, x.device, *arguments, PLANE=plane, BLOCK=256)
+def _reading(out: Tensor | None, x: Tensor, axis: int, plane: int, slots: range, scale: float = 1.0) -> Reading:
+    """`axis` is 0 for the rows and 1 for the columns."""
+    place = axis * round_up(x.shape[2], LINE_PADDING)
+    return Reading(out, plane, place, x.shape[2 + axis], slots.start, slots.stop, scale)
 
 
-def forward(operands: Operands, recipe: Recipe, out: list[Tensor], keep: bool) -> Tensor:
-    """`out` has the first and the second side's vectors and, if carried, their levels. Returns the history."""
-    operands, recipe = _oriented(operands, recipe)
-    x, last = operands.x, Turns.of(recipe)[1:]
-    shape = history_shape(x.shape[0] * x.shape[1], x.shape[2], x.shape[3], recipe, keep)
-    history = tape.allocate(x, shape, torch.float32, zeroed=keep)
-    _pass(operands, recipe, (history, history), (None, operands.start), form(recipe, operands, padded=True))
-    for at, vector in enumerate(out):
-        side = _by_axis((0, 1), recipe)[at % 2]
-        _read_out(history, x, side, range(last[side], last[side] + 1), int(at < 2 and not recipe.log), 1.0, vector)
-    return history
+def _read_out(plan: PlanBuilder, history: History, readings: Sequence[Reading]) -> None:
+    wanted = tuple(reading for reading in readings if reading.out is not None)
+    blocks = ceil_div(max((reading.lines for reading in wanted), default=0), BLOCK)
+    plan.launch(sinkhorn_read_out, len(history.data) * blocks, history, wanted, blocks, BLOCK)
 
 
-def _matrix_gradient(x: Tensor, dx: Tensor, books: tuple[Tensor, Tensor], recipe: Recipe, words: str) -> None:
-    outer, inner, rows, columns = x.shape
-    block, lead = (64, min(max(next_power_of_2(columns), 16), 64), 16), Turns.of(recipe).lead
-    programs = outer * inner * ceil_div(rows, block[0]) * ceil_div(columns, block[1])
-    tensors = (x, *x.stride()), (dx, *dx.stride()), tuple(map(book_operand, books))
-    arguments = *tensors, inner, (rows, columns), lead, lead + recipe.half_steps
-    devices.launch(sinkhorn_gradient, programs, x.device, *arguments, BLOCK=block, FORM=words, num_stages=2)
+def _new_history(plan: PlanBuilder, x: Tensor, spec: Spec, keep: bool) -> Tensor:
+    return plan.empty(*history_buffer(x.shape[0] * x.shape[1], x.shape[2], x.shape[3], spec, keep))
 
 
-def backward(grads: list[Tensor], operands: Operands, recipe: Recipe, history: Tensor, out: Operands) -> None:
+def forward(plan: PlanBuilder, operands: Operands, out: Sequence[Tensor], spec: Spec, kept: Tensor | None) -> None:
+    """`out` has the first and the second side's vectors and, if carried, their levels. `kept` is a history to fill."""
+    operands, spec = _oriented(operands, spec)
+    x, (_, *last), axes = operands.x, Iterations.of(spec), _by_axis(spec, 0, 1)
+    states = History.of(_new_history(plan, x, spec, keep=False) if kept is None else kept)
+    _pass(plan, operands, spec, Histories(states, states), (None, operands.start), Form.of(spec, operands, None))
+    planes = [LEVEL.value] * 2 if spec.log else [FACTOR.value] * 2 + [LEVEL.value] * 2
+    wanted = zip(out, axes * 2, planes, strict=False)
+    _read_out(
+        plan, states, [_reading(v, x, axis, plane, range(last[axis], last[axis] + 1)) for v, axis, plane in wanted]
+    )
+
+
+def backward(
+    plan: PlanBuilder, operands: Operands, grads: Sequence[Tensor], spec: Spec, out: Operands, kept: Tensor | None
+) -> None:
+    if kept is None:
+        plan.zero(kept := _new_history(plan, operands.x, spec, keep=True))
+        forward(plan, operands, [], spec, kept)
     dx = out.x.mT if is_better_transposed(*operands.x.shape[-2:]) else out.x
-    operands, recipe = _oriented(operands, recipe)
-    x, pulls = operands.x, new_pulls(history)
-    words = form(recipe, operands, padded=True, per_marginal=per_marginal(recipe, out))
-    _pass(operands, recipe, (history, pulls), tuple(grads), words)
-    _matrix_gradient(x, dx, (history, pulls), recipe, words)
-    lead, *last = Turns.of(recipe)
-    sides, starts = _by_axis((0, 1), recipe), (lead, 0)
-    for side, rule, marginal in zip(sides, recipe.sides, out[1:3], strict=True):
-        if marginal is not None:
-            slots = range(starts[side] + 1, last[side] + 1)
-            _read_out(pulls, x, side, slots, ADJOINT, 1.0 if recipe.log else float(rule.constant), marginal)
-    if out.start is not None:
-        _read_out(pulls, x, sides[1], range(starts[sides[1]], starts[sides[1]] + 1), ADJOINT, 1.0, out.start)
+    operands, spec = _oriented(operands, spec)
+    x, form, (lead, *last) = operands.x, Form.of(spec, operands, out), Iterations.of(spec)
+    (_, inner, rows, columns), (batch, slots, _, length) = x.shape, kept.shape
+    gradients = History.of(plan.empty((batch, slots + 1, GRADIENT_PLANES.value, length), torch.float32))
+    histories = Histories(History.of(kept), gradients)
+    _pass(plan, operands, spec, histories, grads, form)
+    block = Block(rows=64, columns=min(max(next_power_of_2(columns), 16), 64), steps=16)
+    plan.launch(
+        sinkhorn_gradient,
+        batch * ceil_div(rows, block.rows) * ceil_div(columns, block.columns),
+        *(Matrices(x, *x.stride()), Matrices(dx, *dx.stride()), histories, inner, Sizes(rows, columns)),
+        begin=lead,
+        end=lead + spec.half_steps,
+        BLOCK=block,
+        FORM=form,
+        num_stages=2,
+    )
+    axes, starts = _by_axis(spec, 0, 1), (lead, 0)
+    readings = [
+        _reading(
+            grad, x, axis, ADJOINT.value, range(starts[axis] + 1, last[axis] + 1), 1.0 if spec.log else side.constant
+        )
+        for grad, axis, side in zip((out.first, out.second), axes, spec.sides, strict=True)
+    ]
+    start = starts[axes[1]]
+    _read_out(plan, gradients, [*readings, _reading(out.start, x, axes[1], ADJOINT.value, range(start, start + 1))])

@@ -1,58 +1,107 @@
 """Sinkhorn on matrices too large for one program's registers: one launch, and one read of the matrix an iteration.
 
-A team of programs shares a matrix, a strip of rows to each. In a turn, a program takes the half-step of its rows and,
-while each tile is still in registers, adds it to its part of the column sums. The team meets, each program finishes
-the half-step of some columns, and the team meets again. The backward has the same shape, with the turns last first.
+A group of programs shares a matrix, a strip of rows to each. In an iteration, a program takes the half-step of its rows
+and, while each tile is still in registers, adds it to its part of the column sums. After a barrier each finishes the
+half-step of some columns, and a second barrier follows. The backward has the same shape, last iteration first.
 
-Turns go over a strip in opposite directions. The tile that one ends with stays in registers for the next, and those
-before it are the likeliest to be in the L2 cache. Rows too WIDE for a tile are read twice, a chunk at a time.
+Iterations go over a strip in opposite directions. The tile that one ends with stays in registers for the next, and
+those before it are the likeliest to be in the L2 cache. Rows too WIDE for a tile are read twice, a chunk at a time.
 
-A calm turn takes one exponential an entry, at the levels that it finds, and no maximum. In the log domain no half-step
-moves a potential further than the one before it did, so turns are calm from the first that follows small moves.
-
-SHAPE is a tile's: (rows over threads, rows within a thread, columns, adjacent rows within a thread). TILE says how it
-is loaded, which is transposed if FORM has `across`.
+With SKIP_MAX a sum takes one exponential an entry, at the levels that it finds. In the log domain no half-step moves a
+potential further than the one before it did, so that is safe from the first iteration that follows small moves.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from ...numerics import INF
 from .. import steps
-from ..steps import has
-from ..tiles import addresses, folded, places
-from . import history as books
+from ..steps import Scaling, Sums
+from ..tiles import Matrices, Sizes, addresses, folded, places
+from . import history
+from .history import COLUMNS, PADDING, ROWS, Histories, Iterations
 
-# With moves and log marginals below these, what underflows in a calm turn is below 1e-11 of a sum.
-CALM_MOVE = tl.constexpr(12.0)
-CALM_MARGINAL = tl.constexpr(18.0)
+# With moves and log marginals below these, what underflows without a maximum is below 1e-11 of a sum.
+SMALL_MOVE = tl.constexpr(12.0)
+SMALL_MARGINAL = tl.constexpr(18.0)
+
+
+class Shape(NamedTuple):
+    """Of a tile. TILE says how it is loaded."""
+
+    thread_rows: int  # rows over threads
+    rows: int  # within a thread
+    columns: int
+    run: int  # adjacent rows within a thread
+
+
+class Parts(NamedTuple):
+    """A block of the programs' parts of the column sums."""
+
+    members: int
+    columns: int
+
+
+class Problem(NamedTuple):
+    matrices: Any
+    sides: Any  # the rows' and the columns'
+    states: Any
+    gradients: Any
+    matrix: Any
+    inner: Any
+    sizes: Any
+
+
+class Strip(NamedTuple):
+    """A program's tiles."""
+
+    begin: Any
+    end: Any
+
+
+class Context(NamedTuple):
+    """All that `finish_step` needs beside the sums, so that it can be loaded while they are taken."""
+
+    lines: Any
+    side: Any
+    before: Any
+    after: Any  # In the forward, it is `before` again.
+    carry: Any
 
 
 @triton.jit
 def read(
-    job: tl.tuple, tile: int, chunk: int, SHAPE: tl.constexpr, TILE: tl.constexpr, FORM: tl.constexpr
+    problem: Problem, tile: int, chunk: int, SHAPE: tl.constexpr, TILE: tl.constexpr, FORM: tl.constexpr
 ) -> tl.tensor:
-    x, _, _, _, matrix, inner, sizes = job
+    sizes = problem.sizes
     group, major, minor = places(TILE)
-    first_row, first_column = tile * SHAPE[0] * SHAPE[1], chunk * SHAPE[2]
-    if has(FORM, "across"):
+    first_row, first_column = tile * SHAPE.thread_rows * SHAPE.rows, chunk * SHAPE.columns
+    if FORM.transposed:
         major, minor = first_column + major, first_row + minor
-        inside = (major < sizes[1]) & (minor < sizes[0])
+        inside = (major < sizes.columns) & (minor < sizes.rows)
     else:
-        major, minor = first_row + major * SHAPE[0] + group, first_column + minor
-        inside = (major < sizes[0]) & (minor < sizes[1])
-    padding: tl.constexpr = -INF if has(FORM, "log") else 0.0
-    values = folded(tl.load(addresses(x, (matrix, major, minor), inner), inside, padding), TILE)
-    if has(FORM, "across"):
-        values = values.reshape(SHAPE[2], TILE[4], SHAPE[0], TILE[5]).permute(2, 1, 3, 0)
-        values = values.reshape(SHAPE[0], SHAPE[1], SHAPE[2])
+        major, minor = first_row + major * SHAPE.thread_rows + group, first_column + minor
+        inside = (major < sizes.rows) & (minor < sizes.columns)
+    padding: tl.constexpr = -INF if FORM.log else 0.0
+    values = folded(
+        tl.load(addresses(problem.matrices, problem.matrix, major, minor, problem.inner), inside, padding), TILE
+    )
+    if FORM.transposed:
+        values = values.reshape(SHAPE.columns, TILE.runs, SHAPE.thread_rows, TILE.run).permute(2, 1, 3, 0)
+        values = values.reshape(SHAPE.thread_rows, SHAPE.rows, SHAPE.columns)
     return values
 
 
 @triton.jit
 def rows_of(tile: int, SHAPE: tl.constexpr) -> tl.tensor:
-    group, row = tl.arange(0, SHAPE[0])[:, None], tl.arange(0, SHAPE[1])[None, :]
-    return tile * SHAPE[0] * SHAPE[1] + (row // SHAPE[3] * SHAPE[0] + group) * SHAPE[3] + row % SHAPE[3]
+    group, row = tl.arange(0, SHAPE.thread_rows)[:, None], tl.arange(0, SHAPE.rows)[None, :]
+    return (
+        tile * SHAPE.thread_rows * SHAPE.rows
+        + (row // SHAPE.run * SHAPE.thread_rows + group) * SHAPE.run
+        + row % SHAPE.run
+    )
 
 
 @triton.jit
@@ -61,233 +110,246 @@ def columns_of(chunk: int, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def offered(
-    job: tl.tuple, slot: int, line: tl.tensor, SIDE: tl.constexpr, BACKWARD: tl.constexpr, FORM: tl.constexpr
-) -> tl.tuple:
-    """What the other side's sums read of a slot: its state, or in the backward its pull."""
-    lines = books.lines_of(line, job[6], SIDE)
-    axis: tl.constexpr = 2 if SIDE == 0 else (0, 1)
+def scaling_of(
+    problem: Problem, slot: int, line: tl.tensor, SIDE: tl.constexpr, BACKWARD: tl.constexpr, FORM: tl.constexpr
+) -> Scaling:
+    """What the other side's sums read of a slot: its state, or in the backward its gradient."""
+    lines = history.lines_of(line, problem.sizes, SIDE)
+    axis: tl.constexpr = 2 if SIDE == ROWS else (0, 1)
     if BACKWARD:
-        level, factor, _ = books.recall_pull(job[3], slot, lines, axis)
+        level, factor, _ = history.load_gradient(problem.gradients, slot, lines, axis)
     else:
-        level, factor, _, _, _ = books.recall(job[2], slot, lines, axis, FORM)
-    return level, factor
+        level, factor, _, _, _ = history.load_state(problem.states, slot, lines, axis, FORM)
+    return Scaling(level, factor)
 
 
 @triton.jit
-def level_of(job: tl.tuple, slot: int, line: tl.tensor, SIDE: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
-    return offered(job, slot, line, SIDE, False, FORM)[0]
+def level_of(problem: Problem, slot: int, line: tl.tensor, SIDE: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
+    return scaling_of(problem, slot, line, SIDE, False, FORM).level
 
 
 @triton.jit
-def no_sums(A: tl.constexpr, B: tl.constexpr, C: tl.constexpr) -> tl.tuple:
-    return tl.full((A, B, C), -INF, tl.float32), tl.zeros((A, B, C), tl.float32)
+def no_sums(A: tl.constexpr, B: tl.constexpr, C: tl.constexpr) -> Sums:
+    return Sums(tl.full((A, B, C), -INF, tl.float32), tl.zeros((A, B, C), tl.float32))
 
 
 @triton.jit
 def more_sums(
-    sums: tl.tuple,
+    sums: Sums,
     x: tl.tensor,
     level: tl.tensor,
-    other: tl.tuple,
+    other: Scaling,
     AXIS: tl.constexpr,
     BACKWARD: tl.constexpr,
     FORM: tl.constexpr,
-) -> tl.tuple:
+) -> Sums:
     if BACKWARD:
-        sums = sums[0], sums[1] + steps.pulled_sums(x, level, other, AXIS, FORM)
+        sums = Sums(sums.peak, sums.total + steps.factor_gradient(x, level, other, AXIS, FORM))
     else:
         sums = steps.more_sums(sums, x, level, other, AXIS, FORM)
     return sums
 
 
 @triton.jit
-def context(
-    job: tl.tuple, slot: int, line: tl.tensor, SIDE: tl.constexpr, BACKWARD: tl.constexpr, FORM: tl.constexpr
-) -> tl.tuple:
-    """All that `conclude` needs beside the sums, so that it can be loaded while they are taken."""
-    _, sides, history, pulls, matrix, inner, sizes = job
-    lines = books.lines_of(line, sizes, SIDE)
-    axis: tl.constexpr = 2 if SIDE == 0 else 0
-    rule = books.rule_of(sides[SIDE], matrix, inner, line, lines[1], axis, FORM)
-    before = books.recall(history, tl.maximum(slot - 1, 0), lines, axis, FORM)
-    after, carry = before, before[0]
+def load_context(
+    problem: Problem, slot: int, line: tl.tensor, SIDE: tl.constexpr, BACKWARD: tl.constexpr, FORM: tl.constexpr
+) -> Context:
+    _, sides, states, gradients, matrix, inner, sizes = problem
+    lines = history.lines_of(line, sizes, SIDE)
+    axis: tl.constexpr = 2 if SIDE == ROWS else 0
+    side = history.constraint_of(sides[SIDE], matrix, inner, line, lines.real, axis, FORM)
+    before = history.load_state(states, tl.maximum(slot - 1, 0), lines, axis, FORM)
+    after, carry = before, before.level
     if BACKWARD:
-        after, carry = (
-            books.recall(history, slot, lines, axis, FORM),
-            books.recall_pull(pulls, slot + 1, lines, axis)[2],
-        )
-    return lines, rule, before, after, carry
+        after = history.load_state(states, slot, lines, axis, FORM)
+        carry = history.load_gradient(gradients, slot + 1, lines, axis).carry
+    return Context(lines, side, before, after, carry)
 
 
 @triton.jit
-def conclude(
-    job: tl.tuple, slot: int, sums: tl.tuple, known: tl.tuple, BACKWARD: tl.constexpr, FORM: tl.constexpr
-) -> tl.tuple:
-    """Fill a slot from its lines' whole sums. Returns what it offers."""
-    lines, rule, before, after, carry = known
+def finish_step(
+    problem: Problem, slot: int, sums: Sums, context: Context, BACKWARD: tl.constexpr, FORM: tl.constexpr
+) -> Scaling:
+    """Fill a slot from its lines' whole sums. Returns what the other side reads of it."""
+    lines, side, before, after, carry = context
     if BACKWARD:
-        adjoint = carry + steps.gain(after, FORM) * sums[1]
-        pulled = steps.retreat(adjoint, before, after, rule, FORM)
-        books.remember_pull(job[3], slot, lines, pulled, adjoint)
-        offer = pulled[0], pulled[1]
+        adjoint = carry + steps.to_adjoint(after, FORM) * sums.total
+        grad = steps.step_backward(adjoint, before, after, side, FORM)
+        history.store_gradient(problem.gradients, slot, lines, grad, adjoint)
+        scaling = Scaling(grad.level, grad.factor)
     else:
-        state = steps.settle(sums, before, rule, FORM)
-        books.remember(job[2], slot, lines, state, FORM)
-        offer = state[0], state[1]
-        if has(FORM, "log"):
-            calm = tl.abs(rule[0]) < CALM_MARGINAL
-            if len(lines[0].shape) == 1:  # The columns move last.
-                calm &= tl.abs(state[0] - before[0]) < CALM_MOVE
-            tl.store(books.calm_from(job[2]) + tl.zeros(calm.shape, tl.int32), slot + 1.0, rule[3] & ~calm)
-    return offer
+        state = steps.next_state(sums, before, side, FORM)
+        history.store_state(problem.states, slot, lines, state, FORM)
+        scaling = Scaling(state.level, state.factor)
+        if FORM.log:
+            small = tl.abs(side.marginal) < SMALL_MARGINAL
+            if len(lines.place.shape) == 1:  # The columns move last.
+                small &= tl.abs(state.level - before.level) < SMALL_MOVE
+            tl.store(
+                history.skips_max_from(problem.states) + tl.zeros(small.shape, tl.int32), slot + 1.0, side.real & ~small
+            )
+    return scaling
 
 
 @triton.jit
 def wide_rows(
-    job: tl.tuple,
-    turn: int,
-    strip: tl.tuple,
+    problem: Problem,
+    iteration: int,
+    strip: Strip,
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
     BACKWARD: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
-    for tile in range(strip[0], strip[1]):
-        known = context(job, turn + 1, rows_of(tile, SHAPE), 0, BACKWARD, FORM)
-        sums = no_sums(SHAPE[0], SHAPE[1], 1)
-        for chunk in range(tl.cdiv(job[6][1], SHAPE[2])):
-            columns = offered(job, turn + BACKWARD, columns_of(chunk, SHAPE[2]), 1, BACKWARD, FORM)
-            x = read(job, tile, chunk, SHAPE, TILE, FORM).to(tl.float32)
-            sums = more_sums(sums, x, known[3][0], columns, 2, BACKWARD, FORM)
-        conclude(job, turn + 1, sums, known, BACKWARD, FORM)
+    for tile in range(strip.begin, strip.end):
+        context = load_context(problem, iteration + 1, rows_of(tile, SHAPE), ROWS, BACKWARD, FORM)
+        sums = no_sums(SHAPE.thread_rows, SHAPE.rows, 1)
+        for chunk in range(tl.cdiv(problem.sizes.columns, SHAPE.columns)):
+            columns = scaling_of(
+                problem, iteration + BACKWARD, columns_of(chunk, SHAPE.columns), COLUMNS, BACKWARD, FORM
+            )
+            x = read(problem, tile, chunk, SHAPE, TILE, FORM).to(tl.float32)
+            sums = more_sums(sums, x, context.after.level, columns, 2, BACKWARD, FORM)
+        finish_step(problem, iteration + 1, sums, context, BACKWARD, FORM)
     tl.debug_barrier()
 
 
 @triton.jit
-def calm_tile(
-    job: tl.tuple,
+def tile_without_max(
+    problem: Problem,
     x: tl.tensor,
-    turn: int,
-    known: tl.tuple,
+    iteration: int,
+    context: Context,
     level: tl.tensor,
     factor: tl.tensor,
     BACKWARD: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tensor:
     """The rows' half-step, and what they add to the column sums, given the columns' level and factor."""
-    before, after = known[2], known[3]  # In the forward they are one.
-    taken_at = -after[3] if has(FORM, "log") else before[0]
+    before, after = context.before, context.after
+    taken_at = -after.total if FORM.log else before.level
     x = steps.weights(x, level, taken_at, FORM)
     total = tl.sum(x * factor, 2, keep_dims=True)
     if BACKWARD:
-        total = steps.raised(total, after[0] - taken_at, FORM)
-        factor = conclude(job, turn + 1, (total, total), known, BACKWARD, FORM)[1]
+        total = steps.raised(total, after.level - taken_at, FORM)
+        factor = finish_step(problem, iteration + 1, Sums(total, total), context, BACKWARD, FORM).factor
     else:
-        level, factor = conclude(job, turn + 1, (-taken_at, total), known, BACKWARD, FORM)
+        level, factor = finish_step(problem, iteration + 1, Sums(-taken_at, total), context, BACKWARD, FORM)
         factor = steps.raised(steps.magnitude(factor, FORM), level - taken_at, FORM)
     return tl.sum(x * factor, 1, keep_dims=True)
 
 
 @triton.jit
 def sweep(
-    job: tl.tuple,
+    problem: Problem,
     x: tl.tensor,
-    turn: int,
+    iteration: int,
     with_rows: tl.tensor,
-    strip: tl.tuple,
+    strip: Strip,
     chunk: int,
     parts: tl.tensor,
-    CALM: tl.constexpr,
+    SKIP_MAX: tl.constexpr,
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
     BACKWARD: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tensor:
     """Write a strip's part of the column sums, after the rows' half-step if `with_rows`. From first tile to last."""
-    column = columns_of(chunk, SHAPE[2])
-    columns, level = offered(job, turn + BACKWARD, column, 1, BACKWARD, FORM), level_of(job, turn, column, 1, FORM)
-    factor = steps.raised(columns[1], columns[0] - level, FORM) if BACKWARD else steps.magnitude(columns[1], FORM)
-    sums = no_sums(SHAPE[0], 1, SHAPE[2])
-    direction = 1 - turn % 2 * 2
-    for done in range(strip[1] - strip[0]):
-        tile = first_tile(turn, strip) + done * direction
+    column = columns_of(chunk, SHAPE.columns)
+    columns, level = (
+        scaling_of(problem, iteration + BACKWARD, column, COLUMNS, BACKWARD, FORM),
+        level_of(problem, iteration, column, COLUMNS, FORM),
+    )
+    factor = (
+        steps.raised(columns.factor, columns.level - level, FORM) if BACKWARD else steps.magnitude(columns.factor, FORM)
+    )
+    sums = no_sums(SHAPE.thread_rows, 1, SHAPE.columns)
+    direction = 1 - iteration % 2 * 2
+    for done in range(strip.end - strip.begin):
+        tile = first_tile(iteration, strip) + done * direction
         row, here = rows_of(tile, SHAPE), x.to(tl.float32)
-        known = context(job, turn + 1, row, 0, BACKWARD, FORM)
-        if done + 1 < strip[1] - strip[0]:
-            x = read(job, tile + direction, chunk, SHAPE, TILE, FORM)
-        if CALM:
-            sums = sums[0], sums[1] + calm_tile(job, here, turn, known, level, factor, BACKWARD, FORM)
+        context = load_context(problem, iteration + 1, row, ROWS, BACKWARD, FORM)
+        if done + 1 < strip.end - strip.begin:
+            x = read(problem, tile + direction, chunk, SHAPE, TILE, FORM)
+        if SKIP_MAX:
+            sums = Sums(
+                sums.peak,
+                sums.total + tile_without_max(problem, here, iteration, context, level, factor, BACKWARD, FORM),
+            )
         else:
             if with_rows:
-                whole = more_sums(no_sums(SHAPE[0], SHAPE[1], 1), here, known[3][0], columns, 2, BACKWARD, FORM)
-                rows = conclude(job, turn + 1, whole, known, BACKWARD, FORM)
+                whole = more_sums(
+                    no_sums(SHAPE.thread_rows, SHAPE.rows, 1), here, context.after.level, columns, 2, BACKWARD, FORM
+                )
+                rows = finish_step(problem, iteration + 1, whole, context, BACKWARD, FORM)
             else:
-                rows = offered(job, turn + 1, row, 0, BACKWARD, FORM)
+                rows = scaling_of(problem, iteration + 1, row, ROWS, BACKWARD, FORM)
             sums = more_sums(sums, here, level, rows, 1, BACKWARD, FORM)
-    peak, total = steps.merged(sums, 0, "" if BACKWARD or CALM else FORM)
-    length = tl.cdiv(job[6][1], 16) * 16
-    tl.store(parts + column, total.reshape(SHAPE[2]), column < length)
-    if has(FORM, "log") and not BACKWARD:
-        tl.store(parts + length + column, (-level if CALM else peak).reshape(SHAPE[2]), column < length)
+    peak, total = steps.merged(sums, 0, FORM.log and not BACKWARD and not SKIP_MAX)
+    length = tl.cdiv(problem.sizes.columns, PADDING) * PADDING
+    tl.store(parts + column, total.reshape(SHAPE.columns), column < length)
+    if FORM.log and not BACKWARD:
+        tl.store(parts + length + column, (-level if SKIP_MAX else peak).reshape(SHAPE.columns), column < length)
     return x
 
 
 @triton.jit
-def first_tile(turn: int, strip: tl.tuple) -> tl.tensor:
-    return tl.where(turn % 2 == 0, strip[0], strip[1] - 1)
+def first_tile(iteration: int, strip: Strip) -> tl.tensor:
+    return tl.where(iteration % 2 == 0, strip.begin, strip.end - 1)
 
 
 @triton.jit
 def combine(
-    job: tl.tuple,
+    problem: Problem,
     slot: int,
     parts: tl.tensor,
     count: int,
-    calm: tl.tensor,
+    skipped_max: tl.tensor,
     member: int,
-    team: int,
-    SHAPE: tl.constexpr,
+    group: int,
+    PARTS: tl.constexpr,
     BACKWARD: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
     """Finish the half-step of one member's columns, from `count` parts of their sums."""
-    length = tl.cdiv(job[6][1], 16) * 16
-    part = tl.arange(0, SHAPE[0])[:, None]
-    for chunk in range(member, tl.cdiv(length, SHAPE[1]), team):
-        column = columns_of(chunk, SHAPE[1])
-        known = context(job, slot, column, 1, BACKWARD, FORM)
+    length = tl.cdiv(problem.sizes.columns, PADDING) * PADDING
+    part = tl.arange(0, PARTS.members)[:, None]
+    for chunk in range(member, tl.cdiv(length, PARTS.columns), group):
+        column = columns_of(chunk, PARTS.columns)
+        context = load_context(problem, slot, column, COLUMNS, BACKWARD, FORM)
         pointers, inside = parts + part * 2 * length + column[None, :], (part < count) & (column[None, :] < length)
         total = tl.load(pointers, inside, 0.0, cache_modifier=".cg")
-        if has(FORM, "log") and not BACKWARD and not calm:
-            peak, whole = steps.merged((tl.load(pointers + length, inside, -INF, cache_modifier=".cg"), total), 0, FORM)
+        if FORM.log and not BACKWARD and not skipped_max:
+            peak, whole = steps.merged(
+                Sums(tl.load(pointers + length, inside, -INF, cache_modifier=".cg"), total), 0, True
+            )
         else:  # All parts have one peak, or none.
-            peak, whole = -known[2][0], tl.sum(total, 0, keep_dims=True)
-        conclude(job, slot, (peak, whole), known, BACKWARD, FORM)
+            peak, whole = -context.before.level, tl.sum(total, 0, keep_dims=True)
+        finish_step(problem, slot, Sums(peak, whole), context, BACKWARD, FORM)
 
 
 @triton.jit
-def meet(arrivals: tl.tensor, meeting: int, team: int) -> None:
-    """Wait for the team, which the launch must have made resident."""
+def barrier(arrivals: tl.tensor, number: int, group: int) -> None:
+    """Wait for the group, which the launch must have made resident."""
     tl.debug_barrier()
-    if team > 1:
+    if group > 1:
         arrived = tl.atomic_add(arrivals, 1, sem="acq_rel") + 1
-        while arrived < meeting * team:
+        while arrived < number * group:
             arrived = tl.atomic_add(arrivals, 0, sem="acquire")
         tl.debug_barrier()
 
 
-@triton.jit(do_not_specialize=["turns", "team", "tiles", "begin", "end"])
+@triton.jit(do_not_specialize=["iterations", "group", "tiles", "begin", "end"])
 def sinkhorn_sweeps(
-    matrices: tl.tuple,
+    matrices: Matrices,
     sides: tl.tuple,
-    both_books: tl.tuple,
+    histories: Histories,
     parts: tl.tensor,
     arrivals: tl.tensor,
     inner: int,
-    sizes: tl.tuple,
-    turns: tl.tuple,
-    team: int,
+    sizes: Sizes,
+    iterations: Iterations,
+    group: int,
     tiles: int,
     begin: int,
     end: int,
@@ -300,47 +362,43 @@ def sinkhorn_sweeps(
     BACKWARD: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
-    """Take `begin` to `end` of the turns, in the order of the pass. With only SWEEP or COMBINE, teams do not meet."""
-    matrix, member = tl.program_id(0) // team, tl.program_id(0) % team
-    history, pulls = books.open_book(both_books[0], matrix), books.open_book(both_books[1], matrix)
-    sizes = (sizes[0] * TILE[5], sizes[1]) if has(FORM, "across") else (sizes[0], sizes[1] * TILE[5])
-    job = matrices, sides, history, pulls, matrix, inner, sizes
-    strip = member * tiles, tl.minimum((member + 1) * tiles, tl.cdiv(sizes[0], SHAPE[0] * SHAPE[1]))
-    part = 2 * tl.cdiv(sizes[1], 16) * 16
-    parts += matrix.to(tl.int64) * team * part
-    lead, last_row, last_column = turns
-    x = read(
-        job,
-        first_tile(tl.minimum(last_column - begin, last_row - 1) if BACKWARD else begin, strip),
-        0,
-        SHAPE,
-        TILE,
-        FORM,
+    """Iterations `begin` to `end`, in the order of the pass. With only SWEEP or COMBINE, there is no barrier."""
+    matrix, member = tl.program_id(0) // group, tl.program_id(0) % group
+    states, gradients = history.of_matrix(histories.states, matrix), history.of_matrix(histories.gradients, matrix)
+    sizes = Sizes(
+        sizes.rows * (TILE.run if FORM.transposed else 1), sizes.columns * (1 if FORM.transposed else TILE.run)
     )
-    calm, was_calm = tl.load(books.calm_from(history), cache_modifier=".cg"), False
+    problem = Problem(matrices, sides, states, gradients, matrix, inner, sizes)
+    strip = Strip(member * tiles, tl.minimum((member + 1) * tiles, tl.cdiv(sizes.rows, SHAPE.thread_rows * SHAPE.rows)))
+    part = 2 * tl.cdiv(sizes.columns, PADDING) * PADDING
+    parts += matrix.to(tl.int64) * group * part
+    lead, last_row, last_column = iterations
+    start = tl.minimum(last_column - begin, last_row - 1) if BACKWARD else begin
+    x = read(problem, first_tile(start, strip), 0, SHAPE, TILE, FORM)
+    skip_from, skips_max = tl.load(history.skips_max_from(states), cache_modifier=".cg"), False
     for taken in range(begin, end):
-        turn = last_column - taken if BACKWARD else taken
-        with_rows = (turn >= lead) | BACKWARD
-        if SWEEP and turn < last_row:
+        iteration = last_column - taken if BACKWARD else taken
+        with_rows = (iteration >= lead) | BACKWARD
+        if SWEEP and iteration < last_row:
             mine = parts + member * part
             if WIDE:
                 if with_rows:
-                    wide_rows(job, turn, strip, SHAPE, TILE, BACKWARD, FORM)
-                for chunk in range(tl.cdiv(sizes[1], SHAPE[2])):
-                    x = read(job, first_tile(turn, strip), chunk, SHAPE, TILE, FORM)
-                    sweep(job, x, turn, False, strip, chunk, mine, False, SHAPE, TILE, BACKWARD, FORM)
+                    wide_rows(problem, iteration, strip, SHAPE, TILE, BACKWARD, FORM)
+                for chunk in range(tl.cdiv(sizes.columns, SHAPE.columns)):
+                    x = read(problem, first_tile(iteration, strip), chunk, SHAPE, TILE, FORM)
+                    sweep(problem, x, iteration, False, strip, chunk, mine, False, SHAPE, TILE, BACKWARD, FORM)
             else:
-                if has(FORM, "log") and not BACKWARD and not was_calm:
-                    calm = tl.load(books.calm_from(history), cache_modifier=".cg")
-                was_calm = calm <= turn
-                if (has(FORM, "log") or has(FORM, "ranged")) and was_calm:
-                    x = sweep(job, x, turn, with_rows, strip, 0, mine, True, SHAPE, TILE, BACKWARD, FORM)
+                if FORM.log and not BACKWARD and not skips_max:
+                    skip_from = tl.load(history.skips_max_from(states), cache_modifier=".cg")
+                skips_max = skip_from <= iteration
+                if (FORM.log or FORM.ranged) and skips_max:
+                    x = sweep(problem, x, iteration, with_rows, strip, 0, mine, True, SHAPE, TILE, BACKWARD, FORM)
                 else:
-                    x = sweep(job, x, turn, with_rows, strip, 0, mine, False, SHAPE, TILE, BACKWARD, FORM)
+                    x = sweep(problem, x, iteration, with_rows, strip, 0, mine, False, SHAPE, TILE, BACKWARD, FORM)
         if SWEEP and COMBINE:
-            meet(arrivals + matrix, 2 * (taken - begin) + 1, team)
-        if COMBINE and (BACKWARD or turn < last_column):
-            count = tl.where(turn < last_row, team, 0)
-            combine(job, turn + 1 - BACKWARD, parts, count, was_calm, member, team, PARTS, BACKWARD, FORM)
+            barrier(arrivals + matrix, 2 * (taken - begin) + 1, group)
+        if COMBINE and (BACKWARD or iteration < last_column):
+            count = tl.where(iteration < last_row, group, 0)
+            combine(problem, iteration + 1 - BACKWARD, parts, count, skips_max, member, group, PARTS, BACKWARD, FORM)
         if SWEEP and COMBINE:
-            meet(arrivals + matrix, 2 * (taken - begin) + 2, team)
+            barrier(arrivals + matrix, 2 * (taken - begin) + 2, group)

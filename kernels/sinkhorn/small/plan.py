@@ -1,99 +1,81 @@
-"""Plan and launch the kernels for small matrices."""
+"""Plans for small matrices."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...launch import devices
-from ...launch import plan as tape
-from ..spec import Operands, Recipe, form, per_marginal
-from ..tiles import Tile, longest_run, matrix_operand, side_operands, vector_operand
-from .backward import sinkhorn_backward
+from ...launch.devices import Device
+from ...launch.plan import PlanBuilder
+from ...sizes import ceil_div, next_power_of_2
+from ..spec import Operands, Spec
+from ..steps import Form
+from ..tiles import Pair, Sizes, Tile, longest_run, matrix_operand, side_operands, vector_operand
+from .backward import Gradients, Segments, sinkhorn_backward
 from .forward import sinkhorn_forward
+from .io import Logits
 
 
-class Plan(NamedTuple):
-    tile: Tile
-    segment: int  # even, so that every segment starts on the same side
-
-
-def plan(x: Tensor) -> Plan:
+def tile_for(device: Device, x: Tensor) -> Tile:
     """A thread's share of a matrix is near square, which makes for the fewest shuffles and the shortest vectors."""
-    height, width = map(devices.next_power_of_2, x.shape[-2:])
-    # Sums across warps are slow, but so is a processor with one warp to run.
-    busy = x.shape[0] * x.shape[1] * height * width >= devices.hardware(x.device).processors * 8192
+    height, width = map(next_power_of_2, x.shape[-2:])
+    # Sums across warps are slow, but so is an SM with one warp to run.
+    busy = x.shape[0] * x.shape[1] * height * width >= device.sm_count * 8192
     share = min(height * width, 64 if height * width > (1024 if busy else 8192) else 32)
     columns = min(width, max(share // height, 1 << (share.bit_length() // 2)))
     rows, run = share // columns, min(longest_run(x), columns)
-    threads, lanes = height * width // share, devices.hardware(x.device).lanes
-    tile = Tile(max(lanes // threads, 1), height // rows, width // columns, rows, columns // run, run)
-    return Plan(tile, 4 if share <= 32 else 2)
+    matrices = max(device.lanes // (height * width // share), 1)
+    return Tile.of(matrices, height // rows, width // columns, rows, columns // run, run)
 
 
-def _launch(
-    kernel: object,
-    programs: int,
-    operands: Operands,
-    recipe: Recipe,
-    tile: Tile,
-    tensors: tuple[object, ...],
-    divided: bool = False,
-    **options: object,
-) -> None:
-    x = operands.x
-    outer, inner, rows, columns = x.shape
-    words = {
-        "padded": (rows, columns) != (tile.height, tile.width),
-        "per_marginal": divided,
-        "matrix": recipe.matrix,
-        "softmax": recipe.softmax != 0,
-        "softmax_rows": recipe.softmax == -1,
-        "exp": recipe.exp,
-        "logits": recipe.logits,
+def _arguments(device: Device, operands: Operands, spec: Spec, tile: Tile, form: Form) -> dict[str, Any]:
+    outer, inner, rows, columns = operands.x.shape
+    form = form._replace(padded=(rows, columns) != (tile.height, tile.width))
+    return {
+        "given": Logits(matrix_operand(operands.x, tile), operands.scale, matrix_operand(operands.bias, tile)),
+        "sides": side_operands(operands, spec),
+        "start": vector_operand(operands.start),
+        "batch": outer * inner,
+        "inner": inner,
+        "sizes": Sizes(rows, columns // tile.run),
+        "pairs": spec.half_steps // 2,
+        "offset": spec.offset,
+        "AXIS": 3 + spec.first_dim,
+        "TILE": tile,
+        "FORM": form,
+        "QUICK": form._replace(log=False, ranged=False, checked=spec.log or spec.matrix),
+        "num_warps": tile.threads // device.lanes,
     }
-    quick = {"log": False, "ranged": False, "checked": recipe.log or recipe.matrix}
-    devices.launch(
-        kernel,
-        programs,
-        x.device,
-        (matrix_operand(x, tile), operands.scale, matrix_operand(operands.bias, tile)),
-        side_operands(operands, recipe),
-        vector_operand(operands.start),
-        *tensors,
-        outer * inner,
-        inner,
-        (rows, columns // tile.run),
-        recipe.half_steps // 2,
-        recipe.offset,
-        AXIS=3 + recipe.first_dim,
-        TILE=tuple(tile),
-        FORM=form(recipe, operands, **words),
-        QUICK=form(recipe, operands, **words, **quick),
-        num_warps=tile.warps(x.device),
-        **options,
-    )
 
 
-def forward(operands: Operands, recipe: Recipe, out: list[Tensor]) -> None:
+def forward(plan: PlanBuilder, operands: Operands, out: Sequence[Tensor], spec: Spec) -> None:
     """`out` is the matrix, or the first and the second side's vectors."""
-    x, tile = operands.x, plan(operands.x).tile
-    results = (matrix_operand(out[0], tile),) if recipe.matrix else tuple(out)
-    blocks = devices.ceil_div(x.shape[0] * x.shape[1], tile.matrices)
-    _launch(sinkhorn_forward, blocks, operands, recipe, tile, (results,), ODD=recipe.half_steps % 2 == 1)
-
-
-def backward(grads: list[Tensor], operands: Operands, recipe: Recipe, out: Operands) -> None:
-    """`out.x` is the gradient of `x * scale + bias`."""
-    x = operands.x
-    tile, segment = plan(x)
-    blocks = devices.ceil_div(x.shape[0] * x.shape[1], tile.matrices)
-    programs = min(blocks, devices.hardware(x.device).processors * max(16 // tile.warps(x.device), 1))
-    (segments, rest), divided = divmod(recipe.half_steps, segment), per_marginal(recipe, out)
-    parked = max(segments, 1) * (1 + recipe.carried + divided) * tile.matrices * (tile.height + tile.width)
-    tensors = (
-        (matrix_operand(grads[0], tile),) if recipe.matrix else tuple(map(vector_operand, grads)),
-        (matrix_operand(out.x, tile), *out[1:4]),
-        tape.allocate(x, (programs, parked), torch.float32),
+    x, tile = operands.x, tile_for(plan.device, operands.x)
+    plan.launch(
+        sinkhorn_forward,
+        ceil_div(x.shape[0] * x.shape[1], tile.matrices),
+        out=Pair(matrix_operand(out[0], tile), None) if spec.matrix else Pair(*out),
+        ODD=spec.half_steps % 2 == 1,
+        **_arguments(plan.device, operands, spec, tile, Form.of(spec, operands, None)),
     )
-    _launch(sinkhorn_backward, programs, operands, recipe, tile, tensors, divided, STEPS=(segment, rest))
+
+
+def backward(plan: PlanBuilder, operands: Operands, grads: Sequence[Tensor], spec: Spec, out: Operands) -> None:
+    """`out.x` is the gradient of `x * scale + bias`."""
+    x, device, form = operands.x, plan.device, Form.of(spec, operands, out)
+    tile = tile_for(device, x)
+    segment = 4 if tile.rows * tile.runs * tile.run <= 32 else 2  # Each of its states takes registers.
+    blocks = ceil_div(x.shape[0] * x.shape[1], tile.matrices)
+    programs = min(blocks, device.sm_count * max(16 * device.lanes // tile.threads, 1))
+    segments, rest = divmod(spec.half_steps, segment)
+    saved = max(segments, 1) * (1 + spec.carried + form.per_marginal) * tile.matrices * (tile.height + tile.width)
+    plan.launch(
+        sinkhorn_backward,
+        programs,
+        upstream=Pair(matrix_operand(grads[0], tile), None) if spec.matrix else Pair(*map(vector_operand, grads)),
+        out=Gradients(matrix_operand(out.x, tile), out.first, out.second, out.start),
+        scratch=plan.empty((programs, saved), torch.float32),
+        STEPS=Segments(segment, rest),
+        **_arguments(device, operands, spec, tile, form),
+    )

@@ -1,6 +1,5 @@
 """The kernels compile while Inductor does. Without a GPU this runs as a script, with Triton's compiler left out."""
 
-import contextlib
 import json
 import sys
 import threading
@@ -12,7 +11,7 @@ import torch.nn.functional as F
 import triton
 from support import FORCED, Probe, labels, normal, python
 
-from inductor_ext.kernels.launch import devices, precompile
+from inductor_ext.kernels.launch import precompile, steps
 
 EVERY_FAMILY = {"gate_tiles", "gate_gradient_tiles", "statistics_tiles", "sinkhorn_forward", "sinkhorn_backward"}
 
@@ -35,33 +34,29 @@ def step(backend, dynamic):
 
 def compiled_by_thread():
     """Each compiled kernel's name, and whether the main thread had to compile it."""
-    from support.ahead_of_time import AbsentDriver, GPUTarget
+    from support.ahead_of_time import pose_as
 
     def compile_(source, **_):
         compiled.append((source.name, threading.current_thread() is threading.main_thread()))
-        return mock.MagicMock(spec=["run", "function", "packed_metadata", "launch_metadata", "src", "metadata"])
+        return mock.MagicMock(spec=["__getitem__", "src", "metadata"])
 
     def backend(graph, example_inputs):
-        with precompile.listening(2):
+        with precompile.in_background(2):
             return Probe()(graph, example_inputs)
 
-    compiled, driver = [], AbsentDriver(GPUTarget("cuda", 90, 32))
-    driver.launcher_cls = mock.Mock()
-    triton.runtime.driver.set_active(driver)
-    triton.compiler.compile, torch.cuda.device = compile_, contextlib.nullcontext
-    devices.runs_triton = lambda device: True
+    compiled, driver = [], pose_as("sm_90")
+    driver.launcher_cls, triton.compiler.compile = mock.Mock(), compile_
     step(backend, dynamic=True)
     assert driver.launcher_cls.call_count >= len(compiled)
     return compiled
 
 
 def keys(order):
-    from inductor_ext.kernels.loss import epilogues, rows
-    from inductor_ext.kernels.loss import gradients as products
+    from inductor_ext.kernels.loss import epilogues, gradients, rows
 
-    kernels = [epilogues.statistics_tiles, products.weight_gradient_tiles, rows.merge_rows][::order]
+    kernels = [epilogues.statistics_tiles, gradients.weight_gradient_tiles, rows.finish_rows][::order]
     for kernel in kernels:
-        devices._hash_callees_first(kernel)
+        steps._hash_callees_first(kernel)
     return sorted(kernel.cache_key for kernel in kernels)
 
 
@@ -70,7 +65,7 @@ def script(*arguments):
     return json.loads(done.stdout)
 
 
-def test_rehearsed_kernels_are_those_that_run():
+def test_precompiled_kernels_are_those_that_run():
     compiled = script()
     assert {name for name, _ in compiled} >= EVERY_FAMILY
     assert [name for name, late in compiled if late] == []

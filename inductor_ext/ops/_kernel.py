@@ -1,0 +1,58 @@
+"""What lies behind a custom op: its checks, the shapes of its results, and the planner that computes them."""
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ..kernels.launch import precompile
+from ..kernels.launch.plan import Buffer, PlanBuilder, Planner, Tensors, plan_for
+from ._checks import check_device
+from ._once import NO_FORWARD_MODE, refuse_forward_mode
+
+
+def prepare_compiler() -> None:
+    """Every compiler runs an op on fake tensors first. Doing this on import would load Inductor for everyone."""
+    from .. import _private
+
+    if _private.in_dual_level():
+        raise RuntimeError(NO_FORWARD_MODE)
+    _private.depend_on_sources(("inductor_ext.ops.", "inductor_ext.kernels."))
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """The three functions take the tensors, as one named tuple for each of `groups`, and then the constants."""
+
+    name: str  # for error messages
+    groups: Sequence[Any]
+    check: Callable[..., None]  # runs once for each plan, and so may read only sizes and dtypes
+    results: Callable[..., Sequence[Buffer | None]]  # must take symbolic sizes too
+    planner: Planner  # gets a `PlanBuilder` first
+
+    def _checked(self, tensors: Tensors, on_devices: Sequence[Any], constants: Sequence[Any]) -> list[Any]:
+        names = [name for group in self.groups for name in group._fields]
+        check_device(self.name, **dict(zip(names, on_devices, strict=True)))
+        rest = iter(tensors)
+        arguments = [*(group(*itertools.islice(rest, len(group._fields))) for group in self.groups), *constants]
+        self.check(*arguments)
+        return arguments
+
+    def plan(self, plan: PlanBuilder, tensors: Tensors, *constants: Hashable) -> Tensors:
+        return self.planner(plan, *self._checked(tensors, plan.inputs, constants))
+
+    def run(self, tensors: Sequence[Any], *constants: Hashable) -> Any:
+        """An op cannot return None, so a result that is not wanted is empty."""
+        refuse_forward_mode(first := tensors[0])
+        results = plan_for(self.plan, tensors, *constants).run(tensors)
+        return tuple([first.new_empty(0) if result is None else result for result in results])
+
+    def fake(self, tensors: Sequence[Any], *constants: Any, launched: bool = True) -> tuple[Tensor, ...]:
+        """Unless the op is `launched`, Inductor generates its code."""
+        prepare_compiler()
+        results, first = self.results(*self._checked(tensors, tensors, constants)), tensors[0]
+        if launched:
+            precompile.request(self.plan, tensors, *constants)
+        return tuple(first.new_empty(0) if it is None else first.new_empty(it.shape, dtype=it.dtype) for it in results)

@@ -1,0 +1,113 @@
+"""A plan's tensors are meta tensors, whose storage offset says which buffer they lie in, and where.
+
+Planners take views of them as of any tensor. To run a step is to bind them to the buffers of one call.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+ALIGNMENT = 16  # bytes. Neither TMA nor Triton's specialisation asks for more.
+_SPAN = 1 << 40  # elements that each buffer has room for. A meta tensor that is in none lies in the first such span.
+
+Binder = Callable[[Sequence[Any]], Any]  # from a call's buffers to an argument
+
+
+class Descriptor(NamedTuple):
+    """A TMA descriptor of a matrix. With a `second`, it has a leading axis from the one to the other."""
+
+    matrix: Tensor
+    block: list[int]
+    second: Tensor | None = None
+
+
+class _Pointer:
+    """What a descriptor asks of its tensor."""
+
+    def __init__(self, address: int, dtype: torch.dtype) -> None:
+        self._address, self.dtype = address, dtype
+
+    def data_ptr(self) -> int:
+        return self._address
+
+
+@functools.cache
+def _address_space(dtype: torch.dtype) -> Tensor:
+    return torch.empty(_SPAN << 12, dtype=dtype, device="meta")
+
+
+def stand_in(buffer: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, past: int = 0) -> Tensor:
+    """For a buffer that starts `past` bytes after an aligned address."""
+    return _address_space(dtype).as_strided(shape, strides, (buffer + 1) * _SPAN + past // dtype.itemsize)
+
+
+def place_of(tensor: Tensor) -> tuple[int, int]:
+    """The buffer, and the bytes from the aligned address at or before its start."""
+    span, offset = divmod(int(tensor.storage_offset()), _SPAN)
+    if span == 0:
+        raise ValueError("a step takes only views of the plan's buffers, and this tensor was computed from one")
+    return span - 1, offset * tensor.itemsize
+
+
+def as_it_is(tensor: Tensor) -> Binder:
+    """For the compiler, which reads a dtype and an alignment."""
+    return lambda buffers: tensor
+
+
+def as_address(tensor: Tensor) -> Binder:
+    at, offset = place_of(tensor)
+    return lambda buffers: (buffers[at].data_ptr() & -ALIGNMENT) + offset
+
+
+def as_view(tensor: Tensor) -> Binder:
+    (at, offset), shape, strides = place_of(tensor), tensor.shape, tensor.stride()
+
+    def bind(buffers: Sequence[Tensor]) -> Tensor:
+        buffer = buffers[at]
+        start = buffer.storage_offset() + (offset - buffer.data_ptr() % ALIGNMENT) // buffer.itemsize
+        return buffer.as_strided(shape, strides, start)
+
+    return bind
+
+
+def _descriptor_binder(descriptor: Descriptor, leaf: Callable[[Tensor], Binder]) -> Binder:
+    matrix, block, second = descriptor
+    shape, strides, dtype, base = list(matrix.shape), list(matrix.stride()), matrix.dtype, leaf(matrix)
+    first_address, second_address = as_address(matrix), None if second is None else as_address(second)
+
+    def bind(buffers: Sequence[Tensor]) -> TensorDescriptor:
+        start = _Pointer(base(buffers), dtype) if leaf is as_address else base(buffers)
+        if second_address is None:
+            return TensorDescriptor(start, shape, strides, block)
+        distance = 0 if leaf is as_it_is else second_address(buffers) - first_address(buffers)
+        return TensorDescriptor(start, [2, *shape], [distance // dtype.itemsize, *strides], [2, *block])
+
+    return bind
+
+
+def binder(arguments: tuple[Any, ...], leaf: Callable[[Tensor], Binder]) -> Binder:
+    """Each call gets arguments of its own, so that threads can share a plan."""
+    kind, parts = type(arguments), []
+    for at, argument in enumerate(arguments):
+        if isinstance(argument, Tensor):
+            parts.append((at, leaf(argument)))
+        elif isinstance(argument, Descriptor):
+            parts.append((at, _descriptor_binder(argument, leaf)))
+        elif isinstance(argument, tuple) and _has_tensors(argument):
+            parts.append((at, binder(argument, leaf)))
+
+    def bind(buffers: Sequence[Tensor]) -> tuple[Any, ...]:
+        bound = list(arguments)
+        for at, part in parts:
+            bound[at] = part(buffers)
+        return tuple.__new__(kind, bound)
+
+    return bind
+
+
+def _has_tensors(argument: object) -> bool:
+    return any(map(_has_tensors, argument)) if isinstance(argument, tuple) else isinstance(argument, Tensor)

@@ -1,0 +1,89 @@
+"""What the loss's kernels hand each other, for each row of a chunk and for each strip of its columns.
+
+Active rows are moved to the front and taken a chunk at a time. How many a chunk has is known only on the device, so
+every kernel reads that count and does no more.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from .spec import STATISTICS
+
+# The rows of a chunk's table: the statistics, from `GRAD` on their gradients, and then what one kernel leaves the next.
+TOP, LOG_SUM, PICKED, LOG_P, WEIGHTED, ENTROPY, GRAD = map(tl.constexpr, range(len(STATISTICS) + 1))
+INDEX = tl.constexpr(2 * GRAD.value)  # the target's column, as bits
+SHIFT = INDEX + 1  # what exponentials are taken against: the target's logit, which is known before the product
+SLOPE = INDEX + 2  # of the transform, at the target
+NEEDS_RESCALE = INDEX + 3  # how many strips were too far from `SHIFT`, and took their own maximum
+STEEPEST = INDEX + 4  # the transform's largest slope
+SCALE = INDEX + 5  # the factor that the stored gradient lacks
+TABLE_ROWS = INDEX + 6
+
+ROW_PADDING = tl.constexpr(64)  # The weight's GEMM reads whole blocks of rows, so those past the count hold zeros.
+
+
+class Table(NamedTuple):
+    active: Any  # how many of the chunk's rows are. They come first.
+    order: Any  # the rows' original numbers
+    data: Any
+    pitch: Any
+
+
+class Planes(NamedTuple):
+    """The strips' statistics are [planes, strips, rows]. Planes 0 and 1 have the maximum and the sum of exponentials.
+
+    These are the numbers of the others, or 0 for one that is not computed.
+    """
+
+    weighted: int
+    entropy: int
+    argmax: int
+    steepest: int
+
+    @staticmethod
+    def of(*wanted: bool) -> "Planes":
+        return Planes(*(2 + sum(wanted[:at]) if is_wanted else 0 for at, is_wanted in enumerate(wanted)))
+
+    @property
+    def total(self) -> int:
+        return max(*self, 1) + 1
+
+
+class Stores(NamedTuple):
+    """What the first GEMM leaves in the chunk's logits, if anything."""
+
+    products: bool = False
+    exponentials: bool = False  # times the transform's slope
+
+
+class Vectors(NamedTuple):
+    bias: Any
+    scalars: Any
+    class_weight: Any
+
+
+class Pitched(NamedTuple):
+    """A matrix with dense rows."""
+
+    data: Any
+    pitch: Any
+
+
+@triton.jit
+def padded(rows: tl.tensor) -> tl.tensor:
+    return tl.cdiv(rows, ROW_PADDING) * ROW_PADDING
+
+
+@triton.jit
+def statistics_gradients(of: tl.tensor, pitch: int) -> tl.tuple:
+    of += GRAD * pitch
+    return tl.load(of + LOG_SUM * pitch), tl.load(of + PICKED * pitch), tl.load(of + LOG_P * pitch)
+
+
+@triton.jit
+def softmax_and_target_factors(gradients: tl.tuple) -> tl.tuple:
+    """The logits' gradient is the first times their softmax, plus the second at the index."""
+    by_log_sum, by_picked, by_log_p = gradients
+    return by_log_sum - by_log_p, by_picked + by_log_p
