@@ -24,13 +24,22 @@ from torch._C._dynamo.eval_frame import reset_code
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import convert_frame, eval_frame, package, pgo, symbolic_convert
 from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
-from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
+from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing, counters
 from torch._dynamo.utils import get_current_node as node_being_traced
 from torch._inductor.async_compile import get_compile_threads as compile_threads
 from torch._inductor.ir import Pointwise
 from torch._inductor.lowering import clone as lowered_copy
 from torch._inductor.lowering import register_lowering
-from torch._inductor.pattern_matcher import MULTIPLE, CallFunction, KeywordArg, PatternExpr, is_match
+from torch._inductor.pattern_matcher import (
+    MULTIPLE,
+    CallFunction,
+    CallFunctionVarArgs,
+    KeywordArg,
+    PatternExpr,
+    PatternMatcherPass,
+    is_match,
+    register_graph_pattern,
+)
 from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 from torch._inductor.utils import fresh_cache
 from torch._inductor.virtualized import ops as inductor_ops
@@ -45,21 +54,25 @@ from torch.utils._sympy.functions import FloatTrueDiv, FloorDiv, IntTrueDiv, ToF
 __all__ = [
     "MULTIPLE",
     "CallFunction",
+    "CallFunctionVarArgs",
     "FloorDiv",
     "KeywordArg",
     "OpOverload",
     "OpOverloadPacket",
     "PatternExpr",
+    "PatternMatcherPass",
     "Pointwise",
     "ToFloat",
     "TorchDispatchMode",
     "compile_threads",
+    "counters",
     "fresh_cache",
     "inductor_ops",
     "is_match",
     "lowered_copy",
     "node_being_traced",
     "really",
+    "register_graph_pattern",
     "register_lowering",
     "tree_leaves",
     "tree_map",
@@ -209,7 +222,7 @@ def faking(example: Tensor) -> Iterator[None]:
         yield
 
 
-def graph_break_of(module: torch.fx.GraphModule) -> list[FrameSummary]:
+def graph_break_of(module: torch.fx.GraphModule | None) -> list[FrameSummary]:
     """The user's frames, outermost first, if a break ends this graph."""
     reason: Any = getattr(module, "compile_subgraph_reason", None)
     return list(reason.user_stack) if reason is not None and reason.graph_break else []

@@ -124,13 +124,13 @@ def main() -> None:
         del contenders["default"]  # It would be stock again.
     print(f"\n{STEPS} training steps each. Compiling takes a while; the gradient's error is against a float64 model.")
     torch.compile(lambda t: t.exp())(reference[:2].to(device))  # The compiler's start-up is nobody's compile time.
-    print(f"{'':8}{'first loss':>12}{'last loss':>12}{'error':>10}{'step ms':>10}{'peak MiB':>10}{'compile s':>11}")
-    for name, backend in (contenders | {"forced": forced}).items():
-        print(f"{name:8}", end="", flush=True)
-        run = train(model, backend, tokens, targets)
+    runs = {name: train(model, backend, tokens, targets) for name, backend in (contenders | {"forced": forced}).items()}
+    # Only now, since PyTorch's profiler logs lines of its own as it measures the memory.
+    print(f"\n{'':8}{'first loss':>12}{'last loss':>12}{'error':>10}{'step ms':>10}{'peak MiB':>10}{'compile s':>11}")
+    for name, run in runs.items():
         error = (run.gradient - reference).norm() / reference.norm()
-        print(f"{run.losses[0]:12.4f}{run.losses[-1]:12.4f}{error:10.1e}", end="")
-        print(f"{run.step_ms:10.2f}{run.peak_mib:10.1f}{run.first_step_s:11.1f}")
+        losses = f"{run.losses[0]:12.4f}{run.losses[-1]:12.4f}"
+        print(f"{name:8}{losses}{error:10.1e}{run.step_ms:10.2f}{run.peak_mib:10.1f}{run.first_step_s:11.1f}")
 
 
 if __name__ == "__main__":

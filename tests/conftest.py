@@ -14,7 +14,7 @@ import pytest
 from support import without_codegen
 from triton.runtime import interpreter
 
-from inductor_ext import _private
+from inductor_ext import _private, _report
 from inductor_ext.kernels.launch import devices
 from inductor_ext.kernels.launch.plan import make_plan
 
@@ -62,7 +62,20 @@ def fresh_state():
     make_plan.cache_clear()
 
 
-@pytest.fixture(params=["triton", "plain"])
+@pytest.fixture
+def without_kernels(monkeypatch):
+    """On the CPU the ops then run in plain PyTorch, which is much faster than the interpreter."""
+    monkeypatch.setattr(devices, "INTERPRETED", False)
+
+
+@pytest.fixture
+def rewritten():
+    """Gives the families that the real backend has rewritten so far in this test."""
+    with _report.collected() as reports:
+        yield lambda: sorted({rewrite.family for rewrite in _report.joined(reports).rewrites})
+
+
+@pytest.fixture(params=["triton", "reference"])
 def device(request, monkeypatch):
     """A device on which the ops take each of their two paths."""
     if request.param == "triton":

@@ -55,10 +55,10 @@ class _Observer:
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         before = patterns_in(graph, inputs)
-        report, ending = rewrite(graph, Settings(force=True))
+        report, finish = rewrite(graph, Settings(force=True))
         with mock.patch.object(devices, "INTERPRETED", False):  # The census does not look inside the ops.
             after = patterns_in(graph, inputs) if report.rewrites else before
-        compiled = finishing(self.compiler(graph, inputs), ending)
+        compiled = finishing(self.compiler(graph, inputs), finish)
 
         def run(*args: Any) -> Any:
             self.traced += before

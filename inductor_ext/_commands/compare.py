@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, fx, nn
 
 from .. import _private, _report
-from ..ops._loss.returned import DroppedLogits
 from . import measure
 from .comparison import Comparison, Run
 from .progress import progress
@@ -96,7 +95,7 @@ class _Contest:
                 stack.enter_context(progress(f"compiling with {name} and eager's random numbers, for the error"))
                 compiled = torch.compile(self._fn, backend=backend, dynamic=False, options={"fallback_random": True})
             (outputs, gradients), want, run = self._from_the_start(compiled), self._reference, self.runs[name]
-            pairs = [pair for pair in zip(outputs, want.outputs, strict=True) if type(pair[0]) is not DroppedLogits]
+            pairs = [pair for pair in zip(outputs, want.outputs, strict=True) if getattr(pair[0], "has_values", True)]
             run.output_error = max((measure.relative_error([pair]) for pair in pairs), default=None)
             if gradients or want.gradients:  # Where eager has none, a compiled graph may have zeros.
                 run.gradient_error = measure.relative_error(

@@ -1,15 +1,12 @@
 """`inductor-ext run`: become the script's Python, with `startup/sitecustomize.py` in it and in its children."""
 
-import contextlib
 import os
 import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NoReturn
 
-from .. import _backend, _report
 from .startup import sitecustomize
 
 
@@ -31,18 +28,3 @@ def become_python(arguments: Sequence[str]) -> NoReturn:
     run = f"{os.getpid()}:{tempfile.mkdtemp(prefix='inductor_ext_')}"
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(path), sitecustomize.RUN: run}
     os.execve(sys.executable, [sys.executable, *arguments], environment)
-
-
-def install_and_report_to(folder: Path) -> None:
-    """The file is renewed with each graph, because a worker may end without running its exit handlers."""
-    reports: list[_report.Report] = []
-
-    def save(report: _report.Report) -> None:
-        reports.append(report)
-        author = f"rank {os.environ['RANK']}" if "RANK" in os.environ else f"process {os.getpid()}"
-        with contextlib.suppress(FileNotFoundError):  # The first process has ended, or is on another machine.
-            (folder / author).write_text(str(_report.joined(reports)), encoding="utf-8")
-
-    _report.listeners.append(save)
-    if _backend.installed is None:  # The script may have installed one with settings of its own.
-        _backend.install()

@@ -15,13 +15,12 @@ from torch.fx.proxy import GraphAppendingTracer
 from .. import _private
 from ..ops._copy import opaque_copy
 from ..patterns.core.calls import Call
-from ..patterns.core.candidate import Match
+from ..patterns.core.candidate import Candidate
 from ..patterns.core.exposure import is_exposed
-from ..patterns.core.graph import HOLDER, estimate, same
-from ..patterns.core.linear import PRODUCTS
+from ..patterns.core.graph import DYNAMO_NODE, PRODUCTS, known_equal, size_hint
 from .in_place import Writes
 from .record import stand_in, tensors_in
-from .trace import Shadow, example_of, name_of, run, storages_read
+from .trace import Trace, example_of, name_of, run, storages_read
 
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 _FACTORIES = (torch.arange, torch.zeros, torch.ones, torch.full)
@@ -36,11 +35,11 @@ class SpliceError(Exception):
 class Emitter(GraphAppendingTracer):
     """Adds nodes that carry example values, as Dynamo's own do. A `Builder`."""
 
-    def __init__(self, shadow: Shadow, place: Call, match: Match, writes: Writes) -> None:
+    def __init__(self, trace: Trace, place: Call, candidate: Candidate, writes: Writes) -> None:
         super().__init__(place.node.graph)
-        self._shadow, self._place, self._main, self._writes = shadow, place, match.output.meta[HOLDER], writes
-        self._collective = match.takes_dtensors
-        self._exposed = set(filter(is_exposed, match.saved_inputs)) if match.needs_grad else set()
+        self._trace, self._place, self._main, self._writes = trace, place, candidate.output.meta[DYNAMO_NODE], writes
+        self._collective = candidate.takes_dtensors
+        self._exposed = set(filter(is_exposed, candidate.saved_inputs)) if candidate.needs_grad else set()
         self._snapshots: dict[fx.Node, Tensor] = {}
         self._copies: dict[fx.Node, fx.Node] = {}
         self.added: list[fx.Node] = []
@@ -55,7 +54,7 @@ class Emitter(GraphAppendingTracer):
         return node
 
     def _is_later(self, node: fx.Node) -> bool:
-        return node in self._shadow.call_at and self._shadow.call_at[node].position >= self._place.position
+        return node in self._trace.call_at and self._trace.call_at[node].position >= self._place.position
 
     def _can_run_earlier(self, call: Call) -> bool:
         example = example_of(call.node)
@@ -70,14 +69,14 @@ class Emitter(GraphAppendingTracer):
         if call.modes.grad != self._place.modes.grad and any(t.requires_grad for t in tensors_in(example)):
             return False
         read = storages_read(call.node)
-        skipped = self._shadow.calls[self._place.position : call.position]
+        skipped = self._trace.calls[self._place.position : call.position]
         return not any(other.barrier or (other.writes | other.may_write) & (read | {None}) for other in skipped)
 
     def _here(self, node: fx.Node) -> fx.Node:
         """`node`, or a copy if the program computes it later, as it may a mask."""
         if self._is_later(node) and node not in self._copies:
             self._copies[node] = node  # counted before its inputs are
-            if len(self._copies) > _MOST_COPIES or not self._can_run_earlier(self._shadow.call_at[node]):
+            if len(self._copies) > _MOST_COPIES or not self._can_run_earlier(self._trace.call_at[node]):
                 raise SpliceError(f"the op needs the result of `{name_of(node)}`, which cannot be computed before it")
             arguments = map_arg((node.args, node.kwargs), self._here)
             # A symbolic float is the `item` of an input, which only Dynamo's own example value knows.
@@ -86,7 +85,7 @@ class Emitter(GraphAppendingTracer):
         return self._copies.get(node, node)
 
     def operand(self, node: fx.Node) -> Any:
-        tensor: Any = self.proxy(self._here(node.meta[HOLDER]))
+        tensor: Any = self.proxy(self._here(node.meta[DYNAMO_NODE]))
         if node in self._exposed and not _private.is_dtensor(example_of(tensor.node)):
             if node not in self._snapshots:
                 self._snapshots[node] = opaque_copy(tensor)
@@ -103,7 +102,7 @@ class Emitter(GraphAppendingTracer):
     def _spell(self, wanted: sympy.Expr) -> Any:
         if wanted.is_Number:
             return int(wanted) if wanted.is_Integer else float(wanted)
-        number, sized = self._shadow.numbers.get(wanted), self._shadow.sizes.get(wanted)
+        number, sized = self._trace.numbers.get(wanted), self._trace.sizes.get(wanted)
         if number is not None and not self._is_later(number):
             return self.proxy(number)
         if type(wanted) in _ARITHMETIC:
@@ -143,10 +142,10 @@ class Emitter(GraphAppendingTracer):
         """Give `result` the dtype, shape and strides of the value that it replaces. Later views depend on them."""
         if example_of(result.node).dtype != like.dtype:
             result = result.to(like.dtype)
-        if not same(example_of(result.node).shape, like.shape):
+        if not known_equal(example_of(result.node).shape, like.shape):
             result = result.reshape(self.numbers(like.shape))
         if not _same_layout(example_of(result.node), like):
-            order = sorted(range(like.ndim), key=lambda dim: -(estimate(like.stride()[dim]) or 0))
+            order = sorted(range(like.ndim), key=lambda dim: -(size_hint(like.stride()[dim]) or 0))
             result = result.permute(order).contiguous().permute([order.index(dim) for dim in range(like.ndim)])
         if not _same_layout(example_of(result.node), like):
             raise SpliceError("the result's strides cannot be reproduced")
@@ -156,7 +155,9 @@ class Emitter(GraphAppendingTracer):
 def _same_layout(a: Tensor, b: Tensor) -> bool:
     if _private.known_contiguous(a) and _private.known_contiguous(b):
         return True
-    return all(same(size, 1) or same(i, j) for size, i, j in zip(a.shape, a.stride(), b.stride(), strict=True))
+    return all(
+        known_equal(size, 1) or known_equal(i, j) for size, i, j in zip(a.shape, a.stride(), b.stride(), strict=True)
+    )
 
 
 def node_of(proxy: Any) -> fx.Node:

@@ -1,7 +1,6 @@
 """Rewrite a Dynamo graph, then call stock Inductor with caches that know about this package."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -46,9 +45,7 @@ def compile_graph(
     name: str | None,
 ) -> Callable[..., Any]:
     inductor = _private.stock_inductor(mode, options, name)
-    if restorable := _private.may_be_restored():  # Nothing may be left to do outside the graph.
-        settings = dataclasses.replace(settings, drop_logits=False)
-    report, ending = rewrite(graph, settings)
+    report, finish = rewrite(graph, settings)
     _private.trace_artifact("inductor_ext_report", "json", report.to_json)
     if report.rewrites:
         _private.trace_artifact("inductor_ext_graph", "string", lambda: graph.print_readable(print_output=False))
@@ -60,7 +57,7 @@ def compile_graph(
         compiled = inductor(graph, example_inputs)
     for listener in _report.listeners:  # Only now: AOTAutograd may have Dynamo start again.
         listener(report)
-    return _private.restorable(compiled) if restorable else finishing(compiled, ending)
+    return _private.restorable(compiled) if _private.may_be_restored() else finishing(compiled, finish)
 
 
 def reset() -> None:

@@ -1,7 +1,7 @@
 """Record the ATen ops behind one Python-level call, by running it on fake tensors."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from .. import _private
-from ..patterns.core.graph import storage_of
+from ..patterns.core.graph import aten, storage_of
+
+_SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,18 @@ def _bind(op: _private.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any
     }
 
 
+def _as_slices(op: Op, dim: int) -> Iterator[Op]:
+    """Each part of a `chunk`, `split` or `unbind` is the same view as a slice or an index gives."""
+    whole, start = op.args[0], 0
+    for at, (slot, part) in op.results.items():
+        if op.target is aten.unbind.int:
+            yield Op(aten.select.int, (whole, dim, at), {}, {None: (slot, part)})
+        else:
+            yield Op(
+                aten.slice.Tensor, (whole, dim, start, start := start + part.shape[dim], 1), {}, {None: (slot, part)}
+            )
+
+
 class _Recorder(_private.TorchDispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
@@ -105,7 +119,8 @@ class _Recorder(_private.TorchDispatchMode):
             keywords = self.slots({p.name: bound[p.name] for p in parameters if p.kwarg_only})
             parts: Any = [(None, result)] if isinstance(result, Tensor) else enumerate(result)
             results = {at: self._new_slot(part) for at, part in parts if isinstance(part, Tensor)}
-            self.recording.ops.append(Op(_functional_twin(func), positional, keywords, results))
+            op = Op(_functional_twin(func), positional, keywords, results)
+            self.recording.ops += _as_slices(op, bound["dim"]) if func in _SPLITS else [op]
         elif _private.written_arguments(func):
             self.recording.faithful = False  # No op would show that it uses its arguments.
         return result

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import fx
@@ -14,18 +14,18 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from .. import _private
 from .._report import Declined, Report, Rewrite
 from .._settings import Settings
-from ..patterns import FAMILIES
+from ..patterns import PASSES
 from ..patterns.core.calls import call_of
-from ..patterns.core.candidate import Match, NearMiss
-from ..patterns.core.graph import estimate, value
-from ..patterns.loss import across_graphs as _breaks
+from ..patterns.core.candidate import Candidate
+from ..patterns.core.graph import fake, size_hint
+from ..patterns.core.rule import NoMatch, Search
 from . import legality
 from .dump import Dump
 from .emitter import SpliceError
-from .outputs import Ending
+from .outputs import Finish
 from .record import tensors_in
 from .splice import Splice
-from .trace import Shadow, example_of, trace
+from .trace import Trace, example_of, traces_of
 
 log = logging.getLogger("inductor_ext")
 
@@ -46,33 +46,37 @@ def _source(node: fx.Node) -> tuple[str, str]:
     return f"{file}:{line}", linecache.getline(file, int(line)).strip()
 
 
-def _settle(match: Match, shadow: Shadow, force: bool) -> Splice | str:
-    """A splice for the match or a simpler form of it, or why there is none."""
-    if (reason := legality.objection(match, shadow) or match.unsupported()) is None:
-        unpaid = None if force else match.unprofitable() if match.on_gpu else "the kernels need a GPU"
+def _take_first(candidates: Iterable[Candidate], trace: Trace, force: bool) -> Splice | tuple[Candidate, str]:
+    """A splice for the first that is legal and pays. Or the best candidate, and why none is taken."""
+    best, illegal, slower = None, None, None
+    for candidate in candidates:
+        best, candidate.passed_over = best or candidate, slower or illegal or candidate.passed_over
+        if reason := legality.why_illegal(candidate, trace) or candidate.unsupported():
+            illegal = reason
+            continue
+        reason = None if force else candidate.unprofitable() if candidate.on_gpu else "the kernels need a GPU"
         try:
-            outcome = f"does not pay: {unpaid}" if unpaid else Splice(match, shadow)
-            for symbol in match.region.assumptions:
-                if not unpaid or isinstance(symbol, torch.SymBool):  # A declined match took no number as a constant.
-                    guard_scalar(symbol)
-            lesser = match.lesser(unpaid) if unpaid else None
-            return part if lesser and isinstance(part := _settle(lesser, shadow, force), Splice) else outcome
+            splice = None if reason else Splice(candidate, trace)
         except SpliceError as error:
-            reason = str(error)
-    simpler = match.simpler(reason)
-    return reason if simpler is None else _settle(simpler, shadow, force)
+            illegal = str(error)
+            continue
+        for symbol in candidate.region.assumptions:
+            if splice or isinstance(symbol, torch.SymBool):  # A declined candidate took no number as a constant.
+                guard_scalar(symbol)
+        if splice:
+            return splice
+        slower = slower or reason
+    assert best is not None
+    return best, f"does not pay: {slower}" if slower else str(illegal)
 
 
-def _apart_from(recognised: set[fx.Node], found: Match | NearMiss | None) -> Match | NearMiss | None:
-    """An MLP's down projection may be a loss's head."""
-    while found is not None and found.output in recognised:
-        found = found.simpler("it ends in another pattern") if isinstance(found, Match) else None
-    return found
+def _shape(candidate: Candidate) -> tuple[int | None, ...]:
+    return tuple(map(size_hint, fake(candidate.subject).shape))
 
 
-def _vmapped_floats(shadow: Shadow) -> fx.Node | None:
+def _vmapped_floats(trace: Trace) -> fx.Node | None:
     """The last node under `vmap` that could be part of a pattern. A mask made from indices has none."""
-    nodes = (call.node for call in reversed(shadow.calls) if call.vmapped)
+    nodes = (call.node for call in reversed(trace.calls) if call.vmapped)
     return next((node for node in nodes if any(t.is_floating_point() for t in tensors_in(example_of(node)))), None)
 
 
@@ -83,41 +87,28 @@ def _plan(graph: fx.GraphModule, settings: Settings, splices: list[Splice]) -> R
         if _private.differentiates_inside(node.target) or _private.in_dual_level():
             reason = "the graph differentiates within itself or in forward mode, as with torch.func: the ops cannot"
             return Report(declined=[Declined("all", *_source(node), reason)])
-    for shadow in trace(graph):
-        claimed: set[fx.Node] = set()
-        for family in FAMILIES:
-            recognised = set(claimed)  # An earlier family's match is not reported again in parts.
-            for whole in family.find(shadow.graph, settings):
-                if (found := _apart_from(recognised, whole)) is None:
-                    continue
-                source = _source(call_of(found.output).node)
-                if isinstance(found, NearMiss):
-                    report.declined.append(Declined(family.family, *source, found.reason))
-                    continue
-                claimed |= found.region.nodes
-                outcome = _settle(found, shadow, settings.force)
-                shape = tuple(map(estimate, value(found.subject).shape))
-                if isinstance(outcome, str):
-                    report.declined.append(Declined(family.family, *source, outcome, shape))
-                else:
-                    splices.append(outcome)
-                    match = outcome.match
-                    report.rewrites.append(
-                        Rewrite(family.family, *source, match.describe(), shape, match.saved_bytes())
-                    )
-        if node := _vmapped_floats(shadow):
+    for trace in traces_of(graph):
+        search = Search(trace.graph, settings)
+        for family, anchor, options in [proposal for rules in PASSES for proposal in rules.propose(search)]:
+            source = _source(call_of(anchor).node)
+            if isinstance(options, NoMatch):
+                report.declined.append(Declined(family, *source, options.reason))
+            elif isinstance(outcome := _take_first(options, trace, settings.force), Splice):
+                splices.append(outcome)
+                taken = outcome.candidate
+                report.rewrites.append(Rewrite(family, *source, taken.describe(), _shape(taken), taken.saved_bytes()))
+            else:
+                best, reason = outcome
+                report.declined.append(Declined(family, *source, reason, _shape(best)))
+        if node := _vmapped_floats(trace):
             report.declined.append(Declined("all", *_source(node), "what runs under vmap is left to stock Inductor"))
-        for miss in _breaks.separated_losses(shadow):
-            if miss.output not in claimed:
-                report.declined.append(Declined("logsumexp", *_source(call_of(miss.output).node), miss.reason))
-        _breaks.remember_products(shadow)
     return report
 
 
-def rewrite(graph: fx.GraphModule, settings: Settings, *, dry_run: bool = False) -> tuple[Report, Ending]:
+def rewrite(graph: fx.GraphModule, settings: Settings, *, dry_run: bool = False) -> tuple[Report, Finish]:
     """Edit `graph` in place, or with `dry_run` only report what the edits would be.
 
-    What is compiled from the edited graph must be wrapped with `_outputs.finishing`.
+    What is compiled from the edited graph must be wrapped with `outputs.finishing`.
     """
     dump = Dump(None if dry_run else settings.dump)
     dump.graph("before", graph)
@@ -130,13 +121,13 @@ def rewrite(graph: fx.GraphModule, settings: Settings, *, dry_run: bool = False)
         # Python's default filter shows each distinct message once.
         warnings.warn(f"inductor_ext compiles a graph as stock Inductor would: {reason}", RuntimeWarning, stacklevel=1)
         report = Report(declined=[Declined("all", "unknown", "", reason)])
-    ending = Ending()
+    finish = Finish()
     if dry_run or not report.rewrites:
         for splice in splices:
             splice.discard()
     else:
-        ending = Splice.commit(splices)
+        finish = Splice.commit(splices)
     log.info("%s", report)
     dump.graph("after", graph)
     dump.text("report.txt", report)
-    return report, ending
+    return report, finish

@@ -1,4 +1,4 @@
-"""Put a match's replacement into the Dynamo graph, in two phases so that a failure leaves the graph as it was."""
+"""Put a candidate's replacement into the Dynamo graph, in two phases so that a failure leaves the graph as it was."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,97 +7,87 @@ import torch
 from torch import Tensor, fx
 
 from ..patterns.core.calls import call_of
-from ..patterns.core.candidate import Match, Returned
-from ..patterns.core.graph import HOLDER, storage_of, value
+from ..patterns.core.candidate import Candidate, OutputWrapper
+from ..patterns.core.graph import DYNAMO_NODE, fake, storage_of
 from .emitter import Emitter, node_of
 from .in_place import Writes, target_of
 from .legality import place_of
-from .outputs import Ending, Output
-from .trace import Shadow, example_of
+from .outputs import Finish, Wrapped
+from .trace import Trace, example_of
 
 
 class Splice:
     """A replacement that stands in the graph, unused until it is committed."""
 
-    def __init__(self, match: Match, shadow: Shadow) -> None:
-        self.match, self._shadow = match, shadow
-        place, self._writes = place_of(match, shadow), Writes(match, shadow)
-        self._emitter = emitter = Emitter(shadow, place, match, self._writes)
-        self._returned: tuple[Returned, fx.Node] | None = None
+    def __init__(self, candidate: Candidate, trace: Trace) -> None:
+        self.candidate, self._trace = candidate, trace
+        place, self._writes = place_of(candidate, trace), Writes(candidate, trace)
+        self._emitter = emitter = Emitter(trace, place, candidate, self._writes)
         try:
             # The replacement must run under the modes of its place.
             with place.node.graph.inserting_before(place.node), torch.set_grad_enabled(place.modes.grad):
-                replacement = match.replace(emitter)
+                replacement = candidate.replace(emitter)
                 self._new = {old: self._fitted(new, old) for old, new in replacement.values.items()}
-                self._addends = {old: node_of(new.to(value(old).dtype)) for old, new in replacement.addends.items()}
-                if returned := replacement.returned:
-                    self._returned = returned, self._stand_in_for(returned)
+                self._addends = {old: node_of(new.to(fake(old).dtype)) for old, new in replacement.addends.items()}
+                self._wrappers, self._after_call = replacement.wrappers, replacement.after_call
         except BaseException:
             self.discard()
             raise
 
     def _fitted(self, new: Any, old: fx.Node) -> fx.Node:
-        if example_of(node_of(new)).requires_grad and not value(old).requires_grad:
+        if example_of(node_of(new)).requires_grad and not fake(old).requires_grad:
             new = new.detach()  # To autograd, each result of an op depends on all of its inputs.
         if self._writes.lands_in_input(old):
             return self._emitter.overwrite(target_of(call_of(old)), new)
-        result, storage = self._emitter.conform(new, value(old)), storage_of(value(old))
-        later = (call for call in self._shadow.writers.get(storage, []) if call.position > call_of(old).position)
+        result, storage = self._emitter.conform(new, fake(old)), storage_of(fake(old))
+        later = (call for call in self._trace.writers.get(storage, []) if call.position > call_of(old).position)
         # The result may be a view, and AOTAutograd loses the gradient of a `_foreach` op that writes to one.
         written = any(storage in call.writes for call in later)
         return node_of(self._emitter.proxy(result).clone()) if written else result
 
-    def _stand_in_for(self, returned: Returned) -> fx.Node:
-        like, emitter = value(returned.node), self._emitter
-        if returned.logits is None:  # One element carries the shape.
-            return node_of(emitter.full((), 0.0).to(like.dtype).expand(emitter.numbers(like.shape)))
-        return emitter.conform(returned.logits, like)
-
     def discard(self) -> None:
         while self._emitter.added:
-            self._shadow.module.graph.erase_node(self._emitter.added.pop())
+            self._trace.module.graph.erase_node(self._emitter.added.pop())
 
     def _add(self, old: fx.Node, addend: fx.Node) -> None:
-        holder, graph = old.meta[HOLDER], self._shadow.module.graph
+        dynamo_node, graph = old.meta[DYNAMO_NODE], self._trace.module.graph
         # After an in-place op, other names stand for the result too.
-        with graph.inserting_after(holder):
-            total = graph.call_method("add_" if call_of(old).writes else "add", (holder, addend))
-        total.meta.update(holder.meta)
-        holder.replace_all_uses_with(total, lambda user: user is not total)
+        with graph.inserting_after(dynamo_node):
+            total = graph.call_method("add_" if call_of(old).writes else "add", (dynamo_node, addend))
+        total.meta.update(dynamo_node.meta)
+        dynamo_node.replace_all_uses_with(total, lambda user: user is not total)
 
-    def _return(self, returned: Returned, new: fx.Node) -> Output:
-        output = self._shadow.module.graph.output_node()
+    def _return(self, old: fx.Node, wrapper: OutputWrapper) -> Wrapped | None:
+        output = self._trace.module.graph.output_node()
         results: Any = output.args[0]
-        places = [at for at, node in enumerate(results) if self._shadow.returned.get(node) is returned.node]
-        inputs = [node_of(tensor) for tensor in returned.inputs if tensor is not None]
-        output.args = ((*(new if at in places else node for at, node in enumerate(results)), *inputs),)
-        return Output(
-            places, returned.logits is None, returned.projection, [tensor is not None for tensor in returned.inputs]
-        )
+        places = [at for at, node in enumerate(results) if self._trace.returned.get(node) is old]
+        renewed = (node_of(wrapper.value) if at in places else node for at, node in enumerate(results))
+        output.args = ((*renewed, *map(node_of, wrapper.inputs)),)
+        return None if wrapper.function is None else Wrapped(places, len(wrapper.inputs), wrapper.function)
 
     @staticmethod
-    def commit(splices: Sequence["Splice"]) -> Ending:
+    def commit(splices: Sequence["Splice"]) -> Finish:
         """Returns what is left to do outside the graph."""
-        outputs = [splice._return(*splice._returned) for splice in splices if splice._returned]
-        replaced: dict[Shadow, set[fx.Node]] = {}
+        wrapped = [splice._return(*pair) for splice in splices for pair in splice._wrappers.items()]
+        replaced: dict[Trace, set[fx.Node]] = {}
         for splice in splices:
             for old, addend in splice._addends.items():
                 splice._add(old, addend)
             for old, new in splice._new.items():
                 splice._writes.rename(old, new)
-                old.meta[HOLDER].replace_all_uses_with(new)
+                old.meta[DYNAMO_NODE].replace_all_uses_with(new)
             splice._writes.drop()
-            replaced.setdefault(splice._shadow, set()).update(splice.match.region.nodes)
-        for shadow, nodes in replaced.items():
-            _erase_unused(shadow, nodes)
-            shadow.module.recompile()
-        return Ending(outputs, any(splice._addends for splice in splices))
+            replaced.setdefault(splice._trace, set()).update(splice.candidate.region.nodes)
+        for trace, nodes in replaced.items():
+            _erase_unused(trace, nodes)
+            trace.module.recompile()
+        return Finish(list(filter(None, wrapped)), {splice._after_call for splice in splices if splice._after_call})
 
 
-def _erase_unused(shadow: Shadow, replaced: set[fx.Node]) -> None:
+def _erase_unused(trace: Trace, replaced: set[fx.Node]) -> None:
     """Erase the replaced calls that nothing reads, and no-ops such as `.float()` on fp32 that keep them alive."""
     involved = {call_of(node) for node in replaced}
-    for call in reversed(shadow.calls):
+    for call in reversed(trace.calls):
         idle = not call.aten and isinstance(example_of(call.node), Tensor)
         if call.pure and not call.node.users and (idle or call in involved):
-            shadow.module.graph.erase_node(call.node)
+            trace.module.graph.erase_node(call.node)

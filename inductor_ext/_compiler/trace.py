@@ -1,4 +1,4 @@
-"""A throwaway ATen graph beside a Dynamo graph. Patterns match on it; edits go to the Dynamo graph.
+"""A throwaway ATen graph beside a Dynamo graph. Patterns candidate on it; edits go to the Dynamo graph.
 
 In ATen, Python's many spellings and autocast's casts are resolved. Each distinct call is recorded once and replayed
 wherever it recurs, so the layers of a model, or the steps of a loop, cost little more than the first.
@@ -12,13 +12,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.fx.node import map_aggregate, map_arg
 
 from .. import _private
+from ..patterns import PASSES
 from ..patterns.core.calls import CALL, FINAL, SELECTIVE, STALE, Call, Modes, call_of, opaque
-from ..patterns.core.graph import HOLDER, VALUE, Symbol, storage_of
+from ..patterns.core.graph import DYNAMO_NODE, FAKE, Symbol, storage_of
 from .record import Recording, Slot, record, tensors_in
 
 log = logging.getLogger("inductor_ext")
@@ -36,8 +36,8 @@ class _Cell:
     example: Tensor
 
 
-def _hold(aten: fx.Node, example: Tensor) -> _Cell:
-    aten.meta[VALUE] = example
+def _cell(aten: fx.Node, example: Tensor) -> _Cell:
+    aten.meta[FAKE] = example
     return _Cell(aten, example)
 
 
@@ -125,7 +125,7 @@ def _cells_in(value: Any) -> list[_Cell]:
     return list(found)
 
 
-class Shadow:
+class Trace:
     """The ATen graph of one Dynamo graph, without its subgraphs."""
 
     def __init__(
@@ -136,10 +136,11 @@ class Shadow:
         self.calls: list[Call] = []
         self.writers: dict[int | None, list[Call]] = {}  # by storage, certain or not
         self.checkpoints: list[tuple[fx.GraphModule, Modes]] = []
-        self.returned: dict[fx.Node, fx.Node] = {}  # the ATen node that each Dynamo output ends up as
+        self.returned: dict[fx.Node, fx.Node] = {}  # the ATen node that each Dynamo output neighbours up as
         self.numbers: dict[Any, fx.Node] = {}  # by its sympy expression, the first node that is a symbolic number
         self.sizes: dict[Any, tuple[fx.Node, int]] = {}  # likewise, the first tensor and axis that have it as a size
         self._final = final
+        self._anchors = {anchor for rules in PASSES for anchor in rules.anchors if inspect.isfunction(anchor)}
         self._modes = modes
         self._open_vmaps = 0
         self._outer_modes: dict[fx.Node, Modes] = {}
@@ -157,13 +158,14 @@ class Shadow:
             self.numbers.setdefault(_private.expression_of(example := example_of(node)), node)
             for dim, size in enumerate(example.shape if isinstance(example, Tensor) and not example.is_nested else ()):
                 self.sizes.setdefault(_private.expression_of(size), (node, dim))
+        self.graph.owning_module = module  # A pattern matcher pass asks for one.
         self.call_at = {call.node: call for call in self.calls}
 
     def _add(self, call: Call, target: Any, args: Any = (), kwargs: Any = None) -> fx.Node:
         kind = call.node.op if call.node.op in ("placeholder", "output") else "call_function"
         # A unique name spares FX its search for one.
         aten = self.graph.create_node(kind, target, tuple(args), kwargs, name=f"n{call.position}_{len(call.aten)}")
-        aten.meta.update({CALL: call, VALUE: None})
+        aten.meta.update({CALL: call, FAKE: None})
         call.aten.append(aten)
         return aten
 
@@ -196,16 +198,16 @@ class Shadow:
             call.pure, value = True, args[0][args[1]]
         elif _is_numeric(example) and (not cells or node.target is getattr or _is_transparent(node)):
             value = example  # a size, or arithmetic on sizes
-        elif node.target is F.cross_entropy and (whole := self._add_cross_entropy(call, args, kwargs, cells)):
+        elif node.target in self._anchors and (whole := self._add_whole(call, args, kwargs, cells)):
             value = whole
         elif len(cells) == 1 and _private.is_dtensor(cells[0].example) and _only_moves_shards(node, cells[0].example):
-            call.pure, value = True, _hold(self._add(call, torch.ops.aten.alias.default, [cells[0].aten]), example)
+            call.pure, value = True, _cell(self._add(call, torch.ops.aten.alias.default, [cells[0].aten]), example)
         else:
             value = self._replay(call, args, kwargs, cells) if cells and _is_transparent(node) else NotImplemented
             if value is NotImplemented:
                 value = self._add_opaque(call, cells)
         if isinstance(value, _Cell):
-            value.aten.meta.setdefault(HOLDER, node)
+            value.aten.meta.setdefault(DYNAMO_NODE, node)
         return value
 
     def _track_modes(self, node: fx.Node, args: Any) -> bool:
@@ -240,26 +242,24 @@ class Shadow:
             self.checkpoints.append((getattr(self.module, name_of(node.all_input_nodes[0])), call.modes))
         inputs = [cell.aten for cell in cells]
         if node.op == "placeholder":
-            return _hold(self._add(call, node.name), example) if isinstance(example, Tensor) else example
+            return _cell(self._add(call, node.name), example) if isinstance(example, Tensor) else example
         if not tensors_in(example):
             self._add(call, opaque, inputs)
 
         def bind(leaf: Any) -> Any:
-            return _hold(self._add(call, opaque, inputs), leaf) if isinstance(leaf, Tensor) else leaf
+            return _cell(self._add(call, opaque, inputs), leaf) if isinstance(leaf, Tensor) else leaf
 
         return map_aggregate(example, bind)
 
-    def _add_cross_entropy(self, call: Call, args: Any, kwargs: Any, cells: list[_Cell]) -> _Cell | None:
-        """As one node. In ATen, label smoothing is a dozen that share values with the loss."""
-        bound = inspect.signature(F.cross_entropy).bind(*args, **kwargs)
-        bound.apply_defaults()
-        given, example = bound.arguments, example_of(call.node)
-        if given["size_average"] is not None or given["reduce"] is not None or self._is_unreliable(call, cells):
+    def _add_whole(self, call: Call, args: Any, kwargs: Any, cells: list[_Cell]) -> _Cell | None:
+        """A pure function that a rule is anchored on, as one node with all its arguments in order."""
+        if self._is_unreliable(call, cells):
             return None
-        names = "input", "target", "weight", "reduction", "ignore_index", "label_smoothing"
-        arguments = [leaf.aten if isinstance(leaf, _Cell) else _wrapped(leaf) for leaf in map(given.get, names)]
+        bound = inspect.signature(call.node.target).bind(*args, **kwargs)  # type: ignore[arg-type]
+        bound.apply_defaults()
+        arguments = [leaf.aten if isinstance(leaf, _Cell) else _wrapped(leaf) for leaf in bound.arguments.values()]
         call.pure = True
-        return _hold(self._add(call, F.cross_entropy, arguments), example)
+        return _cell(self._add(call, call.node.target, arguments), example_of(call.node))
 
     def _is_unreliable(self, call: Call, cells: list[_Cell]) -> bool:
         tensors = [cell.example for cell in cells] + tensors_in(example_of(call.node))
@@ -306,26 +306,26 @@ class Shadow:
             aten = self._add(call, op.target, map_aggregate(op.args, resolve), map_aggregate(op.kwargs, resolve))
             for at, (_, tensor) in op.results.items():
                 nodes.append(aten if at is None else self._add(call, operator.getitem, (aten, at)))
-                nodes[-1].meta[VALUE] = tensor
+                nodes[-1].meta[FAKE] = tensor
 
-        held = {Slot(number): cell for number, cell in enumerate(cells)}
+        cells_by_slot = {Slot(number): cell for number, cell in enumerate(cells)}
         for number, slot in recording.renamed.items():
-            held[slot] = cells[number]
+            cells_by_slot[slot] = cells[number]
             cells[number].aten = nodes[slot.number]
-            nodes[slot.number].meta[VALUE] = cells[number].example
+            nodes[slot.number].meta[FAKE] = cells[number].example
         for slot, example in zip(returned, examples, strict=True):
-            if slot not in held:
-                held[slot] = _hold(nodes[slot.number], example)
+            if slot not in cells_by_slot:
+                cells_by_slot[slot] = _cell(nodes[slot.number], example)
         call.pure = not call.writes
-        return map_aggregate(recording.result, lambda leaf: held[leaf] if isinstance(leaf, Slot) else leaf)
+        return map_aggregate(recording.result, lambda leaf: cells_by_slot[leaf] if isinstance(leaf, Slot) else leaf)
 
 
-def trace(module: fx.GraphModule) -> Iterator[Shadow]:
-    """The shadows of a graph and of the checkpointed regions in it. Other subgraphs stay opaque."""
+def traces_of(module: fx.GraphModule) -> Iterator[Trace]:
+    """The traces of a graph and of the checkpointed regions in it. Other subgraphs stay opaque."""
     recordings: dict[Hashable, Recording] = {}
     pending = [(module, Modes.ambient())]
     while pending:
         graph, modes = pending.pop(0)
-        shadow = Shadow(graph, modes, recordings, final=graph is module)
-        pending += shadow.checkpoints
-        yield shadow
+        trace = Trace(graph, modes, recordings, final=graph is module)
+        pending += trace.checkpoints
+        yield trace

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from ..kernels.launch import precompile
 from ..kernels.launch.plan import Buffer, PlanBuilder, Planner, Tensors, plan_for
 from ._checks import check_device
-from ._once import NO_FORWARD_MODE, refuse_forward_mode
+
+_NO_FORWARD_MODE = "inductor_ext's ops do not support forward-mode AD, as in torch.func.jvp or a dual_level"
 
 
 def prepare_compiler() -> None:
@@ -18,7 +20,7 @@ def prepare_compiler() -> None:
     from .. import _private
 
     if _private.in_dual_level():
-        raise RuntimeError(NO_FORWARD_MODE)
+        raise RuntimeError(_NO_FORWARD_MODE)
     _private.depend_on_sources(("inductor_ext.ops.", "inductor_ext.kernels."))
 
 
@@ -45,7 +47,9 @@ class Kernel:
 
     def run(self, tensors: Sequence[Any], *constants: Hashable) -> Any:
         """An op cannot return None, so a result that is not wanted is empty."""
-        refuse_forward_mode(first := tensors[0])
+        # An op cannot see the tangents of outer transforms, so it refuses to run wherever there may be any.
+        if unpack_dual(first := tensors[0]).primal is not first:
+            raise RuntimeError(_NO_FORWARD_MODE)
         results = plan_for(self.plan, tensors, *constants).run(tensors)
         return tuple([first.new_empty(0) if result is None else result for result in results])
 

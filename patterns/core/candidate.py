@@ -1,84 +1,15 @@
-"""What a family of patterns implements."""
+"""What a rule proposes: a candidate for a rewrite, and what would replace it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from operator import getitem
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, fx
 
-from ... import _private
-from ..._settings import Settings
-from ...kernels.formula import expr
-from ...ops._loss.returned import Projection
-from .graph import Symbol, is_cast, source_of, value
-
-
-@dataclass
-class Region:
-    """The nodes that a match would replace, gathered while it is being matched."""
-
-    nodes: set[fx.Node] = field(default_factory=set)
-    assumptions: list[Any] = field(default_factory=list)  # symbolic values to guard on
-    numbers: dict[expr.Expr, Any] = field(default_factory=dict)  # symbolic ones that are read at run time, by variable
-
-    def take(self, pattern: _private.PatternExpr, node: fx.Node) -> dict[str, Any] | None:
-        """If `pattern` matches at `node`, add its nodes and return its captures."""
-        match = pattern.match(node)
-        if not _private.is_match(match):
-            return None
-        self.nodes.update(match.nodes)
-        return match.kwargs
-
-    def skip(self, node: fx.Node, *kinds: Callable[[fx.Node], bool]) -> fx.Node:
-        """Walk back through unary nodes of these kinds, adding them."""
-        while any(kind(node) for kind in kinds):
-            self.nodes.add(node)
-            node = source_of(node)
-        return node
-
-    def number(self, argument: object) -> float | None:
-        """An argument as a constant, if it can be one. With `dynamic=True`, Python floats arrive as symbols."""
-        if isinstance(argument, Symbol) and argument.number.node.hint is not None:
-            self.assumptions.append(argument.number)
-            argument = argument.number.node.hint
-        return argument if isinstance(argument, int | float) else None
-
-    def variable(self, number: Any) -> expr.Expr:
-        """What stands for a symbolic number in a formula, so that changing it does not recompile."""
-        if (known := _private.constant_value(number)) is not None:
-            return expr.constant(known)
-        variable = expr.variable(f"number {number}")
-        self.numbers[variable] = number
-        return variable
-
-    def assume(self, condition: bool | torch.SymBool) -> bool:
-        """Whether a condition on sizes holds for the call being compiled. Calls that differ will recompile."""
-        if isinstance(condition, bool):
-            return condition
-        if condition.node.hint is not None:
-            self.assumptions.append(condition)
-        return bool(condition.node.hint)
-
-    def is_read_before(self, output: fx.Node) -> bool:
-        """Whether anything outside the region reads a node of it other than `output`."""
-        outside = {user for node in self.nodes - {output} for user in node.users} - self.nodes
-        return any(user.users or user.target is not getitem for user in outside)  # An op's spare results are no use.
-
-    def merge(self, other: "Region") -> None:
-        self.nodes |= other.nodes
-        self.assumptions += other.assumptions
-        self.numbers |= other.numbers
-
-
-@dataclass(frozen=True)
-class NearMiss:
-    """Something that a user would expect a family to match, and why it does not."""
-
-    output: fx.Node
-    reason: str
+from .graph import fake, is_cast
+from .region import Region
 
 
 class Builder(Protocol):
@@ -87,7 +18,7 @@ class Builder(Protocol):
     def __hash__(self) -> int: ...
 
     def tensor(self, node: fx.Node) -> Tensor:
-        """The value of a held node. A DTensor is gathered into a plain tensor."""
+        """The value of a visible node. A DTensor is gathered into a plain tensor."""
 
     def operand(self, node: fx.Node) -> Tensor:
         """The same, but a DTensor stays one."""
@@ -104,45 +35,39 @@ class Builder(Protocol):
         """A size or float as an fp32 tensor without dimensions."""
 
     def full(self, shape: Sequence[Any], fill: float) -> Tensor:
-        """An fp32 tensor on the match's device."""
+        """An fp32 tensor on the candidate's device."""
 
 
-@dataclass(frozen=True)
-class Returned:
-    """Logits that only leave the graph."""
+class OutputWrapper(NamedTuple):
+    """For a tensor that only leaves the graph. The graph returns `value` and `inputs` in its place."""
 
-    node: fx.Node
-    logits: Tensor | None  # without a gradient; None if they are dropped
-    projection: Projection
-    inputs: Sequence[Tensor | None]  # what to link them to, if they are differentiable
+    value: Tensor
+    function: Callable[..., Tensor] | None = None  # makes the caller's tensor of those, outside the graph
+    inputs: Sequence[Tensor] = ()
 
 
 @dataclass(frozen=True)
 class Replacement:
     values: dict[fx.Node, Tensor]  # each output's elements, in order. The splice fits dtype and layout.
     addends: dict[fx.Node, Tensor] = field(default_factory=dict)  # scalars to add to nodes that stay
-    returned: Returned | None = None
+    wrappers: dict[fx.Node, OutputWrapper] = field(default_factory=dict)
+    after_call: Callable[[Sequence[Any], Sequence[Any]], None] | None = None  # gets the graph's arguments and results
 
 
 @dataclass
-class Match(ABC):
-    """One occurrence of a pattern. A family is a subclass, listed in `FAMILIES`."""
+class Candidate(ABC):
+    """One way to rewrite one occurrence of a pattern."""
 
-    family: ClassVar[str]
     follows_grad_mode: ClassVar[bool] = False  # whether it knows which of its nodes pass a gradient
     absorbs_writes: ClassVar[bool] = False  # whether it may work in place: on its first input, and what it makes itself
 
     output: fx.Node  # the main one
     inputs: tuple[fx.Node, ...]
     region: Region
-
-    @classmethod
-    @abstractmethod
-    def find(cls, graph: fx.Graph, settings: Settings) -> Iterator["Match | NearMiss"]:
-        """Match by structure alone, in time linear in the graph."""
+    passed_over: str | None = field(default=None, init=False)  # why the better candidates were not taken
 
     def unsupported(self) -> str | None:
-        """Why the op cannot compute this match. The rules common to all families have already passed."""
+        """Why the op cannot compute this. The rules common to all families have already passed."""
         return None
 
     @abstractmethod
@@ -152,14 +77,6 @@ class Match(ABC):
     @abstractmethod
     def replace(self, graph: Builder) -> Replacement:
         """Compute the outputs from `inputs`, just before the first of them."""
-
-    def simpler(self, objection: str) -> "Match | None":
-        """What to try next if this match is not legal."""
-        return None
-
-    def lesser(self, objection: str) -> "Match | None":
-        """What to try next if this match does not pay."""
-        return None
 
     @abstractmethod
     def describe(self) -> str:
@@ -189,11 +106,11 @@ class Match(ABC):
 
     @property
     def on_gpu(self) -> bool:
-        return value(self.output).is_cuda
+        return fake(self.output).is_cuda
 
     @property
     def needs_grad(self) -> bool:
-        return any(value(node).requires_grad for node in self.outputs)
+        return any(fake(node).requires_grad for node in self.outputs)
 
     def shares_intermediates(self) -> bool:
         """Whether part of the region has to be computed anyway, for another user."""
@@ -201,5 +118,5 @@ class Match(ABC):
 
     def lossy_cast(self, dtype: torch.dtype) -> str | None:
         """A kernel with inputs of `dtype` computes in fp32. Skipping a cast to anything else is more than rounding."""
-        others = {value(node).dtype for node in self.region.nodes if is_cast(node)} - {dtype, torch.float32}
+        others = {fake(node).dtype for node in self.region.nodes if is_cast(node)} - {dtype, torch.float32}
         return f"the pattern casts from {dtype} to {min(map(str, others))} on the way" if others else None

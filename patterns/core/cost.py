@@ -1,13 +1,30 @@
-"""Conditions under which a rewrite pays. Each is a bool, or a symbolic one with dynamic shapes."""
+"""What the families' cost rules are written with. A condition is a bool, or a symbolic one with dynamic shapes."""
 
 import functools
 import operator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, fx
 
-from .candidate import Region
-from .graph import same
+from ... import _private
+from .graph import PRODUCTS, aten, is_alias, known_equal, source_of
+from .region import Region
+
+_LIBRARY_CALLS = (*PRODUCTS, aten.convolution.default, _private.GROUPED_MM)
+
+
+def comes_from_memory(node: fx.Node) -> bool:
+    """Whether stock Inductor, too, has to write this value out."""
+    while is_alias(node):
+        node = source_of(node)
+    return node.op == "placeholder" or node.target in _LIBRARY_CALLS
+
+
+def goes_to_memory(node: fx.Node) -> bool:
+    return all(
+        goes_to_memory(user) if is_alias(user) else user.op == "output" or user.target in _LIBRARY_CALLS
+        for user in node.users
+    )
 
 
 def all_of(*conditions: Any) -> Any:
@@ -15,8 +32,8 @@ def all_of(*conditions: Any) -> Any:
 
 
 def is_aligned(weight: Tensor) -> Any:
-    *pitches, step = sorted(weight.stride(), key=lambda stride: same(stride, 1))
-    return all_of(same(step, 1), *(pitch % 8 == 0 for pitch in (*pitches, weight.storage_offset())))
+    *pitches, step = sorted(weight.stride(), key=lambda stride: known_equal(stride, 1))
+    return all_of(known_equal(step, 1), *(pitch % 8 == 0 for pitch in (*pitches, weight.storage_offset())))
 
 
 def first_unmet(region: Region, conditions: dict[str, Any], unless: Any = False) -> str | None:

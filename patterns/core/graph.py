@@ -1,6 +1,7 @@
-"""Reading the ATen trace: values, sizes, and the patterns' common vocabulary."""
+"""Reading the ATen trace: fake tensors, sizes, and the patterns' common vocabulary."""
 
 from dataclasses import dataclass
+from operator import getitem
 from typing import Any
 
 import torch
@@ -11,14 +12,10 @@ from ... import _private
 
 aten = torch.ops.aten
 
-VALUE = "val"  # key in `node.meta`: a fake tensor
-HOLDER = "holder"  # key in `node.meta`: the Dynamo node with the same value, if there is one
+FAKE = "fake"  # key in `node.meta`: a fake tensor
+DYNAMO_NODE = "dynamo_node"  # key in `node.meta`: the Dynamo node with the same value, if there is one
 
-TRANSPOSES = (aten.t.default, aten.transpose.int, aten.permute.default)
-_RESHAPES = (
-    *(aten.view.default, _private.UNSAFE_VIEW, aten.alias.default, aten.clone.default),
-    *(aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
-)
+PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +42,8 @@ def named(name: str) -> _private.PatternExpr:
     return _private.KeywordArg(name)
 
 
-def value(node: fx.Node) -> Tensor:
-    tensor: Tensor = node.meta[VALUE]
+def fake(node: fx.Node) -> Tensor:
+    tensor: Tensor = node.meta[FAKE]
     return tensor
 
 
@@ -56,9 +53,9 @@ def storage_of(tensor: Tensor) -> int | None:
     return id(tensor.untyped_storage()) if _private.is_plain(tensor) else None
 
 
-def is_held(node: fx.Node) -> bool:
+def is_visible(node: fx.Node) -> bool:
     """Whether the user's program has this value, and not only the inside of a call such as `F.linear`."""
-    return HOLDER in node.meta
+    return DYNAMO_NODE in node.meta
 
 
 def source_of(node: fx.Node) -> fx.Node:
@@ -66,30 +63,30 @@ def source_of(node: fx.Node) -> fx.Node:
     return node.all_input_nodes[0]
 
 
-def same(a: Any, b: Any) -> bool:
+def known_equal(a: Any, b: Any) -> bool:
     """Whether two sizes or shapes are equal for every input that the graph will see."""
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        return len(a) == len(b) and all(map(same, a, b))
+        return len(a) == len(b) and all(map(known_equal, a, b))
     if isinstance(a, int | torch.SymInt) and isinstance(b, int | torch.SymInt):  # Symbolic comparisons are slow.
-        if None not in (hints := (estimate(a), estimate(b))) and hints[0] != hints[1]:
+        if None not in (hints := (size_hint(a), size_hint(b))) and hints[0] != hints[1]:
             return False
         if (expression := _private.expression_of(a)) is not None and expression == _private.expression_of(b):
             return True
     return statically_known_true(sym_eq(a, b))
 
 
-def estimate(size: int | torch.SymInt) -> int | None:
+def size_hint(size: int | torch.SymInt) -> int | None:
     """A size in the call that is being compiled, or None if it depends on data."""
     return size if isinstance(size, int) else size.node.hint
 
 
 def bytes_in(node: fx.Node) -> int:
     """Likewise, but 0 if it depends on data."""
-    return (estimate(value(node).numel()) or 0) * value(node).dtype.itemsize
+    return (size_hint(fake(node).numel()) or 0) * fake(node).dtype.itemsize
 
 
 def summary(node: fx.Node) -> str:
-    tensor = value(node)
+    tensor = fake(node)
     return f"{str(tensor.dtype).removeprefix('torch.')}[{', '.join(map(str, tensor.shape))}]"
 
 
@@ -97,39 +94,21 @@ def is_cast(node: fx.Node) -> bool:
     """Whether a node converts between floating-point dtypes and does nothing else."""
     if node.target is not _private.TO_COPY:
         return False
-    before, after = value(source_of(node)), value(node)
+    before, after = fake(source_of(node)), fake(node)
     alike = before.device == after.device and before.layout == after.layout
     return alike and before.is_floating_point() and after.is_floating_point()
 
 
 def is_hidden_cast(node: fx.Node) -> bool:
     """A cast within a call, such as autocast adds. A replacement has to make it again."""
-    return is_cast(node) and not is_held(node)
+    return is_cast(node) and not is_visible(node)
 
 
-def axes_order(node: fx.Node) -> list[int]:
-    """Where a transposition takes its axes from."""
-    rank = value(node).ndim
-    args: Any = node.args
-    if node.target is aten.permute.default:
-        return [dim % rank for dim in args[1]]
-    order = list(range(rank))
-    if rank >= 2:
-        i, j = args[1:] or (0, 1)
-        order[i], order[j] = order[j], order[i]
-    return order
+def is_alias(node: fx.Node) -> bool:
+    """Whether a node shares its source's memory."""
+    return node.target is _private.UNSAFE_VIEW or getattr(node.target, "is_view", False)
 
 
-def long_axes_order(node: fx.Node) -> list[int]:
-    """The same, leaving out the axes of size 1."""
-    return [dim for dim in axes_order(node) if not same(value(source_of(node)).shape[dim], 1)]
-
-
-def keeps_order(node: fx.Node) -> bool:
-    """Whether a node has its source's elements, all of them, in the same order."""
-    if node.target in TRANSPOSES:
-        order = long_axes_order(node)
-        return order == sorted(order)
-    if node.target in (aten.expand.default, aten.slice.Tensor, aten.select.int):
-        return same(value(node).numel(), value(source_of(node)).numel())
-    return node.target in _RESHAPES
+def is_spare(node: fx.Node) -> bool:
+    """One of a call's several results, which nothing reads."""
+    return not node.users and node.target in (getitem, aten.slice.Tensor, aten.select.int)

@@ -1,48 +1,141 @@
-"""One step of a gate's arithmetic, and the traffic around a gate."""
+"""Lift a node to a formula in views of earlier tensors, through pointwise ops, views, casts and constants."""
 
-from collections.abc import Callable
-from operator import getitem
+import heapq
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import fx
 
-from ... import _private
-from ...kernels.formula.expr import Expr
+from ...kernels.formula.expr import Expr, Kind, apply, variable
 from . import pointwise
-from .candidate import Region
-from .graph import aten, source_of
-from .linear import PRODUCTS
+from .calls import call_of
+from .graph import aten, fake, source_of
+from .region import Region
+from .steps import Slice, Step
+from .view import View, broadcast, steps_of
 
-_PRODUCTS = (*PRODUCTS, aten.convolution.default, _private.GROUPED_MM)
+
+@dataclass(frozen=True)
+class Lifted:
+    formula: Expr  # of each entry
+    leaves: dict[Expr, View]  # the variables that stand for tensors. Each view has the shape of the lifted node.
+    region: Region  # the nodes after the leaves, and the variables that stand for symbolic numbers
+    detached: bool = False  # whether there is a `detach` on the way, which the formula does not show
+    without_grad: bool = False  # likewise, a node under `no_grad`
+
+    @property
+    def differentiable(self) -> bool:
+        return not (self.detached or self.without_grad)
+
+    def viewed(self, steps: Iterable[Step]) -> "Lifted":
+        """A view commutes with pointwise ops, so it is taken of the leaves."""
+        steps = tuple(steps)
+        return replace(self, leaves={leaf: view.then(steps) for leaf, view in self.leaves.items()}) if steps else self
 
 
 def operands_of(node: fx.Node) -> list[fx.Node]:
-    """The tensors that an elementwise node computes with. Any other node has none."""
+    """The tensors that a pointwise node computes with, but for constants. Any other node has none."""
     if not pointwise.rule_of(node):
         return []
     return [given for given in node.all_input_nodes if pointwise.constant(given) is None]
 
 
-def lift(region: Region, node: fx.Node, tensor: Callable[[fx.Node], Expr]) -> Expr | None:
-    """Add an elementwise node, its constants and its symbolic numbers to `region`."""
-    region.nodes.add(node)
-    for constant in set(node.all_input_nodes) - set(operands_of(node)):
-        region.nodes.add(region.skip(constant, lambda given: given.target is aten.detach.default))
-    return pointwise.formula_of(node, tensor, region.variable)
+def _merged(parts: Iterable[Lifted], node: fx.Node) -> tuple[list[Expr], Lifted]:
+    """The parts' formulas, with one variable for each distinct view; and all else that they have."""
+    formulas, leaves = [], dict[Expr, View]()
+    region, detached, without_grad = Region({node}), node.target is aten.detach.default, not call_of(node).modes.grad
+    for part in parts:
+        names: dict[Expr, Expr] = {}
+        for leaf, view in part.leaves.items():
+            alike = (
+                it
+                for it, other in leaves.items()
+                if other is view or (other.base is view.base and other.key == view.key)
+            )
+            name = next(alike, None) or (
+                variable(f"{leaf} {node} {len(leaves)}", leaf.kind) if leaf in leaves else leaf
+            )
+            leaves.setdefault(name, view)
+            names |= {} if name == leaf else {leaf: name}
+        formulas.append(part.formula.replaced(names) if names else part.formula)
+        region, detached, without_grad = (
+            region | part.region,
+            detached or part.detached,
+            without_grad or part.without_grad,
+        )
+    return formulas, Lifted(formulas[0], leaves, region, detached, without_grad)
 
 
-def is_view(node: fx.Node) -> bool:
-    return node.target in (getitem, _private.UNSAFE_VIEW) or getattr(node.target, "is_view", False)
+def _kind_of(node: fx.Node) -> Kind:
+    return pointwise.kind_of(fake(node).dtype)
 
 
-def comes_from_memory(node: fx.Node) -> bool:
-    """Whether stock Inductor, too, has to write this value out."""
-    while is_view(node):
-        node = source_of(node)
-    return node.op == "placeholder" or node.target in _PRODUCTS
+class Lifter:
+    """Remembers each node, so that lifting all of a graph takes time linear in it.
+
+    Args:
+        stop: whether an operand is to be a leaf. One that cannot be lifted is a leaf in any case.
+        kind: of a leaf's variable.
+        constants: whether a tensor that is filled with one number counts as that number, whatever `stop` says.
+    """
+
+    def __init__(
+        self, stop: Callable[[fx.Node], bool], kind: Callable[[fx.Node], Kind] = _kind_of, constants: bool = True
+    ) -> None:
+        self._stop, self._kind, self._constants = stop, kind, constants
+        self._lifted: dict[fx.Node, Lifted | None] = {}
+
+    def __call__(self, node: fx.Node) -> Lifted | None:
+        """None if the node itself is of no kind that a formula covers."""
+        if node not in self._lifted:
+            self._lifted[node] = self._lift(node)
+        return self._lifted[node]
+
+    def leaf(self, node: fx.Node) -> Lifted:
+        name = variable(node.name, self._kind(node))
+        return Lifted(name, {name: View(node)}, Region())
+
+    def _operand(self, node: fx.Node) -> Lifted:
+        if self._constants and (constant := pointwise.constant(node)) is not None:
+            region = Region()
+            region.nodes.add(region.skip(node, lambda given: given.target is aten.detach.default))
+            return Lifted(constant, {}, region)
+        return (None if self._stop(node) else self(node)) or self.leaf(node)
+
+    def _lift(self, node: fx.Node) -> Lifted | None:
+        steps = () if node.target is aten.detach.default else steps_of(node)
+        if steps is not None:
+            return _merged([self._operand(source_of(node)).viewed(steps)], node)[1]
+        if node.target is aten.glu.default:
+            return self._glu(node)
+        if not pointwise.rule_of(node):
+            return None
+        shape, operands = fake(node).shape, node.all_input_nodes
+        formulas, lifted = _merged(
+            [self._operand(it).viewed(broadcast(fake(it).shape, shape)) for it in operands], node
+        )
+        formula = pointwise.formula_of(node, dict(zip(operands, formulas, strict=True)), lifted.region.variable)
+        return None if formula is None else replace(lifted, formula=formula)
+
+    def _glu(self, node: fx.Node) -> Lifted:
+        whole, shape = self._operand(source_of(node)), fake(source_of(node)).shape
+        dim: Any = node.args[1] % len(shape)  # type: ignore[operator]
+        half = fake(node).shape[dim]
+        halves = [whole.viewed([Slice.of(shape, dim, half, start, start + half, 1)]) for start in (0, half)]
+        formulas, lifted = _merged(halves, node)
+        return replace(lifted, formula=apply("glu", *formulas))
 
 
-def goes_to_memory(node: fx.Node) -> bool:
-    return all(
-        goes_to_memory(user) if is_view(user) else user.op == "output" or user.target in _PRODUCTS
-        for user in node.users
-    )
+def lift(node: fx.Node, stop: Callable[[fx.Node], bool] = lambda node: False) -> Lifted | None:
+    return Lifter(stop)(node)
+
+
+def follow(sources: Iterable[fx.Node], visit: Callable[[fx.Node], bool]) -> None:
+    """Visit the sources in the graph's order, and the users of each node for which `visit` is true."""
+    queue = sorted(seen := set(sources))
+    while queue:
+        if visit(node := heapq.heappop(queue)):
+            for user in node.users.keys() - seen:
+                seen.add(user)
+                heapq.heappush(queue, user)

@@ -6,17 +6,19 @@ import torch
 from torch import Tensor, fx
 
 from ... import _private
-from .candidate import Builder, Region
-from .graph import TRANSPOSES, aten, call, is_cast, is_held, keeps_order, long_axes_order, named, same, source_of, value
+from .candidate import Builder
+from .graph import aten, call, fake, is_cast, is_visible, known_equal, named
+from .region import Region
+from .steps import Slice, own_axes
+from .view import keeps_order, view_of
 
-PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 _PLAIN = call([aten.mm.default, aten.bmm.default], named("x"), named("w"))
 _BIASED = call(aten.addmm.default, named("bias"), named("x"), named("w"), beta=1, alpha=1)
 
 
 @dataclass(frozen=True)
 class Linear:
-    """The operands as the user's program holds them: they may still need a cast to `dtype`."""
+    """The operands as the user's program has them: they may still need a cast to `dtype`."""
 
     x: fx.Node  # [..., depth]
     weight: fx.Node  # [columns, depth], or its transpose
@@ -28,7 +30,7 @@ class Linear:
     def unsaved_factors(self) -> list[fx.Node]:
         """Autograd saves a factor only if the other needs a gradient."""
         pairs = (self.x, self.weight), (self.weight, self.x)
-        return [factor for factor, other in pairs if not value(other).requires_grad]
+        return [factor for factor, other in pairs if not fake(other).requires_grad]
 
     @property
     def copied_factors(self) -> list[fx.Node]:
@@ -41,10 +43,10 @@ class Linear:
             folded = tensor.ndim > 2 and not _private.known_contiguous(tensor)
             return (tensor.dtype != self.dtype or folded) and not isinstance(tensor, torch.nn.Parameter)
 
-        return [factor for factor in (self.x, self.weight) if is_copied(value(factor))]
+        return [factor for factor in (self.x, self.weight) if is_copied(fake(factor))]
 
     def cast(self, node: fx.Node, proxy: Tensor) -> Tensor:
-        return proxy if value(node).dtype == self.dtype else proxy.to(self.dtype)
+        return proxy if fake(node).dtype == self.dtype else proxy.to(self.dtype)
 
     def operands(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         """Bring proxies of `x` and `weight` to the form that `F.linear` takes."""
@@ -53,7 +55,7 @@ class Linear:
     def parameters(self, graph: Builder) -> tuple[Tensor, Tensor | None]:
         """The weight and the bias, likewise."""
         bias = None if self.bias is None else self.cast(self.bias, graph.tensor(self.bias))
-        if bias is not None and value(self.bias).ndim != 1:  # type: ignore[arg-type]
+        if bias is not None and fake(self.bias).ndim != 1:  # type: ignore[arg-type]
             bias = bias.reshape(-1)
         return self._oriented(graph.tensor(self.weight)), bias
 
@@ -64,39 +66,34 @@ class Linear:
 
 def is_row_vector(node: object, columns: int) -> bool:
     """Whether `node` holds one value for each column, the same in every row."""
-    if not isinstance(node, fx.Node) or value(node).ndim == 0 or not value(node).is_floating_point():
+    if not isinstance(node, fx.Node) or fake(node).ndim == 0 or not fake(node).is_floating_point():
         return False
-    return same(value(node).shape[-1], columns) and same(value(node).numel(), columns)
+    return known_equal(fake(node).shape[-1], columns) and known_equal(fake(node).numel(), columns)
 
 
-def _long_sizes(node: fx.Node) -> list[int]:
-    return [size for size in value(node).shape if not same(size, 1)]
-
-
-def held_source(region: Region, node: fx.Node) -> fx.Node:
-    return region.skip(node, lambda n: not is_held(n) and (is_cast(n) or keeps_order(n)))
+def visible_source(region: Region, node: fx.Node) -> fx.Node:
+    return region.skip(node, lambda n: not is_visible(n) and (is_cast(n) or keeps_order(n)))
 
 
 def _weight(region: Region, node: fx.Node) -> tuple[fx.Node, bool] | None:
     """The matrix behind a product's right operand, and whether it is [depth, columns] as that operand is."""
-    sides = value(node).shape[-2:]
-    if value(node).ndim == 3 and not same(value(node).shape[0], 1):  # `matmul` may repeat one matrix over a batch.
-        node = region.skip(node, lambda n: keeps_order(n) and same(value(source_of(n)).shape[-2:], sides))
-        if node.target is not aten.expand.default or not same(value(source_of(node)).shape, sides):
-            return None
-        region.nodes.add(node)
-        node = source_of(node)
-    transposed = True
-    while not (is_held(node) and value(node).ndim == 2):
-        if node.target is aten.t.default or (node.target in TRANSPOSES and not keeps_order(node)):
-            if len(long_axes_order(node)) > 2:
-                return None
-            transposed = not transposed
-        elif not (is_cast(node) or (keeps_order(node) and same(_long_sizes(node), _long_sizes(source_of(node))))):
-            return None
-        region.nodes.add(node)
-        node = source_of(node)
-    return (node, transposed) if same(value(node).shape, sides if transposed else sides[::-1]) else None
+    view = view_of(node, lambda given: is_visible(given) and fake(given).ndim == 2)
+    *batch, depth, columns = view.axes
+    own = own_axes(fake(view.base).shape)
+    # `matmul` may repeat one matrix over a batch.
+    if len(own) != 2 or not is_visible(view.base) or any(span.axis is not None for spans in batch for span in spans):
+        return None
+    region.nodes.update(view.nodes)
+    whole = not any(isinstance(step, Slice) for step in view.steps)
+    orders = {False: own[::-1], True: own}
+    return next(
+        (
+            (view.base, transposed)
+            for transposed, axes in orders.items()
+            if whole and known_equal((depth, columns), axes)
+        ),
+        None,
+    )
 
 
 def match_linear(region: Region, product: fx.Node) -> Linear | str:
@@ -104,13 +101,13 @@ def match_linear(region: Region, product: fx.Node) -> Linear | str:
     found = region.take(_PLAIN, product) or region.take(_BIASED, product)
     if found is None:
         return "the product is scaled"
-    depth, columns = value(found["w"]).shape[-2:]
+    depth, columns = fake(found["w"]).shape[-2:]
     if (weight := _weight(region, found["w"])) is None:
         return "the product's right operand is not a single matrix"
-    x = held_source(region, found["x"])
-    if value(x).ndim == 0 or not same(value(x).shape[-1], depth):
+    x = visible_source(region, found["x"])
+    if fake(x).ndim == 0 or not known_equal(fake(x).shape[-1], depth):
         return "the product does not run along the last axis of its left operand"
-    bias = held_source(region, found["bias"]) if "bias" in found else None
+    bias = visible_source(region, found["bias"]) if "bias" in found else None
     if bias is not None and not is_row_vector(bias, columns):
         return "what is added to the product is not one value for each column"
-    return Linear(x, *weight, bias, value(product).dtype)
+    return Linear(x, *weight, bias, fake(product).dtype)

@@ -1,7 +1,7 @@
 """One pointwise node as a formula: its constants, its symbolic numbers and its dtypes."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from ... import _private
 from ...kernels.formula import expr as e
 from ...kernels.formula.algebra import folded
 from ...kernels.formula.expr import Expr, Kind, less_equal
-from .graph import Symbol, aten, is_held, plain, source_of, value
+from .graph import Symbol, aten, fake, is_visible, plain, source_of
 from .pointwise_rules import COMPARISONS, RULES
 
 _FILLED: dict[Any, Any] = {aten.zeros_like.default: 0, aten.ones_like.default: 1}
@@ -42,25 +42,25 @@ def constant(node: torch.fx.Node) -> Expr | None:
     fill = _FILLED.get(maker.target)
     if maker.target in (aten.full_like.default, aten.scalar_tensor.default):
         fill = maker.args[-1]
-    if not isinstance(fill, int | float) or value(node).is_complex():
+    if not isinstance(fill, int | float) or fake(node).is_complex():
         return None
     # A buffer that a loop fills is a tensor like any other. Where that cannot be told, the legality rules decline.
-    is_buffer = is_held(node) and not value(node).is_inference() and _private.was_ever_written(value(node))
-    return None if is_buffer else e.constant(_stored(fill, value(node).dtype))
+    is_buffer = is_visible(node) and not fake(node).is_inference() and _private.was_ever_written(fake(node))
+    return None if is_buffer else e.constant(_stored(fill, fake(node).dtype))
 
 
 def _is_conversion(node: torch.fx.Node) -> bool:
     if node.target is not _private.TO_COPY:
         return False
-    before, after = value(source_of(node)), value(node)
+    before, after = fake(source_of(node)), fake(node)
     return (before.device, before.layout) == (after.device, after.layout)
 
 
 def rule_of(node: torch.fx.Node) -> Callable[..., Expr | None] | None:
     op = node.target
-    if not isinstance(op, _private.OpOverload) or "out" in node.kwargs:
+    if not isinstance(op, _private.OpOverload) or "out" in node.kwargs or not node.all_input_nodes:
         return None
-    if value(node) is None or value(node).is_complex():
+    if fake(node) is None or fake(node).is_complex():
         return None
     if _is_conversion(node):
         return lambda a, **options: a
@@ -76,7 +76,7 @@ def _compared(node: torch.fx.Node, a: Expr, b: Expr) -> Expr | None:
 
     `a.clamp(max=0.1) == 0.1` has the first and a loaded 0.1 the second, so both count as equal, and what lies between.
     """
-    op, dtype = node.target.overloadpacket, value(source_of(node)).dtype  # type: ignore[union-attr]
+    op, dtype = node.target.overloadpacket, fake(source_of(node)).dtype  # type: ignore[union-attr]
     if b.value is None or isinstance(node.args[1], torch.fx.Node) or b.kind > kind_of(dtype):
         return COMPARISONS[op](a, b)
     low, high = sorted([b.value, _stored(b.value, dtype)])
@@ -92,7 +92,7 @@ def _compared(node: torch.fx.Node, a: Expr, b: Expr) -> Expr | None:
 
 def _holds_floats(argument: Any) -> bool:
     if isinstance(argument, torch.fx.Node):
-        return value(argument).is_floating_point()
+        return fake(argument).is_floating_point()
     return isinstance(plain(argument), float | torch.SymFloat)
 
 
@@ -102,7 +102,7 @@ def _with_dtype(formula: Expr, dtype: torch.dtype) -> Expr:
 
 
 def formula_of(
-    node: torch.fx.Node, tensor: Callable[[torch.fx.Node], Expr], number: Callable[[Any], Expr]
+    node: torch.fx.Node, tensors: Mapping[torch.fx.Node, Expr], number: Callable[[Any], Expr]
 ) -> Expr | None:
     """A node with a rule, given what stands for its tensors and its symbolic numbers. None if it is not covered.
 
@@ -111,13 +111,13 @@ def formula_of(
 
     def convert(argument: Any) -> Any:
         if isinstance(argument, torch.fx.Node):
-            formula = constant(argument) or tensor(argument)
-            return e.cast(formula, Kind.BOOL) if value(argument).dtype == torch.bool else formula
+            formula = tensors[argument]
+            return e.cast(formula, Kind.BOOL) if fake(argument).dtype == torch.bool else formula
         if isinstance(argument, Symbol):
             return number(argument.number)
         return e.constant(argument) if isinstance(argument, int | float) else argument
 
-    rule, dtype = rule_of(node), value(node).dtype
+    rule, dtype = rule_of(node), fake(node).dtype
     assert rule is not None
     if any(isinstance(plain(given), complex | torch.SymBool) for given in node.args) or dtype in _UNCOVERED:
         return None

@@ -11,11 +11,10 @@ from collections.abc import Iterator
 from torch import fx
 
 from ... import _private
-from ..._compiler.trace import Shadow
 from ..core.calls import call_of
-from ..core.candidate import NearMiss
-from ..core.graph import estimate, source_of, value
-from .paths import NORMALISERS, is_product, paths_to
+from ..core.graph import fake, size_hint, source_of
+from ..core.rule import NoMatch, Search
+from .paths import is_product, paths_to
 
 _crossed: dict[int | None, traceback.FrameSummary] = {}  # by a product's columns, the last break that one crossed
 
@@ -30,7 +29,7 @@ _UNCOMPILED = (
 
 
 def _columns(node: fx.Node) -> int | None:
-    return estimate(value(node).shape[-1]) if value(node).ndim else None
+    return size_hint(fake(node).shape[-1]) if fake(node).ndim else None
 
 
 def _is_within(place: traceback.FrameSummary, normaliser: fx.Node) -> bool:
@@ -56,18 +55,17 @@ def _is_eager_product(logits: fx.Node) -> bool:
     return step is not None and bool(_PRODUCT.fullmatch(step.name()))
 
 
-def separated_losses(shadow: Shadow) -> Iterator[NearMiss]:
-    for normaliser in (node for node in shadow.graph.nodes if node.target in NORMALISERS):
-        path = next(paths_to(source_of(normaliser), lambda node: is_product(node) or node.op == "placeholder"), None)
-        if path is None or is_product(logits := path[0]):
-            continue
-        if (place := _crossed.get(_columns(logits))) is not None and _is_within(place, normaliser):
-            yield NearMiss(normaliser, _advice(place))
-        elif _is_eager_product(logits):
-            yield NearMiss(normaliser, _UNCOMPILED)
+def separated_loss(search: Search, normaliser: fx.Node) -> Iterator[NoMatch]:
+    path = next(paths_to(source_of(normaliser), lambda node: is_product(node) or node.op == "placeholder"), None)
+    if path is None or is_product(logits := path[0]):
+        return
+    if (place := _crossed.get(_columns(logits))) is not None and _is_within(place, normaliser):
+        yield NoMatch(_advice(place))
+    elif _is_eager_product(logits):
+        yield NoMatch(_UNCOMPILED)
 
 
-def remember_products(shadow: Shadow) -> None:
-    if places := _private.graph_break_of(shadow.module):
-        for output in shadow.graph.output_node().all_input_nodes:
+def remember_products(search: Search) -> None:
+    if places := _private.graph_break_of(search.graph.owning_module):
+        for output in search.graph.output_node().all_input_nodes:
             _crossed.update({_columns(path[0]): places[0] for path in paths_to(output, is_product)})

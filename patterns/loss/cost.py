@@ -10,11 +10,11 @@ from ...kernels.formula.gradient import gradients
 from ...kernels.launch import devices
 from ...kernels.loss import workspace
 from ...kernels.loss.plan import typical_plan
-from ..core.candidate import Region
 from ..core.cost import all_of, first_unmet, is_aligned
-from ..core.graph import estimate, value
+from ..core.graph import fake, size_hint
+from ..core.region import Region
 from . import sharding
-from .emit import Demand
+from .call import LossCall
 from .logits import Logits
 
 CROWDED = 4  # Stock holds up to three tensors of the logits' size, so a quarter of the card's memory is too much.
@@ -38,20 +38,20 @@ FORWARD = Limits(traffic=512, work=5 << 37, logits=1 << 28, side=1024, rows=512,
 TRAINING = Limits(traffic=256, work=3 << 38, logits=1 << 29, side=2048, rows=2048, columns=16384)
 
 
-def _own_sizes(demand: Demand) -> tuple[Any, Any, Any]:
+def _own_sizes(call: LossCall) -> tuple[Any, Any, Any]:
     """One rank's share. It is the same on all, for they must come to one verdict."""
-    rows, columns, depth = demand.sizes
-    return rows, columns // demand.ranks if demand.ranks else columns, depth
+    rows, columns, depth = call.sizes
+    return rows, columns // call.ranks if call.ranks else columns, depth
 
 
-def _size_conditions(demand: Demand, second_pass: bool) -> dict[str, Any]:
-    (rows, columns, depth), trained = _own_sizes(demand), demand.trained
-    limits, logits = TRAINING if any(trained) else FORWARD, f"{estimate(rows)} x {estimate(columns)} logits"
+def _size_conditions(call: LossCall, second_pass: bool) -> dict[str, Any]:
+    (rows, columns, depth), trained = _own_sizes(call), call.trained
+    limits, logits = TRAINING if any(trained) else FORWARD, f"{size_hint(rows)} x {size_hint(columns)} logits"
     work = limits.work * (1 if isinstance(rows, int) and not trained.scalars else UNREPEATED)
-    chunk_rows = workspace_bytes(demand.settings.workspace) // (columns * demand.linear.dtype.itemsize)
+    chunk_rows = workspace_bytes(call.settings.workspace) // (columns * call.linear.dtype.itemsize)
     few_chunks = 8 * rows <= 7 * workspace.NARROW_CHUNKS * chunk_rows  # An eighth is left for the other buffers.
     return {
-        f"at a depth of {estimate(depth)} the GEMMs dominate, and cuBLAS may be ahead": (
+        f"at a depth of {size_hint(depth)} the GEMMs dominate, and cuBLAS may be ahead": (
             depth <= (MAX_SECOND_PASS_DEPTH if second_pass else MAX_DEPTH)
         ),
         f"{logits} may be too few to repay the cost of calling the op": (
@@ -67,14 +67,16 @@ def _size_conditions(demand: Demand, second_pass: bool) -> dict[str, Any]:
     }
 
 
-def objection(demand: Demand, region: Region, recomputes: str | None, sharing: str | None, frees: bool) -> str | None:
+def reason_to_decline(
+    call: LossCall, region: Region, recomputes: str | None, sharing: str | None, frees: bool
+) -> str | None:
     """`frees` is whether the rewrite takes the logits out of the graph."""
-    if any(estimate(size) is None for size in demand.sizes):
+    if any(size_hint(size) is None for size in call.sizes):
         return "the logits' size depends on data"
-    linear, objective, trained = demand.linear, demand.objective, any(demand.trained)
-    weight = value(linear.x if demand.flipped else linear.weight)
-    device, saves = devices.describe(weight.device), trained or not demand.writes_logits
-    dense = objective is not None and any(grad != ZERO for grad in gradients(objective.formula, demand.extras))
+    linear, objective, trained = call.linear, call.objective, any(call.trained)
+    weight = fake(linear.x if call.flipped else linear.weight)
+    device, saves = devices.describe(weight.device), trained or not call.writes_logits
+    dense = objective is not None and any(grad != ZERO for grad in gradients(objective.formula, call.extras))
     conditions = {  # Each must hold, or its key is why the op may be slower.
         f"{sharing}, so their GEMM would run twice": sharing is None,
         f"the backward would recompute the logits, one GEMM more than stock's: {recomputes}": (
@@ -86,21 +88,21 @@ def objection(demand: Demand, region: Region, recomputes: str | None, sharing: s
         ),
         "in fp16 the gradients need a second pass and fp32 sums": not trained or linear.dtype != torch.float16,
         "the weight's rows are not contiguous and 16-byte aligned": is_aligned(weight),
-        **_size_conditions(demand, dense or demand.trained.scalars),
+        **_size_conditions(call, dense or call.trained.scalars),
     }
-    logits = (node for node, lifted in demand.lifting.values.items() if isinstance(lifted, Logits))
-    rows, columns, _ = demand.sizes if any(map(sharding.is_whole, logits)) else _own_sizes(demand)
+    logits = (node for node, lifted in call.descendants.values.items() if isinstance(lifted, Logits))
+    rows, columns, _ = call.sizes if any(map(sharding.is_whole, logits)) else _own_sizes(call)
     room = device.memory // CROWDED
-    crowded = frees and saves and rows * columns * linear.dtype.itemsize > min(room, demand.settings.workspace or room)
+    crowded = frees and saves and rows * columns * linear.dtype.itemsize > min(room, call.settings.workspace or room)
     return first_unmet(region, conditions, unless=crowded)
 
 
-def saved_bytes(demand: Demand) -> int:
+def saved_bytes(call: LossCall) -> int:
     """Stock holds the logits. If it returns them in training, it also holds their gradient and a dense zero."""
-    rows, columns, depth = (estimate(size) or 0 for size in _own_sizes(demand))
-    logits, trained = rows * columns * demand.linear.dtype.itemsize, any(demand.trained)
-    stock = logits * (3 if trained and demand.returned else 1)
-    device, budget = devices.describe(value(demand.linear.x).device), workspace_bytes(demand.settings.workspace)
+    rows, columns, depth = (size_hint(size) or 0 for size in _own_sizes(call))
+    logits, trained = rows * columns * call.linear.dtype.itemsize, any(call.trained)
+    stock = logits * (3 if trained and call.returned else 1)
+    device, budget = devices.describe(fake(call.linear.x).device), workspace_bytes(call.settings.workspace)
     sizes = rows, columns, depth
-    ours = typical_plan(device, sizes, demand.linear.dtype, demand.trained, demand.objective is not None, budget)
-    return max(stock - min(logits, ours.workspace_bytes) - logits * demand.writes_logits, 0)
+    ours = typical_plan(device, sizes, call.linear.dtype, call.trained, call.objective is not None, budget)
+    return max(stock - min(logits, ours.workspace_bytes) - logits * call.writes_logits, 0)

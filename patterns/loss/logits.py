@@ -10,11 +10,12 @@ from torch import Tensor, fx
 from ...kernels.formula.algebra import addends
 from ...kernels.formula.expr import ZERO, Expr, Kind, detach, rewritten, variable, where
 from ...kernels.formula.gradient import gradients
-from ...kernels.loss import spec as head
+from ...kernels.loss import spec
 from ..core.candidate import Builder
+from ..core.steps import Slice
 from .layouts import Layout
 
-STATISTICS = TOP, LOG_SUM, PICKED, LOG_P, WEIGHTED, ENTROPY = tuple(map(variable, head.STATISTICS))
+STATISTICS = TOP, LOG_SUM, PICKED, LOG_P, WEIGHTED, ENTROPY = tuple(map(variable, spec.STATISTICS))
 ARGMAX = variable("argmax", Kind.INTEGER)
 ENTRY, LOG_SOFTMAX = variable("entry"), variable("log_softmax")  # The first is the second plus `TOP + LOG_SUM`.
 # Zero, with the gradient of a row's maximum. The op has no such gradient, so this must cancel, as it does in a
@@ -59,11 +60,11 @@ class Columns:
     """What has been done to the product's columns."""
 
     bias: fx.Node | None
-    spans: tuple[tuple[Any, ...], ...] = ()  # slices, one after another
+    slices: tuple[Slice, ...] = ()  # one after another
 
     @property
     def key(self) -> Hashable:
-        return self.bias, repr(self.spans)
+        return self.bias, repr([step.bounds for step in self.slices])
 
 
 @dataclass(eq=False)
@@ -90,7 +91,7 @@ class Logits:
     axis: int  # of the columns
     columns: Columns
     group: Group | None = None
-    live: bool = True  # whether a gradient passes
+    differentiable: bool = True  # whether a gradient passes
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +104,7 @@ class Rows:
     formula: Expr  # in the statistics and terms
     layout: Layout
     group: Group
-    live: bool
+    differentiable: bool
     needs: frozenset[Expr]  # masks of the rows whose statistics it reads; `ONE` is all of them
     offset: Expr | None = None  # a term to add after the sum
 

@@ -1,4 +1,4 @@
-"""Walk back from a tensor through views and pointwise ops, to the product or the input that it comes from."""
+"""Which product or input a tensor comes from. This passes ops that no formula covers, so that a miss is reported."""
 
 from collections.abc import Callable, Iterator
 
@@ -8,8 +8,7 @@ from torch import fx
 
 from ... import _private
 from ..core import pointwise
-from ..core.graph import aten, is_cast, keeps_order, same, value
-from ..core.linear import PRODUCTS
+from ..core.graph import PRODUCTS, aten, fake, is_alias, known_equal
 
 NORMALISERS = (aten.logsumexp.default, _private.LOG_SOFTMAX, F.cross_entropy)
 _LONGEST = 64
@@ -17,7 +16,7 @@ _LONGEST = 64
 
 def _is_simple(node: fx.Node) -> bool:
     is_pointwise = pointwise.rule_of(node) is not None or torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return is_pointwise or is_cast(node) or keeps_order(node) or getattr(node.target, "is_view", False)
+    return is_pointwise or is_alias(node) or node.target is aten.clone.default
 
 
 def is_product(node: fx.Node) -> bool:
@@ -34,6 +33,6 @@ def paths_to(end: fx.Node, starts: Callable[[fx.Node], bool]) -> Iterator[list[f
             yield path
         elif node not in seen and _is_simple(node):
             seen.add(node)
-            inputs = [given for given in node.all_input_nodes if value(given) is not None]
-            whole = [given for given in inputs if len(inputs) == 1 or same(value(given).shape, value(node).shape)]
+            inputs = [given for given in node.all_input_nodes if fake(given) is not None]
+            whole = [given for given in inputs if len(inputs) == 1 or known_equal(fake(given).shape, fake(node).shape)]
             paths += [[given, *path] for given in whole]

@@ -18,8 +18,10 @@ from ...kernels.formula.expr import ONE, ZERO, Expr, constant, exp, rewritten, v
 from ...kernels.loss.spec import PRODUCT
 from ...ops._loss.losses import CrossEntropy, cross_entropy_factors
 from ..core.calls import call_of
-from ..core.candidate import Builder, Region
-from ..core.graph import aten, is_cast, is_held, keeps_order, same, source_of, value
+from ..core.candidate import Builder
+from ..core.graph import aten, fake, is_cast, is_visible, known_equal, source_of
+from ..core.region import Region
+from ..core.view import keeps_order
 from .layouts import Layout
 from .logits import (
     ARGMAX,
@@ -54,8 +56,8 @@ class Context:
         self._before_or_beside: set[fx.Node] = set()
 
     def independent(self, node: Any) -> fx.Node:
-        """The held tensor behind `node`, which the op can read because it does not depend on the product."""
-        while not is_held(node) and (is_cast(node) or keeps_order(node)):
+        """The visible tensor behind `node`, which the op can read because it does not depend on the product."""
+        while not is_visible(node) and (is_cast(node) or keeps_order(node)):
             node = source_of(node)
         pending, seen = [node], {node}
         while pending:
@@ -74,20 +76,20 @@ class Context:
         return self.terms.symbol(repr(number), lambda graph: graph.scalar(number))
 
     def scalar(self, node: fx.Node) -> Expr:
-        held = self.independent(node)
-        return self.terms.symbol(held, lambda graph: graph.tensor(held).float().reshape(()), held)
+        visible = self.independent(node)
+        return self.terms.symbol(visible, lambda graph: graph.tensor(visible).float().reshape(()), visible)
 
     def per_row(self, node: fx.Node, shape: Sequence[Any], layout: Layout) -> Expr:
         """`node`, broadcast to the `shape` of a tensor of rows."""
-        if same(value(node).numel(), 1):
+        if known_equal(fake(node).numel(), 1):
             return self.scalar(node)
-        held, own = self.independent(node), value(node).shape
+        visible, own = self.independent(node), fake(node).shape
 
         def make(graph: Builder) -> Tensor:
-            tensor = graph.tensor(held).float().reshape(graph.numbers(own))
+            tensor = graph.tensor(visible).float().reshape(graph.numbers(own))
             return layout.to_rows(graph, tensor.expand(graph.numbers(shape)).reshape(-1))
 
-        return self.terms.symbol((node, repr(shape), repr(layout)), make, held)
+        return self.terms.symbol((node, repr(shape), repr(layout)), make, visible)
 
     def membership(self, layout: Layout) -> Expr:
         """1 for the rows that a layout has, else 0."""
@@ -95,7 +97,7 @@ class Context:
             return ONE
 
         def make(graph: Builder) -> Tensor:
-            ones = graph.full(graph.numbers([math.prod(layout.steps[0].sizes)]), 1.0)
+            ones = graph.full(graph.numbers([math.prod(layout.steps[0].before)]), 1.0)
             return layout.to_rows(graph, torch.ones_like(layout.from_rows(graph, ones)))
 
         return self.terms.symbol(repr(layout), make)
@@ -117,11 +119,11 @@ class Context:
 
     def along(self, node: fx.Node, logits: Logits, dims: Any) -> tuple[Logits, Group]:
         """Check that `node` reduces over the columns and nothing else."""
-        shape = value(source_of(node)).shape
+        shape = fake(source_of(node)).shape
         dims = range(len(shape)) if dims is None or dims == [] else [dims] if isinstance(dims, int) else dims
         if [dim % len(shape) for dim in dims] != [logits.axis]:
             raise Unsupported("the reduction does not run over the columns of the product")
-        if not value(source_of(node)).is_floating_point():
+        if not fake(source_of(node)).is_floating_point():
             raise Unsupported("what is reduced is not a float")
         logits = self.normalise(logits, shape[logits.axis])
         assert logits.group is not None
@@ -130,7 +132,7 @@ class Context:
     def rows(self, logits: Logits, formula: Expr, need: Expr | None = None) -> Rows:
         assert logits.group is not None
         needs = frozenset({self.membership(logits.layout) if need is None else need})
-        return Rows(formula, logits.layout, logits.group, logits.live, needs)
+        return Rows(formula, logits.layout, logits.group, logits.differentiable, needs)
 
 
 def _shift(formula: Expr) -> Counter[Expr]:
@@ -167,7 +169,7 @@ def _maximum(context: Context, node: fx.Node, logits: Logits) -> Rows:
 def _argmax(context: Context, node: fx.Node, logits: Logits) -> Rows:
     logits, _ = context.along(node, logits, node.args[1])
     _shift(logits.formula.args[0] if logits.formula.op == "exp" else logits.formula)
-    return context.rows(replace(logits, live=False), ARGMAX)
+    return context.rows(replace(logits, differentiable=False), ARGMAX)
 
 
 def _sum(context: Context, node: fx.Node, logits: Logits) -> Rows:
@@ -209,20 +211,23 @@ def _viewed(node: Any) -> fx.Node:
 
 def _pick(context: Context, node: fx.Node, logits: Logits, dim: Any, index: Any, wraps: bool) -> Rows:
     logits, group = context.along(node, logits, dim)
-    if not same(value(index).numel() * group.width, value(source_of(node)).numel()) or value(index).dtype == torch.bool:
+    if (
+        not known_equal(fake(index).numel() * group.width, fake(source_of(node)).numel())
+        or fake(index).dtype == torch.bool
+    ):
         raise Unsupported("the index does not pick one column in every row")
-    held, layout = context.independent(index), logits.layout
+    visible, layout = context.independent(index), logits.layout
 
     def make(graph: Builder) -> Tensor:
-        flat = graph.tensor(held).reshape(-1).long()
+        flat = graph.tensor(visible).reshape(-1).long()
         return layout.to_rows(graph, torch.where(flat < 0, flat + graph.number(group.width), flat) if wraps else flat)
 
-    group.share("pick", context.terms.symbol((_viewed(index), repr(layout), "pick", wraps), make, held))
+    group.share("pick", context.terms.symbol((_viewed(index), repr(layout), "pick", wraps), make, visible))
     return context.rows(logits, _at_index(logits))
 
 
 def _gather(context: Context, node: fx.Node, logits: Logits) -> Rows:
-    if not same(value(node).shape[logits.axis], 1):
+    if not known_equal(fake(node).shape[logits.axis], 1):
         raise Unsupported("the index does not pick one column in every row")
     return _pick(context, node, logits, node.args[1], node.args[2], wraps=False)
 
@@ -230,8 +235,10 @@ def _gather(context: Context, node: fx.Node, logits: Logits) -> Rows:
 def _index(context: Context, node: fx.Node, logits: Logits) -> Rows:
     """`z[torch.arange(len(z)), y]`."""
     indices: Any = node.args[1]
-    shape = value(source_of(node)).shape
-    if len(shape) == len(indices) == 2 and all(i is not None and same(value(i).shape, shape[:1]) for i in indices):
+    shape = fake(source_of(node)).shape
+    if len(shape) == len(indices) == 2 and all(
+        i is not None and known_equal(fake(i).shape, shape[:1]) for i in indices
+    ):
         counter = call_of(indices[0]).node
         if counter.target is torch.arange and len(counter.args) == 1 and "step" not in counter.kwargs:
             context.region.nodes.add(indices[0])  # so that writes to it are looked for
@@ -240,10 +247,10 @@ def _index(context: Context, node: fx.Node, logits: Logits) -> Rows:
 
 
 def _loss(context: Context, node: fx.Node, logits: Logits, reduction: str, ignore: Any, smoothing: Any) -> Rows:
-    logits, group = context.along(node, logits, min(value(source_of(node)).ndim - 1, 1))
+    logits, group = context.along(node, logits, min(fake(source_of(node)).ndim - 1, 1))
     arguments: Any = node.args
     target, weight = arguments[1:3]
-    if value(target).is_floating_point():
+    if fake(target).is_floating_point():
         raise Unsupported("the targets are probabilities, which take as much memory as the logits")
     ignore, smoothing = context.region.number(ignore), context.region.number(smoothing)
     if ignore is None or smoothing is None:
@@ -280,8 +287,14 @@ def _nll_loss(context: Context, node: fx.Node, logits: Logits) -> tuple[Rows, No
 
 
 def _cross_entropy(context: Context, node: fx.Node, logits: Logits) -> Rows:
-    log_p = _log_softmax(context, node, logits, min(value(source_of(node)).ndim - 1, 1))
-    return _loss(context, node, log_p, *node.args[3:])  # type: ignore[arg-type]
+    log_p = _log_softmax(context, node, logits, min(fake(source_of(node)).ndim - 1, 1))
+    arguments: Any = node.args
+    size_average, ignore, reduce, reduction, smoothing = arguments[3:8]
+    if size_average is not None or reduce is not None:  # These older arguments override `reduction`.
+        reduction = (
+            "none" if not (reduce or reduce is None) else "mean" if size_average or size_average is None else "sum"
+        )
+    return _loss(context, node, log_p, reduction, ignore, smoothing)
 
 
 REDUCTIONS: dict[Any, Callable[[Context, fx.Node, Logits], Any]] = {

@@ -5,13 +5,13 @@ from typing import Any
 from torch import fx
 
 from ... import _private
-from ..core.graph import estimate, value
+from ..core.graph import fake, size_hint
 from ..core.linear import Linear
 
 
 def placements_of(node: fx.Node) -> tuple[Any, ...]:
     """Empty for a plain tensor."""
-    tensor: Any = value(node)
+    tensor: Any = fake(node)
     return tuple(tensor.placements) if _private.is_dtensor(tensor) else ()
 
 
@@ -22,11 +22,11 @@ def is_whole(node: fx.Node) -> bool:
 
 def ranks(linear: Linear) -> int:
     """How many share the weight, or 0 if it is a plain tensor."""
-    weight: Any = value(linear.weight)
+    weight: Any = fake(linear.weight)
     return int(weight.device_mesh.size()) if placements_of(linear.weight) else 0
 
 
-def objection(linear: Linear) -> str | None:
+def unsupported(linear: Linear) -> str | None:
     """Why the op cannot take these operands."""
     of_x, of_weight = placements_of(linear.x), placements_of(linear.weight)
     if not (of_x or of_weight):
@@ -36,5 +36,5 @@ def objection(linear: Linear) -> str | None:
     axis = int(linear.transposed)
     if not (len(of_x) == len(of_weight) == 1 and type(of_weight[0]) is Shard and of_weight[0].dim % 2 == axis):
         return f"a DTensor head must be sharded over the vocabulary on a mesh of one axis, not placed as {of_weight}"
-    vocabulary, sharers = estimate(value(linear.weight).shape[axis]) or 0, ranks(linear)
+    vocabulary, sharers = size_hint(fake(linear.weight).shape[axis]) or 0, ranks(linear)
     return "a rank has no part of the vocabulary" if -(-vocabulary // sharers) * (sharers - 1) >= vocabulary else None

@@ -1,22 +1,23 @@
 """When the fused MLP pays. `docs/patterns.md` gives the reasons, and `python -m benchmarks mlp-sweep` the evidence."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
+from ..._settings import Settings
 from ...kernels.formula.activations import programs_of
 from ...kernels.formula.programs import operations_in
 from ...kernels.launch import devices
 from ...kernels.mlp import tiling
 from ..core.calls import SELECTIVE
-from ..core.cost import all_of, first_unmet, is_aligned
-from ..core.graph import estimate, value
-from ..core.lift import goes_to_memory
-from ..core.linear import PRODUCTS
+from ..core.candidate import Candidate
+from ..core.cost import all_of, first_unmet, goes_to_memory, is_aligned
+from ..core.graph import PRODUCTS, fake, size_hint
+from ..core.linear import Linear
+from .projections import Operand
 
-if TYPE_CHECKING:
-    from .match import Mlp
+_WORK = "work"  # key in the output node's `meta`
 
 MANY_ROWS = 8  # times the width. From there, joining two weights moves less than adding two input gradients does.
 TRAFFIC = 220  # Stock's time goes as a product's entries times `depth + TRAFFIC`, which is called the work.
@@ -43,37 +44,49 @@ FORWARD = Limits(work=1 << 36, deep_work=1 << 36, entries=1 << 24, entries_by_de
 TRAINING = Limits(work=1 << 36, deep_work=1 << 37, entries=1 << 24, entries_by_depth=24576)
 
 
-def work_in(graph: fx.Graph) -> int:
+class Layers(NamedTuple):
+    up: Operand
+    operands: int
+    linears: list[Linear]  # the up projections
+    down: Linear | None
+    last: fx.Node  # of the elementwise part
+
+
+def _work_in(graph: fx.Graph) -> int:
     """Of all its products, in the call that is being compiled."""
-    products = [node for target in PRODUCTS for node in graph.find_nodes(op="call_function", target=target)]
-    works = (value(node).numel() * (value(node.args[-1]).shape[-2] + TRAFFIC) for node in products)  # type: ignore[arg-type]
-    return sum(estimate(work) or 0 for work in works)
+    if _WORK not in (facts := graph.output_node().meta):
+        products = [node for target in PRODUCTS for node in graph.find_nodes(op="call_function", target=target)]
+        works = (fake(node).numel() * (fake(node.args[-1]).shape[-2] + TRAFFIC) for node in products)  # type: ignore[arg-type]
+        facts[_WORK] = sum(size_hint(work) or 0 for work in works)
+    return int(facts[_WORK])
 
 
-def _instructions(match: "Mlp") -> int:
-    program = programs_of(match.spec.formula, True, len(match.operands), len(match.vectors)).forward
-    return sum(INSTRUCTIONS.get(name, 1) for name in operations_in(program))
+def _instructions(formula: str, operands: int, vectors: int) -> int:
+    return sum(
+        INSTRUCTIONS.get(name, 1) for name in operations_in(programs_of(formula, True, operands, vectors).forward)
+    )
 
 
-def _deepest(match: "Mlp", stacked: bool) -> int:
-    if match.is_gated:
+def _deepest(gated: bool, trained: bool, stacked: bool) -> int:
+    if gated:
         return DEEPEST if stacked else DEEPEST_UNSTACKED
-    return DEEPEST_UNGATED if match.needs_grad else DEEPEST
+    return DEEPEST_UNGATED if trained else DEEPEST
 
 
-def _size_conditions(match: "Mlp", deepest: int) -> dict[str, Any]:
-    rows, width, depth = match.up.rows, match.up.width, value(match.up.linear.x).shape[-1]
-    limits, entries = TRAINING if match.needs_grad else FORWARD, rows * width * len(match.operands)
-    deep, work = (estimate(depth) or 0) > tiling.SHALLOW, entries * (depth + TRAFFIC)
+def _size_conditions(layers: Layers, trained: bool, stacked: bool, mlps: int) -> dict[str, Any]:
+    rows, width, depth = layers.up.rows, layers.up.width, fake(layers.up.linear.x).shape[-1]
+    limits, entries = TRAINING if trained else FORWARD, rows * width * layers.operands
+    deep, work = (size_hint(depth) or 0) > tiling.SHALLOW, entries * (depth + TRAFFIC)
     # The host also has the time that the GPU spends on the rest of this MLP's part of the graph.
-    share = max(match.surrounding_work // max(estimate(work) or 0, 1), 1)
+    share = max(_work_in(layers.last.graph) // mlps // max(size_hint(work) or 0, 1), 1)
     tile = 256 if deep else 128
     return {
-        f"at a depth of {estimate(depth)} the GEMMs dominate, and cuBLAS may be ahead": depth <= deepest,
-        f"a width of {estimate(width)} leaves too much of its last tile empty": (
+        f"at a depth of {size_hint(depth)} the GEMMs dominate, and cuBLAS may be ahead": depth
+        <= _deepest(layers.operands == 2, trained, stacked),
+        f"a width of {size_hint(width)} leaves too much of its last tile empty": (
             (tile - 1 - (width - 1) % tile) * depth <= 128 * width
         ),
-        f"{estimate(rows)} tokens are too few for this width and depth": all_of(
+        f"{size_hint(rows)} tokens are too few for this width and depth": all_of(
             entries >= limits.entries,
             entries >= limits.entries_by_depth * depth,
             work * share >= (limits.deep_work if deep else limits.work),
@@ -81,33 +94,37 @@ def _size_conditions(match: "Mlp", deepest: int) -> dict[str, Any]:
     }
 
 
-def objection(match: "Mlp") -> str | None:
-    up, trained = match.up, match.needs_grad
-    if trained and match.settings.recompute_mlp and match.down is not None:
+def reason_to_decline(
+    mlp: Candidate, layers: Layers, formula: str, vectors: int, settings: Settings, mlps: int
+) -> str | None:
+    """`mlps` counts those of the whole graph."""
+    up, trained = layers.up, mlp.needs_grad
+    if trained and settings.recompute_mlp and layers.down is not None:
         return None
-    if estimate(up.rows * up.width * value(up.linear.x).shape[-1]) is None:
+    if size_hint(up.rows * up.width * fake(up.linear.x).shape[-1]) is None:
         return "the MLP's size depends on data"
-    weights = [value(linear.weight) for linear in (*match.linears, match.down) if linear is not None]
+    weights = [fake(linear.weight) for linear in (*layers.linears, layers.down) if linear is not None]
     sides = up.width, *(side for weight in weights for side in weight.shape)
-    pitches = {estimate(value(it.weight).stride(int(it.transposed))) for it in match.linears}
+    pitches = {size_hint(fake(it.weight).stride(int(it.transposed))) for it in layers.linears}
     stacked = len(pitches) == 1 and pitches != {1}
     conditions = {  # Each must hold, or its key is why the op may be slower.
         "the kernels are known to keep up with cuBLAS only in 16-bit dtypes on Hopper GPUs": (
-            up.linear.dtype != torch.float32 and devices.describe(value(up.product).device).hopper
+            up.linear.dtype != torch.float32 and devices.describe(fake(up.product).device).hopper
         ),
         "a checkpoint's policy may save the products, which the op would compute again": not (
-            trained and match.output.graph.output_node().meta[SELECTIVE]
+            trained and mlp.output.graph.output_node().meta[SELECTIVE]
         ),
         "without a down projection to join, the op saves no traffic in training": (
             not trained
-            or match.down is not None
-            or (match.is_gated and len(match.last.users) == 1 and goes_to_memory(match.last))
+            or layers.down is not None
+            or (layers.operands == 2 and len(layers.last.users) == 1 and goes_to_memory(layers.last))
         ),
-        "the activation takes too long to hide in a GEMM": _instructions(match) <= MOST_INSTRUCTIONS,
+        "the activation takes too long to hide in a GEMM": _instructions(formula, layers.operands, vectors)
+        <= MOST_INSTRUCTIONS,
         f"the weights are not dense and aligned, with sides that are multiples of {GRAIN}": all_of(
             *map(is_aligned, weights), *(side % GRAIN == 0 for side in sides)
         ),
         "alternate columns of a transposed weight cannot be read by TMA": stacked or up.packing != "interleaved",
-        **_size_conditions(match, _deepest(match, stacked)),
+        **_size_conditions(layers, trained, stacked, mlps),
     }
-    return first_unmet(match.region, conditions)
+    return first_unmet(mlp.region, conditions)

@@ -2,164 +2,118 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from ... import _private
-from ..._settings import Settings
 from ...kernels.formula.activations import A, B, in_words
-from ...kernels.formula.expr import Expr, Kind, apply, numbered, postorder, variable
+from ...kernels.formula.expr import Expr, Kind, apply, numbered, postorder
 from ...kernels.formula.gradient import gradients, is_curved
-from ...kernels.formula.programs import UPSTREAM, steps_of
+from ...kernels.formula.programs import UPSTREAM
 from ...kernels.formula.syntax import text
 from ...kernels.mlp import gate as kernel
 from ...kernels.specs import stamped
-from ..core import pointwise
-from ..core.candidate import Builder, Match, Region, Replacement
+from ..core.candidate import Builder, Candidate, Replacement
+from ..core.cost import comes_from_memory, goes_to_memory
 from ..core.exposure import is_exposed
-from ..core.graph import TRANSPOSES, aten, axes_order, is_held, keeps_order, plain, same, source_of, summary, value
-from ..core.lift import comes_from_memory, goes_to_memory, lift, operands_of
+from ..core.graph import aten, fake, is_spare, is_visible, known_equal, source_of, summary
+from ..core.lift import Lifted, Lifter, lift, operands_of
+from ..core.region import Region
+from ..core.rule import RulePass, Search
+from ..core.steps import Expand
+from ..core.view import View, steps_of
+
+GATE = RulePass("gate", family="gate")
 
 _LONGEST = 64  # nodes in a chain
 _INLINED = 20  # steps of a program. Inductor writes out a value of over 30 ops, with its loads, casts and neighbours.
-_PARTS = (aten.slice.Tensor, aten.select.int)
-
-
-def _stand_in(source: fx.Node) -> Expr:
-    """`A`, if the tensor holds floats."""
-    return variable(A.label, pointwise.kind_of(value(source).dtype))
 
 
 class _Chain(NamedTuple):
-    """A factor of the product, as a function of what stands for `source`."""
+    """A factor of the product, as a function of one tensor."""
 
-    source: fx.Node
-    formula: Expr
-    region: Region
-    views: tuple[fx.Node, ...] = ()  # on the way. They commute with elementwise ops, and so can be taken of `source`.
+    variable: Expr
+    view: View
+    lifted: Lifted
 
-    def behind_a_view(self) -> "_Chain | None":
-        """Not one that is shared, as a table of positions is."""
-        view = self.source
-        if len(view.users) > 1 or len(self.region.nodes) >= _LONGEST:
+    @staticmethod
+    def of(factor: fx.Node, source: fx.Node) -> "_Chain | None":
+        lifted = (
+            Lifter(lambda node: True).leaf(factor) if source is factor else lift(factor, lambda node: node is source)
+        )
+        if lifted is None or [view.base for view in lifted.leaves.values()] != [source]:
             return None
-        if not (view.target in (*TRANSPOSES, *_PARTS) or keeps_order(view)):
-            return None
-        region = Region({view})
-        region.merge(self.region)
-        return _Chain(source_of(view), self.formula, region, (view, *self.views))
+        return _Chain(*next(iter(lifted.leaves.items())), lifted)
 
-    def longer(self) -> "_Chain | None":
-        """From the nearest earlier tensor that `source` depends on alone."""
-        frontier: set[fx.Node] = {self.source}
-        passed: list[fx.Node] = []
-        while len(frontier) > 1 or not passed:
-            passed.append(node := max(frontier))
-            operands = operands_of(node)
-            if not operands or len(passed) + len(self.region.nodes) > _LONGEST:
-                return None
-            if not all(same(value(given).shape, value(node).shape) for given in operands):
-                return None
-            frontier = frontier - {node} | set(operands)
-        (source,), region = frontier, Region()
-        formulas = {source: _stand_in(source)}
-        for node in reversed(passed):
-            if (formula := lift(region, node, formulas.__getitem__)) is None:
-                return None
-            formulas[node] = formula
-        region.merge(self.region)
-        formula = self.formula.replaced({_stand_in(self.source): formulas[self.source]})
-        return _Chain(source, formula, region, self.views) if pointwise.is_usable(formula) else None
 
-    def longest(self, product: fx.Node) -> "_Chain":
-        """As far back as nothing else needs what is taken in, ending on a tensor that the op can read."""
-        best = chain = self
-        while (longer := chain.longer()) is not None:
-            inside = longer.region.nodes | {product}
-            if any(not node.users.keys() <= inside for node in longer.region.nodes - self.region.nodes):
-                break
-            chain = longer
-            if is_held(chain.source) and value(chain.source).dtype == value(product).dtype:
-                best = chain
-        return best
+def _reads(node: fx.Node, through_views: bool) -> list[fx.Node]:
+    """The tensors that a chain goes on to. Not behind a view that is shared, as a table of positions is."""
+    if (steps := steps_of(node)) is not None:
+        shared = sum(not is_spare(user) for user in node.users) > 1
+        passes = through_views and not shared and not any(isinstance(step, Expand) for step in steps)
+        return [source_of(node)] if passes else []
+    operands = operands_of(node)
+    return operands if all(known_equal(fake(given).shape, fake(node).shape) for given in operands) else []
+
+
+def _chains(factor: fx.Node, start: fx.Node, through_views: bool) -> Iterator[_Chain]:
+    """From each tensor before `start` on which the factor depends alone, nearest first."""
+    frontier = {start}
+    for _ in range(_LONGEST):
+        if not (reads := _reads(node := max(frontier), through_views and len(frontier) == 1)):
+            return
+        if len(frontier := frontier - {node} | set(reads)) == 1:
+            if (chain := _Chain.of(factor, *frontier)) is None:
+                return
+            yield chain
 
 
 def _activation(factor: fx.Node, through_views: bool) -> _Chain | None:
     """The shortest chain that is not linear."""
-    chain: _Chain | None = _Chain(factor, _stand_in(factor), Region())
-    while chain is not None and not (is_held(chain.source) and is_curved(chain.formula, [A])):
-        chain = chain.longer() or (chain.behind_a_view() if through_views else None)
-    return chain
+    visible = (chain for chain in _chains(factor, factor, through_views) if is_visible(chain.view.base))
+    return next((chain for chain in visible if is_curved(chain.lifted.formula, [chain.variable])), None)
 
 
-def _viewed(graph: Builder, tensor: Tensor, view: fx.Node) -> Tensor:
-    """The same view of another tensor, whose strides may differ."""
-    if view.target in TRANSPOSES:
-        return tensor.permute(axes_order(view))
-    if view.target not in _PARTS:
-        return tensor.reshape(graph.numbers(value(view).shape))
-    target: Any = view.target
-    part: Tensor = graph.call(target, tensor, *(it if it is None else graph.number(plain(it)) for it in view.args[1:]))
-    return part
+def _longest(factor: fx.Node, shortest: _Chain, product: fx.Node) -> _Chain:
+    """As far back as nothing else needs what is taken in, ending on a tensor that the op can read."""
+    best = shortest
+    for chain in _chains(factor, shortest.view.base, through_views=False):
+        inside, source = chain.lifted.region.nodes, chain.view.base
+        if any(
+            user not in inside and user is not product
+            for node in inside - shortest.lifted.region.nodes
+            for user in node.users
+        ):
+            break
+        if is_visible(source) and fake(source).dtype == fake(product).dtype:
+            best = chain
+    return best
 
 
 @dataclass
-class Gate(Match):
-    family = "gate"
-
+class Gate(Candidate):
     formula: Expr
+    view: View  # `a`, of the first input
+    projected: bool  # whether it was first tried with its GEMMs
     halves: int | None = None  # the axis along which the one input is cut into `a` and `b`
-    views: tuple[fx.Node, ...] = ()  # that lead from the first input to `a`
-    shortest: "Gate | None" = None
-    unjoined: str = "a and b are not projections of one input that it alone reads"  # why it has no GEMM
 
-    @classmethod
-    def find(cls, graph: fx.Graph, settings: Settings) -> Iterator[Match]:
-        gates: list[Gate] = []
-        taken: set[fx.Node] = set()
-        for node in reversed(graph.nodes):  # An activation that is written out has products of its own.
-            if node not in taken and (gate := cls.at(node)):
-                gates.append(gate)
-                taken |= gate.region.nodes
-        return reversed(gates)
-
-    @classmethod
-    def at(cls, node: fx.Node) -> "Gate | None":
-        if node.target is aten.glu.default:
-            whole, dim = node.args
-            return cls(node, (whole,), Region({node}), apply("glu", A, B), dim)  # type: ignore[arg-type]
-        if node.target is not aten.mul.Tensor or len(factors := operands_of(node)) != 2:
-            return None
-        for views, (activated, other) in itertools.product((False, True), (factors, factors[::-1])):
-            if same(value(activated).shape, value(node).shape) and (f := _activation(activated, views)):
-                g = _Chain(other, _stand_in(other), Region())
-                shortest, gate = cls._of(node, f, g), cls._of(node, f.longest(node), g.longest(node))
-                gate.shortest = None if gate.inputs == shortest.inputs else shortest
-                return gate
-        return None
-
-    @classmethod
-    def _of(cls, product: fx.Node, f: _Chain, g: _Chain) -> "Gate":
-        region = Region({product})
-        region.merge(f.region)
-        region.merge(g.region)
-        formula = f.formula * g.formula.replaced({_stand_in(g.source): B})
+    @staticmethod
+    def of(product: fx.Node, f: _Chain, g: _Chain, projected: bool) -> "Gate":
+        region = Region({product}) | f.lifted.region | g.lifted.region
+        formula = f.lifted.formula.replaced({f.variable: A}) * g.lifted.formula.replaced({g.variable: B})
         formula = formula.replaced(dict(zip(region.numbers, numbered("n", len(region.numbers)), strict=True)))
-        return cls(product, (f.source, g.source), region, formula, views=f.views)
-
-    def simpler(self, objection: str) -> Match | None:
-        return None if self.shortest is None else replace(self.shortest, unjoined=self.unjoined)
+        return Gate(product, (f.view.base, g.view.base), region, formula, f.view, projected)
 
     def unsupported(self) -> str | None:
         a, b = self.inputs[0], self.inputs[-1]
-        if not same(value(viewed := (a, *self.views)[-1]).shape, value(b).shape):
-            return f"the operands are broadcast: {summary(viewed)} and {summary(b)}"
-        if not value(a).dtype == value(b).dtype == value(self.output).dtype:
+        if self.halves is None and not known_equal(fake(self.output).shape, fake(b).shape):
+            return f"the operands are broadcast: {summary(self.output)} and {summary(b)}"
+        if not fake(a).dtype == fake(b).dtype == fake(self.output).dtype:
             return f"the dtypes differ: {summary(a)} and {summary(b)} give {summary(self.output)}"
-        return self.lossy_cast(value(a).dtype)
+        return self.lossy_cast(fake(a).dtype)
 
     @property
     def _argument(self) -> str:
@@ -167,14 +121,14 @@ class Gate(Match):
         return stamped(f"({text(self.formula)})")
 
     def _steps(self) -> int:
-        programs = kernel.programs(self._argument, value(self.output).dtype, len(self.region.numbers))
-        return len(steps_of(programs.forward))
+        programs = kernel.programs(self._argument, fake(self.output).dtype, len(self.region.numbers))
+        return programs.forward.count(";") + 1
 
     @property
     def saved_inputs(self) -> list[fx.Node]:
         """Stock saves an operand if the backward computes with it, or with a function of it. A mask is smaller."""
         operands = dict(zip((A, B), (self.inputs[0], self.inputs[-1]), strict=True))
-        trained = [operand for operand, node in operands.items() if value(node).requires_grad]
+        trained = [operand for operand, node in operands.items() if fake(node).requires_grad]
         forward = {y for y in postorder([self.formula]) if y.kind == Kind.FLOAT}
         backward = (y for y in postorder(gradients(self.formula, trained, UPSTREAM)) if y.kind == Kind.FLOAT)
         read = {given for y in backward if y not in forward for given in y.args if given in forward}
@@ -193,14 +147,13 @@ class Gate(Match):
             return "stock Inductor can recompute the ops around this gate, where the fused op would have to save them"
         if any(map(is_exposed, self.saved_inputs)):
             return "the fused op would have to save a copy of an input, where stock Inductor saves less"
-        if not _private.known_contiguous(value(self.output)):
+        if not _private.known_contiguous(fake(self.output)):
             return "the gradients would be written in another layout than the operands have"
         return None
 
     def replace(self, graph: Builder) -> Replacement:
         operands = [graph.tensor(node) for node in self.inputs]
-        for view in self.views:
-            operands[0] = _viewed(graph, operands[0], view)
+        operands[0] = self.view.apply(graph, operands[0])
         if self.halves is not None:
             both = operands[0].chunk(2, self.halves)
             operands = [both[0], both[1]]
@@ -208,4 +161,27 @@ class Gate(Match):
         return Replacement({self.output: torch.ops.inductor_ext.gate.default(*operands, self._argument, 0.0, *numbers)})
 
     def describe(self) -> str:
-        return f"{in_words(self.formula)} on {summary(self.output)}, on its own: {self.unjoined}"
+        why = self.passed_over if self.projected else "a and b are not projections of one input that it alone reads"
+        return f"{in_words(self.formula)} on {summary(self.output)}, on its own: {why}"
+
+
+def gates_at(node: fx.Node, projected: bool = False) -> list[Gate]:
+    """With the longest chains, and then with the shortest."""
+    if node.target is aten.glu.default:
+        whole = source_of(node)
+        return [Gate(node, (whole,), Region({node}), apply("glu", A, B), View(whole), projected, node.args[1])]  # type: ignore[arg-type]
+    if node.target is not aten.mul.Tensor or len(factors := operands_of(node)) != 2:
+        return []
+    for views, (activated, other) in itertools.product((False, True), (factors, factors[::-1])):
+        fills = known_equal(fake(activated).shape, fake(node).shape)
+        if fills and (f := _activation(activated, views)) and (g := _Chain.of(other, other)):
+            longest = Gate.of(node, _longest(activated, f, node), _longest(other, g, node), projected)
+            shortest = Gate.of(node, f, g, projected)
+            return [longest] if longest.inputs == shortest.inputs else [longest, shortest]
+    return []
+
+
+@GATE.rule(aten.mul.Tensor, aten.glu.default)
+def find(search: Search, node: fx.Node) -> Iterator[Candidate]:
+    """An activation that is written out has products of its own, which the gate after it has claimed by now."""
+    yield from () if node in search.claimed else gates_at(node)

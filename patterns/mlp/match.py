@@ -14,13 +14,17 @@ from ...kernels.formula.gradient import is_curved
 from ...kernels.formula.syntax import text
 from ...kernels.mlp.spec import Spec, Up
 from ...ops._mlp.mlp import mlp
-from ..core.candidate import Builder, Match, Replacement
-from ..core.graph import bytes_in, estimate, is_held, summary, value
-from ..core.lift import goes_to_memory
+from ..core.candidate import Builder, Candidate, Replacement
+from ..core.cost import goes_to_memory
+from ..core.graph import PRODUCTS, bytes_in, fake, is_visible, size_hint, summary
 from ..core.linear import Linear
+from ..core.region import Region
+from ..core.rule import RulePass, Search
 from . import cost
-from .gate import Gate
+from .gate import gates_at
 from .projections import Derived, Operand, Projections
+
+MLP = RulePass("mlp", family="gate")
 
 
 def _is_whole(hidden: Derived) -> bool:
@@ -28,60 +32,21 @@ def _is_whole(hidden: Derived) -> bool:
     return len(hidden.operands) == 2 or not hidden.first.packing
 
 
-def _results(values: dict[fx.Node, Derived]) -> dict[fx.Node, fx.Node]:
-    """For the input of a linear layer, the layer's result as the program has it."""
-    results: dict[fx.Node, fx.Node] = {}
-    for node, derived in values.items():
-        if derived.is_bare and is_held(node):
-            results.setdefault(derived.first.linear.x, node)
-    return results
-
-
 @dataclass
-class Mlp(Match):
-    family = "gate"
-
+class Mlp(Candidate):
     settings: Settings
     last: fx.Node  # of the elementwise part
     hidden: Derived  # its value
     down: Linear | None
-    surrounding_work: int = 0  # the graph's products, shared out among its MLPs
+    peers: list[fx.Node]  # the `last` of each MLP in the graph
 
-    @classmethod
-    def find(cls, graph: fx.Graph, settings: Settings) -> Iterator[Match]:
-        values = Projections(graph).values
-        results, matches = _results(values), []
-        taken: set[fx.Node] = set()
-        # From the end: in a deeper network, a layer is better joined to the activation after it than to that before.
-        for node, hidden in reversed(values.items()):
-            if not is_held(node) or taken & hidden.region.nodes or hidden.region.is_read_before(node):
-                continue
-            if not (_is_whole(hidden) and is_curved(hidden.formula, list(hidden.operands.values()))):
-                continue
-            match = cls._of(settings, node, hidden)
-            if (result := results.get(node)) is not None and result not in taken and len(node.users) == 1:
-                match = match._joined_to(result, values[result])
-            fits = value(node).dtype == hidden.first.linear.dtype
-            if match.down is not None or (fits and (match.is_gated or goes_to_memory(node))):
-                matches.append(match)
-                taken |= match.region.nodes
-        work = cost.work_in(graph) // len(matches) if matches else 0
-        return (replace(match, surrounding_work=work) for match in reversed(matches))
-
-    @classmethod
-    def _of(cls, settings: Settings, last: fx.Node, hidden: Derived) -> "Mlp":
-        linears = [operand.linear for operand in hidden.operands]
-        inputs = (node for linear in linears for node in (linear.x, linear.weight, linear.bias) if node is not None)
-        return cls(last, (*inputs, *hidden.vectors), hidden.through().region, settings, last, hidden, None)
-
-    def _joined_to(self, result: fx.Node, projected: Derived) -> "Mlp":
-        down, region = projected.first.linear, projected.through().region
-        region.merge(self.region)
-        fits = down.dtype == self.up.linear.dtype and region.assume(value(self.last).shape[-1] == self.up.width)
-        if not fits or value(result).dtype != down.dtype or region.is_read_before(result):
-            return self
+    def joined_to(self, result: fx.Node, projected: Derived) -> "Mlp | None":
+        down, region = projected.first.linear, projected.region | self.region
+        fits = down.dtype == self.up.linear.dtype and region.assume(fake(self.last).shape[-1] == self.up.width)
+        if not fits or fake(result).dtype != down.dtype or region.is_read_before(result):
+            return None
         inputs = *self.inputs, down.weight, *([] if down.bias is None else [down.bias])
-        return Mlp(result, inputs, region, self.settings, self.last, self.hidden, down)
+        return replace(self, output=result, inputs=inputs, region=region, down=down)
 
     @property
     def operands(self) -> list[Operand]:
@@ -116,26 +81,20 @@ class Mlp(Match):
     def spec(self) -> Spec:
         return Spec(self.up.packing or ("separate" if self.is_gated else "single"), text(self.formula))
 
-    def simpler(self, objection: str) -> Match | None:
-        if self.down is not None:
-            return replace(self._of(self.settings, self.last, self.hidden), surrounding_work=self.surrounding_work)
-        return self.lesser(objection)
-
-    def lesser(self, objection: str) -> Match | None:
-        gate = next(filter(None, map(Gate.at, sorted(self.hidden.region.nodes, reverse=True))), None)
-        return None if gate is None else replace(gate, unjoined=objection)
-
     def unsupported(self) -> str | None:
         dtype = self.up.linear.dtype
-        if value(self.output).dtype != dtype:
+        if fake(self.output).dtype != dtype:
             return f"the dtypes differ: {summary(self.up.product)} gives {summary(self.output)}"
         return self.lossy_cast(dtype)
 
     def unprofitable(self) -> str | None:
-        return cost.objection(self)
+        layers = cost.Layers(self.up, len(self.operands), self.linears, self.down, self.last)
+        return cost.reason_to_decline(
+            self, layers, self.spec.formula, len(self.vectors), self.settings, len(self.peers)
+        )
 
     def replace(self, graph: Builder) -> Replacement:
-        first, rows, width = self.up.linear, estimate(self.up.rows), estimate(self.up.width)
+        first, rows, width = self.up.linear, size_hint(self.up.rows), size_hint(self.up.width)
         parameters: list[Any] = [tensor for linear in self.linears for tensor in linear.parameters(graph)]
         up = Up(first.cast(first.x, graph.tensor(first.x)), *parameters)
         if self.vectors:
@@ -162,7 +121,7 @@ class Mlp(Match):
             return one * (len(self.operands) - (not self.up.packing))
         if self.down is None:
             return 0
-        return one * (value(self.down.weight).requires_grad + len(self.operands) * self.settings.recompute_mlp)
+        return one * (fake(self.down.weight).requires_grad + len(self.operands) * self.settings.recompute_mlp)
 
     @property
     def subject(self) -> fx.Node:
@@ -171,3 +130,33 @@ class Mlp(Match):
     def describe(self) -> str:
         gemms = "the up projection" + "s" * (len(self.linears) - 1) + (" and the down projection" if self.down else "")
         return f"{in_words(self.formula)} on {summary(self.last)}, with {gemms}"
+
+
+def _no_mlps() -> list[fx.Node]:
+    return []
+
+
+@MLP.rule(*PRODUCTS)
+def find(search: Search, product: fx.Node) -> Iterator[Candidate]:
+    """The anchor is the last up projection. In a deeper network, a layer thus joins the activation after it."""
+    projections, peers = search.once(Projections, search.graph), search.once(_no_mlps)
+    for node in reversed(projections.after[product]):
+        hidden = projections.values[node]
+        if not is_visible(node) or search.claimed & hidden.region.nodes or hidden.region.is_read_before(node):
+            continue
+        if not (_is_whole(hidden) and is_curved(hidden.formula, list(hidden.operands.values()))):
+            continue
+        linears = [operand.linear for operand in hidden.operands]
+        inputs = (given for linear in linears for given in (linear.x, linear.weight, linear.bias) if given is not None)
+        alone = Mlp(
+            node, (*inputs, *hidden.vectors), hidden.region | Region(), search.settings, node, hidden, None, peers
+        )
+        result, joined = projections.results.get(node), None
+        if result is not None and result not in search.claimed and len(node.users) == 1:
+            joined = alone.joined_to(result, projections.values[result])
+        if joined or (fake(node).dtype == hidden.first.linear.dtype and (alone.is_gated or goes_to_memory(node))):
+            peers.append(node)
+            yield from filter(None, (joined, alone))
+            gates = (gates_at(part, projected=True) for part in sorted(hidden.region.nodes, reverse=True))
+            yield from next(filter(None, gates), ())
+            return

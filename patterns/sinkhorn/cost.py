@@ -3,16 +3,12 @@
 import math
 from typing import Any, NamedTuple
 
-import torch
-
-from ...kernels.launch import devices
+from ...kernels.launch.devices import Device
 from ...kernels.sinkhorn.large.plan import WIDEST, is_better_transposed
 from ...kernels.sinkhorn.spec import Spec, fits_on_chip
 from ...kernels.sizes import ceil_div, next_power_of_2
-from ..core.candidate import Region
-from ..core.graph import estimate
-
-PROCESSORS = 132
+from ..core.graph import size_hint
+from ..core.region import Region
 
 
 class Times(NamedTuple):
@@ -24,7 +20,7 @@ class Times(NamedTuple):
 STEPS_IF_SMALL, STEPS_OF_VECTORS, STEPS_OF_A_MATRIX = Times(10, 10), Times(16, 24), Times(24, 32)
 HOST_US = Times(600, 3000)  # A loop that keeps the GPU busy for longer than this hides the host's time.
 STOCK_LAUNCHES_US = Times(4, 9)  # for a half-step, however small
-MEETING_US = Times(2.5, 5)  # the same, for the kernel for large matrices
+BARRIER_US = Times(2.5, 5)  # the same, for the kernel for large matrices
 
 # In picoseconds an entry. Stock's are the least seen for each form.
 STOCK_LOG, STOCK_LINEAR, STOCK_VECTORS = Times(2.6, 6.3), Times(1.6, 4.5), Times(1.0, 2.5)
@@ -37,7 +33,7 @@ def _stock_step_ps(spec: Spec) -> Times:
     return STOCK_VECTORS if not spec.matrix else STOCK_LOG if spec.log else STOCK_LINEAR
 
 
-def _fused_us(spec: Spec, batch: int, rows: int, columns: int, trains: bool) -> float:
+def _fused_us(device: Device, spec: Spec, batch: int, rows: int, columns: int, trains: bool) -> float:
     steps = spec.half_steps
     if fits_on_chip(rows, columns):
         padded = next_power_of_2(rows) * next_power_of_2(columns)
@@ -49,28 +45,25 @@ def _fused_us(spec: Spec, batch: int, rows: int, columns: int, trains: bool) -> 
     ends = LARGE_ENDS_VECTORS if not spec.matrix else LARGE_ENDS_LOG if spec.log else LARGE_ENDS_LINEAR
     step = LARGE_STEP_CARRIED if spec.carried else LARGE_STEP
     traffic = batch * rows * (columns * ends[trains] + steps * width * step[trains]) / 1e6
-    return traffic + steps * ceil_div(batch, PROCESSORS) * MEETING_US[trains]
+    return traffic + steps * ceil_div(batch, device.sm_count) * BARRIER_US[trains]
 
 
-def unmeasured(device: torch.device, rows: int, columns: int) -> str | None:
-    """The kernels for small matrices need nothing of Hopper's, and save a launch for every half-step on any card."""
-    hardware = devices.describe(device)
-    if hardware.amd:
-        return "the kernels have not been run on AMD GPUs"
-    if not hardware.hopper and not fits_on_chip(rows, columns):
-        return "the kernels for large matrices have been measured only on Hopper GPUs"
-    return None
-
-
-def unpaid(region: Region, spec: Spec, entries: Any, rows: int, columns: int, trains: bool) -> str | None:
+def reason_to_decline(
+    device: Device, region: Region, spec: Spec, entries: Any, rows: int, columns: int, trains: bool
+) -> str | None:
     """`entries` counts the whole batch's. The padding is judged at the sizes being compiled."""
+    if device.amd:
+        return "the kernels have not been run on AMD GPUs"
+    # Those for small matrices need nothing of Hopper's, and save a launch for every half-step on any card.
+    if not device.hopper and not fits_on_chip(rows, columns):
+        return "the kernels for large matrices have been measured only on Hopper GPUs"
     steps, small = spec.half_steps, fits_on_chip(rows, columns)
     fewest = (STEPS_IF_SMALL if small else STEPS_OF_A_MATRIX if spec.matrix else STEPS_OF_VECTORS)[trains]
     step_ps = _stock_step_ps(spec)[trains]
     if steps < fewest and not region.assume(entries >= math.ceil(HOST_US[trains] * 1e6 / (steps * step_ps))):
         return f"{steps} half-steps save less than the op costs to call; at this size it takes {fewest}"
-    batch = (estimate(entries) or rows * columns) // (rows * columns)
+    batch = (size_hint(entries) or rows * columns) // (rows * columns)
     stock = steps * (STOCK_LAUNCHES_US[trains] + batch * rows * columns * step_ps / 1e6)
-    if _fused_us(spec, batch, rows, columns, trains) >= stock:
+    if _fused_us(device, spec, batch, rows, columns, trains) >= stock:
         return f"{steps} half-steps on {rows} x {columns} matrices do not make up for the op's padding and fixed passes"
     return None

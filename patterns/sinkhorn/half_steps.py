@@ -17,10 +17,14 @@ from torch import fx
 
 from ... import _private
 from ..core.calls import call_of
-from ..core.candidate import Region
-from ..core.graph import Symbol, aten, call, is_held, named, same, source_of, value
+from ..core.graph import Symbol, aten, call, fake, is_visible, known_equal, named, source_of
+from ..core.lift import follow
+from ..core.region import Region
+from ..core.steps import Axes
+from ..core.view import View
+from .axes import Views, aligned, is_identity, may_be_view, order_of, through
+from .operations import operation_of
 from .scalars import Scalar, is_symbolic, rounded, scalar_of, settled
-from .views import Axes, View, Views, aligned, is_identity, may_be_view, order_of, through
 
 LONGEST = 24  # nodes of one half-step
 LARGEST_ADDEND = 1e4  # The numbers of a half-step are added up first, where a large one would have rounded the rest.
@@ -35,19 +39,9 @@ _REDUCTIONS: dict[Any, _private.PatternExpr] = {
     _private.LOG_SOFTMAX: call(_private.LOG_SOFTMAX, _X, named("dim"), named("widens")),
 }
 _PRODUCTS = aten.mv.default, aten.mm.default, aten.bmm.default
-Powers = dict[Any, tuple[int, int]]  # with which each operand enters a product, or with which sign a sum
-_MULTIPLICATIVE: Powers = {
-    aten.mul.Tensor: (1, 1),
-    aten.mul.Scalar: (1, 1),
-    aten.div.Tensor: (1, -1),
-    aten.div.Scalar: (1, -1),
-}
-_ADDITIVE: Powers = {
-    aten.add.Tensor: (1, 1),
-    aten.sub.Tensor: (1, -1),
-    aten.rsub.Scalar: (-1, 1),
-    aten.rsub.Tensor: (-1, 1),
-}
+ANCHORS = *_REDUCTIONS, *_PRODUCTS
+# With which power each operand enters a product, or with which sign a sum.
+_MULTIPLICATIVE, _ADDITIVE = {"mul": (1, 1), "div": (1, -1)}, {"add": (1, 1), "sub": (1, -1)}
 
 
 @dataclass(frozen=True)
@@ -83,7 +77,7 @@ class Formula:
     axes: Axes
     constant: Scalar
     weight: Scalar = 1.0
-    guard: str = ""
+    guard: str = ""  # "add" or "clamp_min"
     eps: Scalar = 0.0
     factors: tuple[Factor, ...] = ()
     applied: View | None = None  # the matrix, as it was multiplied
@@ -114,16 +108,12 @@ class Formula:
 
 def _operands(node: fx.Node, log: bool) -> list[tuple[Any, int]]:
     """Of a product, or in the log domain a sum; each with its power."""
-    powers = (_ADDITIVE if log else _MULTIPLICATIVE).get(node.target)
-    if powers is None or node.kwargs.get("alpha", 1) != 1 or node.args[2:] not in ((), (1,)):
-        return []
-    return list(zip(node.args, powers, strict=False))
+    op, operands = operation_of(node)
+    return list(zip(operands, (_ADDITIVE if log else _MULTIPLICATIVE).get(op, ()), strict=False))
 
 
 def _multiple(node: fx.Node) -> tuple[fx.Node, Scalar] | None:
     """If a node is a multiple of another: that one, and the number."""
-    if node.target is aten.neg.default:
-        return source_of(node), -1.0
     operands = _operands(node, False)
     if operands and (number := scalar_of(operands[1][0])):
         return source_of(node), number ** operands[1][1]
@@ -150,26 +140,26 @@ class HalfSteps:
         self.views = Views()
         self.sums: list[Sums] = []  # in the graph's order
         self._formulas: dict[fx.Node, list[Formula]] = {}
-        for node in graph.nodes:
-            known = [
-                (at, f) for at in node.all_input_nodes for f in self._formulas.get(at, ()) if len(f.nodes) < LONGEST
-            ]
-            found = [replace(f, nodes=(*f.nodes, node)) for at, old in known if (f := self._next(old, at, node))]
-            if node.target in _REDUCTIONS or node.target in _PRODUCTS:
-                begun = list(self._product(node) if node.target in _PRODUCTS else self._reduction(node))
-                self.sums += [formula.sums for formula in begun]
-                found += begun
-            if found:
-                self._formulas[node] = found
-            for formula in found:
-                if formula.is_step and is_held(node) and None not in order_of(formula.axes):
-                    formula.sums.stops.append(formula)
+        follow((node for op in ANCHORS for node in graph.find_nodes(op="call_function", target=op)), self._visit)
+
+    def _visit(self, node: fx.Node) -> bool:
+        known = [(at, f) for at in node.all_input_nodes for f in self._formulas.get(at, ()) if len(f.nodes) < LONGEST]
+        found = [replace(f, nodes=(*f.nodes, node)) for at, old in known if (f := self._next(old, at, node))]
+        if node.target in ANCHORS:
+            begun = list(self._product(node) if node.target in _PRODUCTS else self._reduction(node))
+            self.sums += [formula.sums for formula in begun]
+            found += begun
+        self._formulas[node] = found
+        for formula in found:
+            if formula.is_step and is_visible(node) and None not in order_of(formula.axes):
+                formula.sums.stops.append(formula)
+        return bool(found)
 
     def _reduction(self, node: fx.Node) -> Iterator[Formula]:
         given = Region().take(_REDUCTIONS[node.target], node)
-        if given is None or not value(given["x"]).is_floating_point() or value(given["x"]).ndim < 2:
+        if given is None or not fake(given["x"]).is_floating_point() or fake(given["x"]).ndim < 2:
             return
-        view, dim = self.views.of(given["x"]), given["dim"] % value(given["x"]).ndim
+        view, dim = self.views.of(given["x"]), given["dim"] % fake(given["x"]).ndim
         log = node.target in (aten.logsumexp.default, _private.LOG_SOFTMAX)
         absolute = node.target is aten.linalg_vector_norm.default
         nodes: tuple[fx.Node, ...] = (node,)
@@ -182,7 +172,7 @@ class HalfSteps:
             left = (*axes[:dim], *([()] if given.get("keep") else []), *axes[dim + 1 :])
             formula = Formula(sums, nodes, left, float(not log))
             if node.target is aten.mean.dim:
-                size = value(given["x"]).shape[dim]
+                size = fake(given["x"]).shape[dim]
                 return self._times(formula, size if isinstance(size, int) else Symbol(size), -1) or formula
             return formula
 
@@ -207,7 +197,7 @@ class HalfSteps:
             return
         for (matrix, sign), (vector, power) in (operands, operands[::-1]):
             view = self.views.of(matrix)
-            if same(value(matrix).shape, value(inner).shape) and (
+            if known_equal(fake(matrix).shape, fake(inner).shape) and (
                 sums := self._join(anchor, view, dim, vector, log, scale * power)
             ):
                 sums.scale = scale * sign
@@ -218,10 +208,12 @@ class HalfSteps:
         if node.target is aten.mv.default:
             if sums := self._join(node, self.views.of(a), -1, b, False):
                 yield Formula(sums, (node,), sums.matrix.axes[:-1], 1.0)
-        elif same(value(b).shape[-1], 1):
+        elif known_equal(fake(b).shape[-1], 1):
             if sums := self._join(node, self.views.of(a), -1, b, False, swapped=True):
                 yield Formula(sums, (node,), (*sums.matrix.axes[:-1], ()), 1.0)
-        elif same(value(a).shape[-2], 1) and (sums := self._join(node, self.views.of(b), -2, a, False, swapped=True)):
+        elif known_equal(fake(a).shape[-2], 1) and (
+            sums := self._join(node, self.views.of(b), -2, a, False, swapped=True)
+        ):
             yield Formula(sums, (node,), (*sums.matrix.axes[:-2], (), sums.matrix.axes[-1]), 1.0)
 
     def _join(
@@ -238,10 +230,10 @@ class HalfSteps:
             return aligned(_swapped(axes) if swapped else axes, matrix.axes)
 
         axis, view = _line(matrix.axes, dim), self.views.of(vector)
-        if axis is None or axis == UNIT or not value(vector).is_floating_point():
+        if axis is None or axis == UNIT or not fake(vector).is_floating_point():
             return None
         sums = Sums(anchor, matrix, axis, log, False)
-        if (labels := pairs(view.axes)) is not None and is_held(view.base):
+        if (labels := pairs(view.axes)) is not None and is_visible(view.base):
             sums.vector = Factor(view, tuple(labels.items()), power)
         for formula in self._formulas.get(vector, ()):
             renews = formula.is_step and not formula.sums.normalises and rounded(formula.weight * power) == "-1"
@@ -265,25 +257,24 @@ class HalfSteps:
             if formula.applied is not None:
                 return None
             formula = formula.to_the(-1)
-        formula = replace(formula, axes=((),) * (value(node).ndim - len(formula.axes)) + formula.axes)
+        formula = replace(formula, axes=((),) * (fake(node).ndim - len(formula.axes)) + formula.axes)
         if formula.sums.normalises and formula.applied is None and formula.weight == -1 and power == 1:
             applied = self._applied(formula, other, 2)
             if applied is not None:
                 return applied
-        return self._times(formula, other, power) if same(value(node).numel(), value(at).numel()) else None
+        return self._times(formula, other, power) if known_equal(fake(node).numel(), fake(at).numel()) else None
 
     def _unary(self, formula: Formula, node: fx.Node) -> Formula | None:
         if formula.sums.log:
             multiple = _multiple(node)
             return multiple and formula.to_the(multiple[1])
-        if node.target is aten.reciprocal.default or (node.target is aten.pow.Tensor_Scalar and node.args[1] == -1):
-            return formula.to_the(-1)
-        clamps = node.target is aten.clamp_min.default or (node.target is aten.clamp.default and node.args[2] is None)
-        adds = node.target is aten.add.Tensor and _operands(node, True)
+        op, operands = operation_of(node)
+        if op not in ("pow", "add", "clamp_min") or (number := scalar_of(operands[1])) is None:
+            return None
+        if op == "pow":
+            return formula.to_the(-1) if number == -1 else None
         bare = formula.weight == 1 and formula.constant > 0 and not formula.guard and not formula.factors
-        if (clamps or adds) and bare and (eps := scalar_of(node.args[1])) is not None:
-            return replace(formula, guard="clamp" if clamps else "add", eps=eps / formula.constant)
-        return None
+        return replace(formula, guard=op, eps=number / formula.constant) if bare else None
 
     def _applied(self, formula: Formula, other: Any, depth: int) -> Formula | None:
         """The formula times `other`, if that is its matrix, or its matrix times factors."""
@@ -299,7 +290,7 @@ class HalfSteps:
             if (
                 sign == 1
                 and (found := self._applied(formula, inner, depth - 1))
-                and same(value(inner).shape, value(other).shape)
+                and known_equal(fake(inner).shape, fake(other).shape)
             ):
                 return self._times(replace(found, nodes=(other, *found.nodes)), factor, power)
         return None
@@ -308,7 +299,7 @@ class HalfSteps:
         if isinstance(other, fx.Node):
             view = self.views.of(other)
             labels = aligned(view.axes, formula.axes)
-            if labels is None or formula.sums.axis in labels.values() or not is_held(view.base):
+            if labels is None or formula.sums.axis in labels.values() or not is_visible(view.base):
                 return None
             if any(factor.view and factor.view.base is view.base for factor in formula.factors) and formula.sums.log:
                 return None  # It might cancel here, after it has rounded the rest in the program.

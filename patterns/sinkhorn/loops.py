@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from torch import fx
 
+from .axes import Views, order_of
 from .half_steps import UNIT, Factor, Formula, HalfSteps, Sums
 from .scalars import rounded
-from .views import Views, order_of
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Unrolled Sinkhorn loops: in matrix form, as log potentials, or as scaling vectors."""
+"""A loop as a candidate, and the op call that replaces it."""
 
 import functools
 import operator
@@ -9,17 +9,22 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..._settings import Settings
+from ...kernels.launch import devices
 from ...kernels.sinkhorn.spec import Operands, Side, Spec, fits_on_chip
 from ...ops._sinkhorn import normalised, run
-from ..core.candidate import Builder, Match, Region, Replacement
-from ..core.graph import estimate, is_held, summary, value
+from ..core.candidate import Builder, Candidate, Replacement
+from ..core.graph import fake, is_visible, size_hint, summary
+from ..core.region import Region
+from ..core.rule import RulePass, Search
+from ..core.steps import Axes, own_axes
 from . import cost
-from .half_steps import UNIT, Factor, HalfSteps
+from .axes import Views, arranged, order_of
+from .half_steps import ANCHORS, UNIT, Factor, HalfSteps
 from .loops import Step, loops
-from .neighbours import Ends
+from .neighbours import Neighbours
 from .scalars import computed, is_symbolic
-from .views import Axes, Views, arranged, order_of, own_axes
+
+SINKHORN = RulePass("sinkhorn", family="sinkhorn")
 
 _FORMS = {  # by (log, normalises)
     (True, True): "in the log domain",
@@ -30,9 +35,9 @@ _FORMS = {  # by (log, normalises)
 
 
 def _entrance(step: Step, views: Views) -> fx.Node:
-    """The first half-step's matrix, as late in its views as the program holds it whole."""
+    """The first half-step's matrix, as late in its views as the program has it whole."""
     matrix, applied = step.sums.matrix, step.formula.applied
-    shared = [node for node in matrix.nodes if applied is not None and node in applied.nodes and is_held(node)]
+    shared = [node for node in matrix.nodes if applied is not None and node in applied.nodes and is_visible(node)]
     whole = (node for node in reversed(shared) if all(len(labels) < 2 for labels in views.of(node).axes))
     return next((node for node in whole if None not in order_of(views.of(node).axes)), matrix.base)
 
@@ -42,23 +47,16 @@ def _labels(axes: Axes) -> list[int | None]:
 
 
 @dataclass
-class Sinkhorn(Match):
-    family = "sinkhorn"
+class Sinkhorn(Candidate):
     absorbs_writes = True
 
     steps: list[Step]
     views: Views
     entrance: fx.Node
-    ends: Ends
+    neighbours: Neighbours
 
     @classmethod
-    def find(cls, graph: fx.Graph, settings: Settings) -> Iterator[Match]:
-        found = HalfSteps(graph)
-        for steps in loops(found):
-            yield cls._of(steps, found.views, neighbours=True)
-
-    @classmethod
-    def _of(cls, steps: list[Step], views: Views, neighbours: bool) -> "Sinkhorn":
+    def of(cls, steps: list[Step], views: Views, with_neighbours: bool) -> "Sinkhorn":
         region, first, entrance = Region(), steps[0].sums, _entrance(steps[0], views)
         factors = [factor for step in steps[:2] for factor in step.formula.factors]
         inputs = [factor.view.base for factor in (*factors, first.vector) if factor and factor.view]
@@ -71,16 +69,13 @@ class Sinkhorn(Match):
                 if factor.view and model.view:
                     region.nodes.update(factor.view.nodes, views.repeats(factor.view.base, model.view.base))
         region.nodes -= set(views.of(entrance).nodes)
-        match = cls(steps[-1].formula.node, (entrance, *inputs), region, steps, views, entrance, Ends(entrance))
+        match = cls(steps[-1].formula.node, (entrance, *inputs), region, steps, views, entrance, Neighbours(entrance))
         plain = first.normalises and UNIT not in (steps[0].axis, steps[1].axis)
-        if neighbours and plain and None not in map(estimate, match._sides) and match._is_small():
+        if with_neighbours and plain and None not in map(size_hint, match._sides) and match._is_small():
             dims = [_labels(views.of(entrance).axes).index(step.axis) for step in steps[:2]]
-            match.ends = ends = Ends.around(region, entrance, match.output, dims, first.log)
-            match.output, match.inputs = ends.exp or match.output, (*ends.inputs, *inputs)
+            match.neighbours = neighbours = Neighbours.around(region, entrance, match.output, dims, first.log)
+            match.output, match.inputs = neighbours.exp or match.output, (*neighbours.inputs, *inputs)
         return match
-
-    def simpler(self, objection: str) -> "Sinkhorn | None":
-        return None if self.ends == Ends(self.entrance) else self._of(self.steps, self.views, neighbours=False)
 
     @property
     def outputs(self) -> Sequence[fx.Node]:
@@ -92,7 +87,7 @@ class Sinkhorn(Match):
 
     @property
     def _sides(self) -> list[Any]:
-        shape = value(self.steps[0].sums.matrix.base).shape
+        shape = fake(self.steps[0].sums.matrix.base).shape
         return [1 if step.axis == UNIT else shape[step.axis] for step in self.steps[:2]]
 
     def _is_small(self) -> bool:
@@ -102,25 +97,25 @@ class Sinkhorn(Match):
     @property
     def _order(self) -> list[int]:
         """The op's axes. The matrix's own two come last, and each group is in the order of memory."""
-        labels, strides = _labels(self.views.of(self.entrance).axes), value(self.ends.x).stride()
+        labels, strides = _labels(self.views.of(self.entrance).axes), fake(self.neighbours.x).stride()
         pairs = [
-            (label, estimate(stride) or 0) for label, stride in zip(labels, strides, strict=True) if label is not None
+            (label, size_hint(stride) or 0) for label, stride in zip(labels, strides, strict=True) if label is not None
         ]
         own = [step.axis for step in self.steps[:2]]
         pairs.sort(key=lambda pair: (pair[0] in own, -pair[1]))
         return [label for label, _ in pairs] + [UNIT] * (UNIT in own)
 
     def unsupported(self) -> str | None:
-        if None in map(estimate, self._sides):
+        if None in map(size_hint, self._sides):
             return "the size of the matrices depends on data"
         return None
 
     def unprofitable(self) -> str | None:
-        spec, sides = self._recipe(), [estimate(side) or 1 for side in self._sides]
+        spec, sides = self._spec(), [size_hint(side) or 1 for side in self._sides]
         columns, rows = sides if spec.first_dim == -1 else sides[::-1]
-        matrices = value(self.entrance)
-        unmeasured = cost.unmeasured(matrices.device, rows, columns)
-        return unmeasured or cost.unpaid(self.region, spec, matrices.numel(), rows, columns, self.needs_grad)
+        matrices = fake(self.entrance)
+        device = devices.describe(matrices.device)
+        return cost.reason_to_decline(device, self.region, spec, matrices.numel(), rows, columns, self.needs_grad)
 
     def _vector(self, graph: Builder, factors: Sequence[Factor], step: Step) -> Any:
         """Factors as one tensor, with the axes that a half-step's sums have."""
@@ -130,53 +125,55 @@ class Sinkhorn(Match):
                 term = computed(graph, factor.number)
             else:
                 met, base = dict(factor.labels), factor.view.base
-                have = [step.labels[met[axis]] if axis in met else None for axis in range(value(base).ndim)]
+                have = [step.labels[met[axis]] if axis in met else None for axis in range(fake(base).ndim)]
                 term = arranged(graph.tensor(base), have, [label for label in self._order if label != step.axis])
-                if len(factors) > 1 or factor.power != 1 or not value(base).is_floating_point():
+                if len(factors) > 1 or factor.power != 1 or not fake(base).is_floating_point():
                     term = term.float()
             if factor.power != 1:
                 term = term * computed(graph, factor.power) if log else 1 / term
             terms.append(term)
         return functools.reduce(operator.add if log else operator.mul, terms) if terms else None
 
-    def _recipe(self) -> Spec:
+    def _spec(self) -> Spec:
         sums, order = self.steps[0].sums, self._order
         units = [step.formula.unit for step in self.steps[:2]]
-        first, second = (Side(unit.constant, unit.eps, unit.guard == "add", unit.guard == "clamp") for unit in units)
+        first, second = (
+            Side(unit.constant, unit.eps, unit.guard == "add", unit.guard == "clamp_min") for unit in units
+        )
         first_dim = -1 if order[-1] == self.steps[0].axis else -2
         factored = not (self._is_small() and sums.normalises)
         spec = Spec(len(self.steps), first_dim, sums.log, first, second, sums.normalises, factored, sums.absolute)
         spec = spec._replace(
-            exp=self.ends.exp is not None,
-            logits=self.ends.logits,
-            dtype=str(value(self.output).dtype).removeprefix("torch."),
+            exp=self.neighbours.exp is not None,
+            logits=self.neighbours.logits,
+            dtype=str(fake(self.output).dtype).removeprefix("torch."),
         )
-        if self.ends.softmax is None:
+        if self.neighbours.softmax is None:
             return spec
-        softmax = -1 if _labels(self.views.of(self.entrance).axes)[self.ends.softmax] == order[-1] else -2
-        return spec._replace(softmax=softmax, offset=self.ends.offset)
+        softmax = -1 if _labels(self.views.of(self.entrance).axes)[self.neighbours.softmax] == order[-1] else -2
+        return spec._replace(softmax=softmax, offset=self.neighbours.offset)
 
     def _operands(self, graph: Builder, spec: Spec) -> Operands:
-        sums, ends, order = self.steps[0].sums, self.ends, self._order
+        sums, neighbours, order = self.steps[0].sums, self.neighbours, self._order
         labels = _labels(self.views.of(self.entrance).axes)
-        x = arranged(graph.tensor(ends.x), labels, order)
-        if sums.scale != 1 or (spec.factored and value(ends.x).dtype != value(self.output).dtype == torch.float32):
+        x = arranged(graph.tensor(neighbours.x), labels, order)
+        if sums.scale != 1 or (spec.factored and fake(neighbours.x).dtype != fake(self.output).dtype == torch.float32):
             x = x.float() if sums.scale == 1 else x.float() * computed(graph, sums.scale)
         first, second = (self._vector(graph, s.formula.unit.factors, s) for s in self.steps[:2])
         start = None if sums.vector is None else self._vector(graph, [sums.vector], self.steps[1])
-        scale = None if ends.scale is None else graph.tensor(ends.scale).reshape(())
+        scale = None if neighbours.scale is None else graph.tensor(neighbours.scale).reshape(())
         bias = None
-        if ends.bias is not None:
-            long = [bool(axis) for axis in own_axes(ends.bias)]
+        if neighbours.bias is not None:
+            long = [bool(axis) for axis in own_axes(fake(neighbours.bias).shape)]
             have = [
                 label if is_long else None
                 for label, is_long in zip(labels[len(labels) - len(long) :], long, strict=True)
             ]
-            bias = arranged(graph.tensor(ends.bias), have, order)
+            bias = arranged(graph.tensor(neighbours.bias), have, order)
         return Operands(x, first, second, start, scale, bias)
 
     def replace(self, graph: Builder) -> Replacement:
-        spec = self._recipe()
+        spec = self._spec()
         operands = self._operands(graph, spec)
         if any(map(is_symbolic, spec.small_numbers)):
             numbers = torch.stack([graph.full((), 1.0) * computed(graph, number) for number in spec.small_numbers])
@@ -187,7 +184,7 @@ class Sinkhorn(Match):
             return arranged(result, [None if label == UNIT else label for label in have], want)
 
         if self._normalises:
-            learnt = self.needs_grad and any(value(node).requires_grad for node in self.inputs[1:])
+            learnt = self.needs_grad and any(fake(node).requires_grad for node in self.inputs[1:])
             result = normalised(operands, spec, self.needs_grad, learnt)
             return Replacement({self.output: as_in(self.steps[-1], result, self._order)})
         vectors, values = run(operands, spec, self.needs_grad), {}
@@ -200,15 +197,15 @@ class Sinkhorn(Match):
     @property
     def saved_inputs(self) -> Sequence[fx.Node]:
         """Autograd saves the result of an `exp` or a softmax, and not its input. Vectors are no use without it."""
-        exponentiates = self._normalises and (self.steps[0].sums.log or self.ends.x is not self.entrance)
-        return [node for node in self.inputs[0 if exponentiates else 1 :] if node is not self.ends.scale]
+        exponentiates = self._normalises and (self.steps[0].sums.log or self.neighbours.x is not self.entrance)
+        return [node for node in self.inputs[0 if exponentiates else 1 :] if node is not self.neighbours.scale]
 
     def saved_bytes(self) -> int:
         """Stock holds each half-step's sums in fp32, and some matrices too. The op does so only for a large matrix."""
-        sides = [estimate(side) or 1 for side in self._sides]
+        sides = [size_hint(side) or 1 for side in self._sides]
         if not (self.needs_grad and fits_on_chip(*sides)):
             return 0
-        return sum((estimate(value(self.entrance).numel()) or 0) // sides[at % 2] * 4 for at in range(len(self.steps)))
+        return sum((size_hint(fake(self.entrance).numel()) or 0) // sides[at % 2] * 4 for at in range(len(self.steps)))
 
     @property
     def subject(self) -> fx.Node:
@@ -216,5 +213,19 @@ class Sinkhorn(Match):
 
     def describe(self) -> str:
         form = _FORMS[self.steps[0].sums.log, self._normalises]
-        words = [f"{len(self.steps)} half-steps", form, f"on {summary(self.entrance)}", self.ends.describe()]
+        words = [f"{len(self.steps)} half-steps", form, f"on {summary(self.entrance)}", self.neighbours.describe()]
         return " ".join(filter(None, words))
+
+
+def _loops_by_last_sum(graph: fx.Graph) -> tuple[dict[fx.Node, list[Step]], Views]:
+    found = HalfSteps(graph)
+    return {steps[-1].sums.anchor: steps for steps in loops(found)}, found.views
+
+
+@SINKHORN.rule(*ANCHORS)
+def find(search: Search, anchor: fx.Node) -> Iterator[Candidate]:
+    found, views = search.once(_loops_by_last_sum, search.graph)
+    if steps := found.get(anchor):
+        yield (best := Sinkhorn.of(steps, views, with_neighbours=True))
+        if best.neighbours != Neighbours(best.entrance):
+            yield Sinkhorn.of(steps, views, with_neighbours=False)

@@ -21,7 +21,9 @@ TARGETS = {
 }
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "target", [pytest.param(it, marks=[pytest.mark.every_release] * (it == "sm_90")) for it in TARGETS]
+)
 def test_every_kernel_compiles(target):
     output = python("-m", "support.ahead_of_time", target, env={"TRITON_INTERPRET": None}).stdout
     compiled, (shared, products) = [json.loads(line) for line in output.splitlines()], TARGETS[target]

@@ -10,8 +10,11 @@ from torch._inductor.cudagraph_trees import get_manager
 from torch._inductor.utils import run_and_get_code
 
 import inductor_ext
-from inductor_ext import ops, patterns
-from inductor_ext.patterns.core.candidate import Match
+from inductor_ext import ops
+from inductor_ext.patterns.core.candidate import Candidate
+from inductor_ext.patterns.mlp.gate import Gate
+
+pytestmark = pytest.mark.every_release
 
 
 def model(x, w, y):
@@ -80,13 +83,14 @@ def test_a_reset_before_the_first_call():
     assert python("-c", RESET_UNUSED).stdout.split() == ["2.0"]
 
 
-def test_a_float_argument_that_changes():
+def test_a_float_argument_that_changes(rewritten):
     def fn(a, slope):
         return F.leaky_relu(a, slope) * a
 
     compiled = torch.compile(fn, backend=FORCED, dynamic=True)
     for slope in (0.5, 2.0, 0.5):
         assert_agrees(compiled, fn, normal(5, 6, grad=False), slope)
+    assert rewritten() == ["gate"]
 
 
 def test_dynamic_rows_compile_once():
@@ -145,12 +149,13 @@ def test_every_option_of_the_direct_loss_compiles():
     torch.testing.assert_close(*([loss, means, *torch.autograd.grad(loss, arguments[:2])] for loss, means in runs))
 
 
-def test_two_backwards_through_a_scaled_loss():
+def test_two_backwards_through_a_scaled_loss(rewritten):
     x, w, y = inputs()
     loss = torch.compile(lambda x, w, y: F.cross_entropy(x @ w.T, y), backend=FORCED)(x, w, y) * 3
     first = torch.autograd.grad(loss, (x, w), retain_graph=True)
     want = torch.autograd.grad(F.cross_entropy(x @ w.T, y) * 3, (x, w))
     torch.testing.assert_close((first, torch.autograd.grad(loss, (x, w))), (want, want))
+    assert rewritten() == ["logsumexp"]
 
 
 def test_an_unknown_option_is_named():
@@ -179,7 +184,7 @@ def test_a_lowered_gate_fuses_with_its_neighbours_as_stock_does():
 
 @pytest.mark.parametrize(("activation", "rewritten"), [(F.silu, True), (F.gelu, False)])
 def test_a_gate_before_a_pad_takes_no_more_kernels_than_stock(activation, rewritten, monkeypatch):
-    monkeypatch.setattr(Match, "on_gpu", True)
+    monkeypatch.setattr(Candidate, "on_gpu", True)
 
     def fn(a, b):
         return F.pad(activation(a) * b, (0, 0, 0, 7))
@@ -254,7 +259,7 @@ def test_a_failure_in_analysis_warns_and_compiles_the_untouched_graph(monkeypatc
         graph.tensor(self.inputs[0]).sin()
         raise KeyError("oops")
 
-    monkeypatch.setattr(patterns.Gate, "replace", broken)  # The last family: the other two are already spliced in.
+    monkeypatch.setattr(Gate, "replace", broken)  # The last family: the other two are already spliced in.
     compiled = torch.compile(model, backend=inductor_ext.Backend(force=True, dump=tmp_path))
     with pytest.warns(RuntimeWarning, match="analysis failed with KeyError"):
         assert fused_ops(compiled, *inputs(grad=False)) == set()

@@ -7,6 +7,8 @@ from torch.autograd import forward_ad
 
 from inductor_ext import ops
 
+pytestmark = pytest.mark.every_release
+
 
 def targets(x):
     return torch.arange(len(x), device=x.device)

@@ -12,7 +12,6 @@ from support import (
     FORCED,
     Probe,
     assert_agrees,
-    each,
     error,
     labels,
     normal,
@@ -23,6 +22,8 @@ from support import (
 )
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+pytestmark = pytest.mark.every_release
 
 FAMILIES = ["gate", "logsumexp", "sinkhorn"]
 
@@ -140,9 +141,9 @@ TRANSFORMS = {
 }
 
 
-@each(TRANSFORMS)
+@pytest.mark.parametrize("name", TRANSFORMS)
 @pytest.mark.parametrize("inside", [False, True], ids=["around the compiled call", "within it"])
-def test_transforms_succeed_or_fail_as_under_stock(fn, inside):
+def test_transforms_succeed_or_fail_as_under_stock(name, inside):
     def outcome(backend):
         torch.compiler.reset()
         compile_ = partial(torch.compile, backend=backend)
@@ -151,12 +152,16 @@ def test_transforms_succeed_or_fail_as_under_stock(fn, inside):
         except (RuntimeError, NotImplementedError) as raised:
             return type(raised), str(raised)[:40]
 
-    given = inputs()
-    ours, stock = outcome(Probe()), outcome(without_codegen)
+    given, fn = inputs(), TRANSFORMS[name]
+    ours, stock = outcome(done := Probe()), outcome(without_codegen)
     if isinstance(stock, tuple) and isinstance(stock[0], type):
         assert ours == stock
     else:
         torch.testing.assert_close(ours, stock)
+    if name in ("create_graph", "a second derivative"):
+        assert done.families == FAMILIES
+    else:  # Under a transform of `torch.func`, Dynamo calls no backend.
+        assert not done.rewrites and len(done.declined) == (inside or name == "forward mode")
 
 
 def causal(size):
@@ -236,11 +241,12 @@ def test_compiled_autograd():
 
 
 @pytest.mark.parametrize("mode", ["reduce-overhead", pytest.param("max-autotune", marks=pytest.mark.gpu)])
-def test_modes_with_cuda_graphs(mode):
+def test_modes_with_cuda_graphs(mode, rewritten):
     compiled = torch.compile(model, backend=FORCED, mode=mode)
     for rows in (10, 10, 10, *[17, 17, 17, 10] * (DEVICE == "cuda")):
         torch.compiler.cudagraph_mark_step_begin()
         assert_agrees(compiled, model, *inputs(rows))
+    assert rewritten() == FAMILIES
 
 
 def loss_after_a_break(x, w, y):

@@ -243,7 +243,7 @@ def test_repeated_launches_follow_their_tensors(reduction):
     assert make_plan.cache_info().misses == 1 + (reduction == "none")
 
 
-def test_cuda_graphs_follow_the_labels():
+def test_cuda_graphs_follow_the_labels(rewritten):
     def fn(x, w, y):
         return F.cross_entropy(up(z := x @ w.T), y), z
 
@@ -256,7 +256,7 @@ def test_cuda_graphs_follow_the_labels():
         runs = compiled(x, w, y), fn(x.float(), w.float(), y)
         got, want = ([loss.detach(), z.detach(), *torch.autograd.grad(loss, (x, w))] for loss, z in runs)
         assert all(error(a, b) < 5e-3 for a, b in zip(got, want, strict=True))
-    assert not counters["inductor"]["cudagraph_skips"]
+    assert rewritten() == ["logsumexp"] and not counters["inductor"]["cudagraph_skips"]
 
 
 def test_training_memory_is_flat():

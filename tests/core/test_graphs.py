@@ -2,6 +2,7 @@
 
 import operator
 
+import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
@@ -9,6 +10,8 @@ from support import labels, normal, probe
 from torch.fx.node import map_arg
 
 from inductor_ext.kernels.specs import VERSION
+
+pytestmark = pytest.mark.every_release
 
 
 class Name(str):

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from support import DEVICE, FORCED, Probe, Reverse, assert_agrees, labels, normal, probe
 from torch.testing._internal.two_tensor import TwoTensor
 
+pytestmark = pytest.mark.every_release
+
 
 class StraightThroughGate(torch.autograd.Function):
     @staticmethod
@@ -135,14 +137,6 @@ def logits_viewed_without_grad(a, b):
 
 
 UNSAFE = [
-    (lambda a, b: F.gelu(a).detach() * b, None),
-    (lambda a, b: F.gelu(a).data * b, None),
-    (lambda a, b: Reverse.apply(F.gelu(a)) * b, None),
-    (lambda a, b: Reverse.apply(a @ b.T).logsumexp(-1), None),
-    (lambda a, b: StraightThroughGate.apply(a, b), None),
-    (lambda a, b: hidden_straight_through(a, b), None),
-    (hooked, None),
-    (activation_transposed_in_place, None),
     (hooked_after_use, "may watch its gradient"),
     (activation_without_grad, "grad mode changes"),
     (sums_without_grad, "grad mode changes"),
@@ -161,19 +155,42 @@ UNSAFE = [
     (lambda a, b: F.gelu(a).half().to(b.dtype) * b, "torch.float16"),
     (lambda a, b: (a @ b.T).bfloat16().to(b.dtype).logsumexp(-1), "torch.bfloat16"),
     (lambda a, b: F.gelu(a.double()) * b.double(), "torch.float64 is left to stock"),
-    (lambda a, b: F.relu((a * 9).long()) * (b * 9).long(), None),
     (lambda a, b: F.gelu(a[:0]) * b[:0], "empty"),
     (lambda a, b: torch.func.grad(lambda a: (F.gelu(a) * b).sum())(a), "torch.func"),
     (lambda a, b: torch.vmap(lambda a, b: F.gelu(a) * b)(a, b), "under vmap"),
 ]
 
 
+def gate(a, b):
+    return F.gelu(a) * b
+
+
+UNSEEN = [  # Each with the nearest program that is rewritten.
+    (lambda a, b: F.gelu(a).detach() * b, lambda a, b: F.gelu(a.detach()) * b),
+    (lambda a, b: F.gelu(a).data * b, lambda a, b: F.gelu(a.data) * b),
+    (lambda a, b: Reverse.apply(F.gelu(a)) * b, lambda a, b: F.gelu(Reverse.apply(a)) * b),
+    (lambda a, b: Reverse.apply(a @ b.T).logsumexp(-1), lambda a, b: (Reverse.apply(a) @ b.T).logsumexp(-1)),
+    (lambda a, b: F.gelu(a @ b.T).detach() * (a @ b), lambda a, b: F.gelu(a @ b.T) * (a @ b)),
+    (lambda a, b: StraightThroughGate.apply(a, b), gate),
+    (lambda a, b: hidden_straight_through(a, b), gate),
+    (hooked, gate),
+    (activation_transposed_in_place, lambda a, b: F.gelu(a).t() * b),
+    (lambda a, b: F.relu((a * 9).long()) * (b * 9).long(), lambda a, b: F.relu(a * 9) * (b * 9)),
+]
+
+
+@pytest.mark.parametrize(("fn", "twin"), UNSEEN)
+def test_what_only_looks_like_a_pattern(fn, twin):
+    given = normal(6, 6, std=2), normal(6, 6)
+    assert not probe(fn, *given, fullgraph=False).rewrites
+    assert len(probe(twin, *given, fullgraph=False).rewrites) == 1
+
+
 @pytest.mark.parametrize(("fn", "reason"), UNSAFE)
 def test_left_to_stock(fn, reason):
     done = probe(fn, normal(6, 6, std=2), normal(6, 6), fullgraph=False)
     assert not done.rewrites
-    if reason:
-        assert any(reason in declined.reason for declined in done.declined), done.declined
+    assert any(reason in declined.reason for declined in done.declined), done.declined
 
 
 def input_overwritten_before(a, b):

@@ -7,6 +7,8 @@ from support import FORCED, Probe, assert_agrees, each, normal, probe, without_c
 
 from inductor_ext import ops
 
+pytestmark = pytest.mark.every_release
+
 
 def potentials(cost, eps, other):
     g = torch.zeros_like(cost[0])

@@ -10,6 +10,8 @@ from support import DEVICE, Probe, assert_agrees, each, normal, probe, up
 from support.losses import head, loss
 from torch.utils.checkpoint import checkpoint
 
+pytestmark = pytest.mark.every_release
+
 GATES = {
     "geglu": lambda a, b: F.gelu(a) * b,
     "tanh gelu, swapped": lambda a, b: b * F.gelu(a, approximate="tanh"),
@@ -123,6 +125,7 @@ LOOPS = {
     "mhc": (mhc, 39),
     "upcast by the first step": (lambda z: loop(partial(torch.log_softmax, dtype=up(z).dtype), z, 4), 4),
     "no eps": (lambda z: loop(lambda p, d: torch.div(p, torch.sum(p, d, True)), z.sigmoid(), 7), 7),
+    "eps times alpha": (lambda z: loop(lambda p, d: p / p.sum(d, True).add(0.1, alpha=2), z.sigmoid(), 6), 6),
     "axis put back": (lambda z: loop(lambda p, d: p / p.sum(d).unsqueeze(d), z.sigmoid(), 4), 4),
     "leading axes": (lambda z: loop(torch.log_softmax, z, 5, (0, 2)), 5),
     "transposed": (lambda z: loop(lambda p, d: p / p.sum(d, keepdim=True), z.sigmoid().mT, 6), 6),
@@ -171,7 +174,6 @@ UNRELATED = {
     "sums of another tensor": lambda z: loop(lambda p, d: p / (p + 1).sum(d, keepdim=True), z.exp(), 6),
     "axis put back elsewhere": lambda z: loop(lambda p, d: p / p.sum(d).unsqueeze(-3 - d), z.exp(), 6),
     "sums over two axes": lambda z: loop(lambda p, d: p / p.sum((0, d), keepdim=True), z.exp(), 6),
-    "scaled eps": lambda z: loop(lambda p, d: p / torch.add(p.sum(d, keepdim=True), 0.1, alpha=2), z.exp(), 6),
     "scaled logsumexp": lambda z: loop(lambda p, d: torch.sub(p, p.logsumexp(d, True), alpha=0.5), z, 6),
     "one axis only": lambda z: loop(F.log_softmax, z, 6, (-1, 2)),
 }

@@ -19,6 +19,8 @@ from inductor_ext.kernels.loss.table import Pitched
 from inductor_ext.kernels.specs import decode, encode
 from inductor_ext.ops._loss import statistics
 
+pytestmark = pytest.mark.every_release
+
 
 class Compiled:
     """Stands for a kernel and for its binary, which needs a stage of shared memory less than it is first given."""

@@ -13,6 +13,8 @@ from support import FORCED, Probe, labels, normal, python
 
 from inductor_ext.kernels.launch import precompile, steps
 
+pytestmark = pytest.mark.every_release
+
 EVERY_FAMILY = {"gate_tiles", "gate_gradient_tiles", "statistics_tiles", "sinkhorn_forward", "sinkhorn_backward"}
 
 

@@ -1,47 +1,54 @@
-"""The rules for when a rewrite pays. They read only shapes, so the CPU can pose as a GPU."""
+"""The shipped rules for when a rewrite pays, at real sizes. They read only shapes, so the CPU can pose as an H100."""
 
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Probe, labels, normal, probe
+from support import normal, probe
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from inductor_ext._compiler.rewrite import rewrite
+from inductor_ext._report import joined
 from inductor_ext._settings import Settings
 from inductor_ext.kernels.launch import devices
-from inductor_ext.kernels.loss import workspace
-from inductor_ext.patterns.core.candidate import Match
-from inductor_ext.patterns.loss import cost as loss_cost
-from inductor_ext.patterns.sinkhorn import cost as sinkhorn_cost
+from inductor_ext.patterns.core.candidate import Candidate
+
+H100 = devices.Device(132, hopper=True, memory=80 << 30, runs_triton=False)
 
 
 @pytest.fixture(autouse=True)
-def small_gpu(monkeypatch):
-    monkeypatch.setattr(Match, "on_gpu", True)
-    limits = loss_cost.Limits(traffic=8, work=24000, logits=1000, side=8, rows=512, columns=1024)
-    monkeypatch.setattr(loss_cost, "FORWARD", limits)
-    monkeypatch.setattr(loss_cost, "TRAINING", limits._replace(rows=1024))
-    monkeypatch.setattr(loss_cost, "MAX_DEPTH", 32)
-    monkeypatch.setattr(loss_cost, "MAX_SECOND_PASS_DEPTH", 16)
-    monkeypatch.setattr(loss_cost, "UNREPEATED", 1)
-    monkeypatch.setattr(devices, "INTERPRETED", False)
-    monkeypatch.setattr(devices, "hardware", lambda device: devices.Hardware(3, hopper=True, memory=400_000))
+def h100(monkeypatch):
+    monkeypatch.setattr(Candidate, "on_gpu", True)
+    monkeypatch.setattr(devices, "describe", lambda device: H100)
 
 
 def tensors(*shapes, dtype=torch.bfloat16, grad=False):
-    return [normal(*shape, dtype=dtype, device="cpu", grad=grad) for shape in shapes]
+    """Their memory is never touched."""
+    return [torch.empty(shape, dtype=dtype, requires_grad=grad) for shape in shapes]
 
 
-def assert_verdict(fn, inputs, reason):
-    done = Probe(force=False)
-    torch.compile(fn, backend=done, fullgraph=True)(*inputs)
+def report_of(fn, *calls, dynamic=False, **settings):
+    """No graph runs."""
+    reports = []
+
+    def backend(graph, example_inputs):
+        reports.append(rewrite(graph, Settings(**settings), dry_run=True)[0])
+        return lambda *given: [None] * len(graph.graph.output_node().args[0])
+
+    compiled = torch.compile(fn, backend=backend, dynamic=dynamic, fullgraph=True)
+    for inputs in calls:
+        compiled(*inputs)
+    return joined(reports)
+
+
+def assert_verdict(fn, inputs, reason, **settings):
+    report = report_of(fn, inputs, **settings)
     if reason is None:
-        assert (len(done.rewrites), done.declined) == (1, [])
+        assert (len(report.rewrites), report.declined) == (1, [])
     else:
-        (declined,) = done.declined
-        assert not done.rewrites and declined.reason.startswith("does not pay: ") and reason in declined.reason
+        (declined,) = report.declined
+        assert not report.rewrites and declined.reason.startswith("does not pay: ") and reason in declined.reason
 
 
 @pytest.mark.parametrize(
@@ -79,16 +86,9 @@ def unstacked(x, gate, up, down):
 
 
 def mlp_verdicts(fn, tokens, depth, width, grad, dtype=torch.bfloat16, **settings):
-    """Why each MLP's GEMMs are not joined, or None. The graph never runs, so the sizes can be real."""
-    reports = []
-
-    def backend(graph, example_inputs):
-        reports.append(rewrite(graph, Settings(force=False, dump=None, **settings), dry_run=True)[0])
-        return lambda *given: (None,)
-
+    """Why each MLP's GEMMs are not joined, or None."""
     shapes = (tokens, depth), (width, depth), (width, depth), (depth, width)
-    torch.compile(fn, backend=backend)(*(torch.empty(shape, dtype=dtype, requires_grad=grad) for shape in shapes))
-    (report,) = reports
+    report = report_of(fn, tensors(*shapes, dtype=dtype, grad=grad), **settings)
     alone = [rewrite.detail.partition("on its own: ")[2] or None for rewrite in report.rewrites]
     return alone + [declined.reason.removeprefix("does not pay: ") for declined in report.declined]
 
@@ -125,7 +125,8 @@ def test_mlp(fn, sizes, grad, reason):
 
 
 def test_the_gate_of_an_mlp_that_does_not_pay_is_still_fused():
-    done = probe(swiglu, *tensors((4, 32), (64, 32), (64, 32), (32, 64), grad=True), force=False)
+    shapes = (4, 32), (64, 32), (64, 32), (32, 64)
+    done = probe(swiglu, *(normal(*shape, dtype=torch.bfloat16, device="cpu") for shape in shapes), force=False)
     assert done.rewrites[0].detail.endswith("on its own: 4 tokens are too few for this width and depth")
     assert "inductor_ext.gate.default" in done.ops
 
@@ -164,84 +165,76 @@ def with_logits(x, w):
 
 
 TRAIN = {"grad": True}
+GPT2, QWEN, GEMMA, LLAMA = (16384, 768, 50257), (8192, 896, 151936), (8192, 2304, 256000), (16384, 4096, 128256)
+
+
+def head(tokens, depth, vocabulary, **options):
+    return tensors((tokens, depth), (vocabulary, depth), **options)
 
 
 @pytest.mark.parametrize(
-    ("fn", "shapes", "options", "reason"),
+    ("fn", "sizes", "options", "reason"),
     [
-        (partition, [(2, 8, 16), (99, 16)], {}, None),
-        (loss, [(16, 16), (99, 16)], {}, None),
-        (loss, [(16, 16), (99, 16)], TRAIN, None),
-        (with_logits, [(16, 16), (99, 16)], TRAIN, None),
-        (with_logits, [(16, 16), (99, 16)], {}, "nothing to save"),
-        (partition, [(16, 16), (99, 16)], TRAIN, "one GEMM more than stock's: the statistics"),
-        (lambda x, w: ((z := x @ w.T).logsumexp(-1), z.std()), [(16, 16), (99, 16)], {}, "run twice"),
-        (partition, [(16, 16), (99, 16)], {"dtype": torch.float32}, "16-bit"),
-        (partition, [(16, 12), (99, 12)], {}, "aligned"),
-        (lambda x, w: partition(x, w[:, 1:17]), [(16, 16), (99, 24)], {}, "aligned"),
-        (lambda x, w: partition(x[:, 1:17], w), [(16, 24), (99, 16)], {}, None),
-        (lambda x, w: (x @ w).logsumexp(-1), [(16, 16), (16, 96)], {}, None),
-        (lambda x, w: (x @ w).logsumexp(-1), [(16, 16), (16, 99)], {}, "aligned"),
-        (partition, [(16, 32), (50, 32)], {}, "16 x 50 logits may be too few"),
-        (partition, [(16, 8), (80, 8)], {}, "16 x 80 logits may be too few"),
-        (partition, [(4, 8), (999, 8)], {}, "4 x 999 logits are so narrow"),
-        (partition, [(999, 8), (7, 8)], {}, "999 x 7 logits are so narrow"),
-        (partition, [(15, 32), (99, 32)], {}, "15 x 99 logits are so narrow"),
-        (partition, [(99, 32), (31, 32)], {}, "99 x 31 logits are so narrow"),
-        (loss, [(16, 32), (99, 32)], TRAIN, "16 x 99 logits are so narrow"),
-        (partition, [(16, 64), (99, 64)], {}, "depth of 64"),
-        (partition, [(16, 32), (99, 32)], {}, None),
-        (smoothed, [(32, 32), (99, 32)], TRAIN, None),
-        (smoothed_and_capped, [(32, 32), (99, 32)], TRAIN, "depth of 32"),
-        (smoothed_and_capped, [(16, 16), (99, 16)], TRAIN, None),
-        (loss, [(16, 16), (99, 16)], {"dtype": torch.float16, "grad": True}, "in fp16"),
-        (partition, [(26, 12), (999, 12)], {"dtype": torch.float32, "grad": True}, None),  # crowds the card
-        (partition, [(25, 12), (999, 12)], {"dtype": torch.float32, "grad": True}, "one GEMM more"),
+        *((loss, sizes, options, None) for sizes in (GPT2, QWEN, GEMMA, LLAMA) for options in ({}, TRAIN)),
+        (lambda x, w: partition(x.unflatten(0, (4, -1)), w), QWEN, {}, None),
+        (with_logits, GPT2, TRAIN, None),
+        (with_logits, GPT2, {}, "nothing to save"),
+        (partition, QWEN, TRAIN, "one GEMM more than stock's: the statistics"),
+        (lambda x, w: ((z := x @ w.T).logsumexp(-1), z.std()), QWEN, {}, "run twice"),
+        (partition, QWEN, {"dtype": torch.float32}, "16-bit"),
+        (partition, (8192, 900, 151936), {}, "aligned"),
+        (lambda x, w: partition(x[:, :888], w[:, 1:889]), QWEN, {}, "aligned"),
+        (lambda x, w: partition(x[:, 1:889], w[:, :888]), QWEN, {}, None),
+        (lambda x, w: (x @ w.view(896, -1)).logsumexp(-1), QWEN, {}, None),
+        (lambda x, w: (x @ w.view(768, -1)).logsumexp(-1), GPT2, {}, "aligned"),
+        (partition, (4096, 4096, 50000), {}, "4096 x 50000 logits may be too few"),
+        (partition, (4096, 256, 100000), {}, "4096 x 100000 logits may be too few"),
+        (partition, (512, 1024, 1 << 20), {}, "512 x 1048576 logits are so narrow"),
+        (partition, (1 << 20, 1024, 512), {}, "1048576 x 512 logits are so narrow"),
+        (partition, (1536, 4096, 262144), {}, "1536 x 262144 logits are so narrow"),
+        (partition, (131072, 4096, 16384), {}, "131072 x 16384 logits are so narrow"),
+        (loss, (4096, 4096, 262144), {}, None),
+        (loss, (4096, 4096, 262144), TRAIN, "4096 x 262144 logits are so narrow"),
+        (partition, (16384, 5120, 128256), {}, "depth of 5120"),
+        (smoothed, GEMMA, TRAIN, None),
+        (smoothed_and_capped, GEMMA, TRAIN, "depth of 2304"),
+        (smoothed_and_capped, QWEN, TRAIN, None),
+        (loss, GPT2, {"dtype": torch.float16, "grad": True}, "in fp16"),
+        (loss, (32768, 4096, 128256), TRAIN, "so many chunks"),
+        (partition, (40000, 896, 151936), {"dtype": torch.float32, "grad": True}, None),  # 22.6 GiB crowd the card
+        (partition, (32768, 896, 151936), {"dtype": torch.float32, "grad": True}, "one GEMM more"),
     ],
 )
-def test_logsumexp(fn, shapes, options, reason):
-    assert_verdict(fn, tensors(*shapes, **options), reason)
+def test_logsumexp(fn, sizes, options, reason):
+    assert_verdict(fn, head(*sizes, **options), reason)
 
 
-def test_logits_beyond_a_budget_that_the_user_set_are_rewritten(monkeypatch):
-    monkeypatch.setattr(workspace, "SMALLEST", 1)
-    for budget, rewrites in ((3000, 1), (4000, 0)):
-        done = Probe(force=False, workspace=budget)
-        torch.compile(partition, backend=done)(*tensors((16, 16), (99, 16), grad=True))
-        assert len(done.rewrites) == rewrites
+@pytest.mark.parametrize(("workspace", "reason"), [(2 << 30, None), (3 << 30, "one GEMM more")])
+def test_logits_beyond_a_budget_that_the_user_set_are_rewritten(workspace, reason):
+    assert_verdict(partition, head(*QWEN, grad=True), reason, workspace=workspace)
 
 
-def test_an_fp32_sum_of_small_chunks_does_not_pay(monkeypatch):
-    monkeypatch.setattr(workspace, "DEFAULT", 99 * 2 * 20)
-    monkeypatch.setattr(workspace, "FEWEST_KEPT_ROWS", 1)
-    assert_verdict(loss, tensors((99, 32), (99, 32), grad=True), "so many chunks")
-    assert_verdict(loss, tensors((80, 32), (99, 32), grad=True), None)
-
-
-@pytest.mark.parametrize("sizes", [(20, 50, 30, 3, 5), (3, 5, 9, 20, 50, 4)])
-def test_dynamic_rows_recompile_only_when_the_verdict_changes(sizes):
-    done = Probe(force=False)
-    compiled = torch.compile(lambda x, w, y: F.cross_entropy(x @ w.T, y), backend=done, dynamic=True)
-    for rows in sizes:
-        compiled(*tensors((rows, 16), (99, 16)), labels(rows, classes=99, device="cpu"))
-    assert (len(done.rewrites), len(done.declined)) == (1, 1)
+@pytest.mark.parametrize("lengths", [(60000, 70000, 65000, 300, 500), (300, 500, 900, 60000, 70000, 400)])
+def test_dynamic_rows_recompile_only_when_the_verdict_changes(lengths):
+    calls = [(*head(rows, 768, 50257), torch.empty(rows, dtype=torch.long)) for rows in lengths]
+    report = report_of(lambda x, w, y: F.cross_entropy(x @ w.T, y), *calls, dynamic=True)
+    assert (len(report.rewrites), len(report.declined)) == (1, 1)
 
 
 @pytest.mark.parametrize(
     ("shape", "half_steps", "reason"),
     [
-        ((5, 4, 4), sinkhorn_cost.STEPS_IF_SMALL.forward, None),
-        ((5, 4, 4), sinkhorn_cost.STEPS_IF_SMALL.forward - 1, "half-steps save less"),
-        ((2**18, 4, 4), 4, None),
-        ((1, 300, 1000), sinkhorn_cost.STEPS_OF_A_MATRIX.forward, None),
-        ((1, 300, 1000), sinkhorn_cost.STEPS_OF_A_MATRIX.forward - 1, "half-steps save less"),
-        ((1, 4096, 2048), 2, "do not make up for"),
+        ((5, 4, 4), 10, None),
+        ((5, 4, 4), 9, "half-steps save less"),
+        ((1 << 22, 4, 4), 4, None),
+        ((1 << 20, 4, 4), 4, "half-steps save less"),
+        ((1, 300, 1000), 24, None),
+        ((1, 300, 1000), 23, "half-steps save less"),
+        ((1, 16384, 8192), 2, "do not make up for"),
         ((1024, 65, 65), 10, "do not make up for"),
     ],
 )
-def test_sinkhorn(shape, half_steps, reason, monkeypatch):
-    monkeypatch.setattr(sinkhorn_cost, "HOST_US", sinkhorn_cost.Times(30, 150))
-
+def test_sinkhorn(shape, half_steps, reason):
     def fn(z):
         for step in range(half_steps):
             z = z.log_softmax(-1 - step % 2)
@@ -262,9 +255,9 @@ def loop(z):
         (loop, [(5, 4, 4)], False, None),
         (loop, [(5, 4, 4)], True, "not been run on AMD"),
         (loop, [(1, 300, 1000)], False, "only on Hopper"),
-        (partition, [(16, 16), (99, 16)], False, "on Hopper"),
+        (partition, [(8192, 896), (151936, 896)], False, "on Hopper"),
     ],
 )
 def test_other_gpus_get_only_what_is_safe(fn, shapes, amd, reason, monkeypatch):
-    monkeypatch.setattr(devices, "hardware", lambda device: devices.Hardware(3, hopper=False, amd=amd))
+    monkeypatch.setattr(devices, "describe", lambda device: H100._replace(hopper=False, amd=amd))
     assert_verdict(fn, tensors(*shapes), reason)

@@ -10,6 +10,8 @@ from support import FORCED, ROOT, assert_agrees, labels, normal, python
 
 import inductor_ext
 
+pytestmark = pytest.mark.every_release
+
 RUN = """
 import json, torch, inductor_ext
 import torch.nn.functional as F

@@ -92,6 +92,7 @@ CLAMPS = {
 
 
 @each(CLAMPS)
+@pytest.mark.every_release
 def test_a_clamp_of_nan(fn):
     def gate(a, b):
         return fn(a, a.where(a == a, 0).sin()) * b

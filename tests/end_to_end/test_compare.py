@@ -45,6 +45,7 @@ def quickly(monkeypatch):
     monkeypatch.setattr(devices, "INTERPRETED", False)
 
 
+@pytest.mark.every_release
 def test_through_inductor_with_dropout(capfd, monkeypatch, tmp_path):
     def step(x, w):
         return (F.dropout(F.silu(x) * w, 0.5)).sum()
@@ -77,6 +78,7 @@ def test_the_model_is_left_as_it_was(wrapped, without_inductor):
     assert model.head.weight.grad is held and held.eq(1).all() and model.up.weight.grad is None
 
 
+@pytest.mark.every_release
 def test_arguments_are_left_as_they_were(without_inductor):
     leaf = normal(4, 6)
     x = leaf.exp()

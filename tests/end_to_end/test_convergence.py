@@ -7,6 +7,8 @@ import inspect
 import pytest
 import torch
 import transformers
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 from support import DEVICE, FLOOR, FORCED, Probe, error
 
 from inductor_ext import _report
@@ -77,13 +79,15 @@ def test_300_steps_follow_stock_as_stock_follows_eager(build, loops, monkeypatch
     assert max(held[10:]) <= held[9]
 
 
+@pytest.mark.slow
 def test_a_pretrained_model_on_real_text(monkeypatch):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False)
-    except OSError as refusal:
-        pytest.skip(f"cannot download {name}: {refusal}")
+        folder = snapshot_download(name, allow_patterns=["config.json", "tokenizer*.json", "*.safetensors"])
+    except LocalEntryNotFoundError:
+        pytest.skip(f"the Hub cannot be reached, and {name} is not in its cache")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_cache=False)
     monkeypatch.setattr(devices, "INTERPRETED", False)  # The interpreter would take an hour.
     ids = tokenizer(TEXT, return_tensors="pt").input_ids[:, :48].to(DEVICE)
 

@@ -3,8 +3,11 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from support import python
 from support.two_ranks import CHECKS
+
+pytestmark = pytest.mark.every_release
 
 
 def test_two_ranks_agree_with_one_process(tmp_path):

@@ -17,7 +17,7 @@ from benchmarks import chart
 from inductor_ext import __main__ as command
 from inductor_ext._commands import compare as _compare
 from inductor_ext.kernels.launch import devices
-from inductor_ext.patterns import FAMILIES
+from inductor_ext.patterns import PASSES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -58,8 +58,8 @@ def test_the_commands_exist(page, monkeypatch):
 
 def test_the_worked_example(tmp_path, request):
     (tmp_path / "norm.py").write_text("\n\n".join(blocks("docs/extending.md", "python")), encoding="utf-8")
-    added = runpy.run_path(str(tmp_path / "norm.py"))["RmsNorm"]
-    request.addfinalizer(lambda: FAMILIES.remove(added))
+    added = runpy.run_path(str(tmp_path / "norm.py"))["NORM"]
+    request.addfinalizer(lambda: PASSES.remove(added))
 
     def norm(x):
         return F.silu(x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-3))
@@ -67,6 +67,10 @@ def test_the_worked_example(tmp_path, request):
     for dynamic in (False, True):
         done = probe(norm, normal(7, 3, 37, std=3).transpose(0, 1), dynamic=dynamic)
         assert done.families == ["norm"] and "inductor_ext.rms.default" in done.ops
+
+    assert probe(lambda x: x * (x * x).mean(-1, True).add(1e-3).pow(-0.5), normal(5, 5)).families == ["norm"]
+    (declined,) = probe(lambda x: x * (x.square().mean(-1, True).T + 1e-3).rsqrt(), normal(5, 5)).declined
+    assert "not scaled by its own mean" in declined.reason
 
     def edited(x):
         scale = torch.rsqrt((x := x + 0).pow(2).mean(-1, keepdim=True) + 1e-3)

@@ -13,6 +13,8 @@ import inductor_ext
 from inductor_ext._compiler import rewrite as _rewrite
 from inductor_ext._settings import Settings
 
+pytestmark = pytest.mark.every_release
+
 
 class Layer(nn.Module):
     def __init__(self, graph_break=False):

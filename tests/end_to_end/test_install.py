@@ -48,6 +48,7 @@ A = torch.ones(3)
     [torch.compile, compile_by_name, in_place, torch.compile(backend="inductor", fullgraph=True)],
     ids=["plain", "imported by name", "Module.compile", "as a decorator"],
 )
+@pytest.mark.every_release
 def test_only_calls_between_install_and_uninstall_are_redirected(wrap, graphs):
     before = wrap(Gate())
     inductor_ext.install(FORCED)

@@ -72,6 +72,7 @@ def assert_trains_like_eager(model, compiled, batch, steps, autocast=None):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.every_release
 def test_rewritten_and_right(name):
     model, batch = build(name)
     done = Probe()

@@ -43,7 +43,9 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("route", [wheel, git_url])
+@pytest.mark.parametrize(
+    "route", [pytest.param(wheel, marks=pytest.mark.every_release), pytest.param(git_url, marks=pytest.mark.slow)]
+)
 def test_installed_elsewhere_it_runs_the_demo(route, source, tmp_path):
     site = tmp_path / "site"
     options = "--no-deps", "--no-build-isolation", "--no-index", "--target", site
@@ -58,7 +60,9 @@ def test_installed_elsewhere_it_runs_the_demo(route, source, tmp_path):
     assert python("-c", BY_NAME, cwd=site, env=env).stdout.startswith(str(site))
     assert "1 rewritten" in next(tmp_path.glob("dump/*report.txt")).read_text()
 
-    output = python("-m", "inductor_ext.demo", cwd=site, env={"TRITON_INTERPRET": None}).stdout
+    together = "import os, runpy; os.dup2(1, 2); runpy.run_module('inductor_ext.demo', run_name='__main__')"
+    output = python("-u", "-c", together, cwd=site, env={"TRITON_INTERPRET": None}).stdout
+    assert re.search(r"compile s\n((stock|default) [ \d.e+-]+\n)+forced [ \d.e+-]+\n", output)
     assert "3 rewritten, 0 declined" in output
     assert ("No GPU found" in output) != torch.cuda.is_available()
     stock, forced = (re.search(rf"^{name} (.*)", output, re.M)[1].split() for name in ("stock", "forced"))
@@ -71,6 +75,7 @@ def test_the_direct_ops_example():
     assert "agrees" in python(ROOT / "examples" / "direct_ops.py").stdout
 
 
+@pytest.mark.slow
 def test_the_hugging_face_example():
     output = python(ROOT / "examples" / "hugging_face.py", env={"TRITON_INTERPRET": None}).stdout
     losses = [float(loss) for loss in re.findall(r"loss (\d+\.\d+)", output)]

@@ -86,6 +86,7 @@ CASES = {  # the model, the Trainer's arguments, and what the reports must have
 
 @pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding layers)")
 @pytest.mark.parametrize(("build", "arguments", "expected"), CASES.values(), ids=CASES.keys())
+@pytest.mark.every_release
 def test_the_trainer(build, arguments, expected, reports, tmp_path):
     model = build()
     precision = torch.bfloat16 if "bf16" in arguments else torch.float16 if "fp16" in arguments else torch.float32

@@ -51,7 +51,7 @@ def test_a_wrong_gradient_is_noticed(monkeypatch):
 
 
 def test_a_pattern_that_is_left_is_noticed(monkeypatch):
-    monkeypatch.setattr("inductor_ext._compiler.rewrite.FAMILIES", [])
+    monkeypatch.setattr("inductor_ext._compiler.rewrite.PASSES", [])
     assert [finding.missed for finding in outcome_of("diffusers/swiglu").findings] == ["not matched"]
 
 

@@ -279,6 +279,7 @@ def test_autocast_with_fp32_weights(device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.every_release
 def test_opcheck(dtype, device):
     x, w = head(6, 8, 21, dtype=dtype, device=device)
     bias, pick = normal(21, dtype=dtype, device=device), labels(6, classes=21, device=device)

@@ -11,6 +11,8 @@ from support.losses import BACKWARD, V, head, loss, shifted
 
 from inductor_ext.kernels.launch import devices
 
+pytestmark = pytest.mark.every_release
+
 
 def causal(x, w, b, y):
     z = F.linear(x, w)

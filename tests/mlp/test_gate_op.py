@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DEVICE, DTYPES, assert_agrees, normal
+from support import DEVICE, DTYPES, assert_agrees, normal, ops_run_by
 
 from inductor_ext import ops
 
@@ -43,7 +43,10 @@ def test_fp32_is_within_1e_5_of_float64(activation, device):
 @each_activation
 def test_the_lowering_is_within_1e_5_of_float64(activation):
     fused, plain = pair(activation)
-    assert_absolute_bound(torch.compile(lambda a, b: fused(a, b), fullgraph=True), plain, DEVICE)
+    assert_absolute_bound(compiled := torch.compile(lambda a, b: fused(a, b), fullgraph=True), plain, DEVICE)
+    given = normal(4099), normal(4099)
+    assert ops_run_by(lambda: compiled(*given).backward(given[0].detach())) == []
+    assert ops_run_by(lambda: fused(*given).backward(given[0].detach())) == ["gate", "gate_backward"]
 
 
 @each_activation
@@ -91,6 +94,7 @@ def test_a_stride_zero_gradient_twice(device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.every_release
 def test_opcheck(dtype, device):
     a, b = normal(6, 5, dtype=dtype, device=device), normal(5, 6, dtype=dtype, device=device).detach().T
     torch.library.opcheck(torch.ops.inductor_ext.gate.default, (a, b.requires_grad_(), "gelu", 0.0))

@@ -130,6 +130,7 @@ def test_a_stride_zero_gradient_twice(device):
     assert all((got - it).norm() < 2e-2 * it.norm() for got, it in zip(first, want, strict=True))
 
 
+@pytest.mark.every_release
 def test_opcheck(device):
     *up, down, _ = tensors("separate", 128, 8, 128, bias=True, dtype=BF16, device=device, grad=False)
     arguments = *up, "packing=separate; formula=a*sigmoid(a)*b", True

@@ -12,6 +12,8 @@ import inductor_ext
 from inductor_ext.kernels.launch import devices
 from inductor_ext.ops._mlp import mlp as _mlp
 
+pytestmark = pytest.mark.every_release
+
 UP, BACKWARD, GATE = (f"inductor_ext.{op}.default" for op in ("mlp_up", "mlp_up_backward", "gate"))
 
 

@@ -27,6 +27,10 @@ FORMS = {
 SHAPES = [(40, 4, 4), (3, 5, 19), (2, 37, 53), (1, 600, 40), (4, 6, 530), (1, 3, 8300)]
 
 
+def slow_if(is_slow, *values, **options):
+    return pytest.param(*values, marks=[pytest.mark.slow] * is_slow, **options)
+
+
 def written_out(spec, x, first, second, start):
     vectors = [None, None if start is None else start.unsqueeze(spec.dim(1))]
     for step in range(spec.half_steps):
@@ -56,18 +60,12 @@ def fused(spec, *tensors, keep=True):
     return _sinkhorn.normalised(Operands(*tensors), spec._replace(factored=factored), keep, learnt)
 
 
-def check(spec, x, first=None, second=None, start=None, then=lambda result: result, anchored=False, **options):
-    """`anchored` returns the inputs too: a gradient that happens to be about 0 has no relative error to speak of."""
-
+def check(spec, x, first=None, second=None, start=None, then=lambda result: result, **options):
     def whole(fn, *given):
-        return then(fn(spec, *given)), [t * 1 for t in given if anchored and t is not None]
+        return then(fn(spec, *given))
 
     assert decode(Spec, encode(spec)) == spec
-    assert_agrees(
-        partial(whole, partial(fused, **options)),
-        partial(whole, written_out),
-        *(x, first, second, start),
-    )
+    assert_agrees(partial(whole, partial(fused, **options)), partial(whole, written_out), x, first, second, start)
 
 
 def problem(spec, shape, vectors, std=2.0, device=DEVICE):
@@ -83,8 +81,11 @@ def problem(spec, shape, vectors, std=2.0, device=DEVICE):
 
 
 @each(FORMS)
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize("vectors", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "vectors"),
+    [slow_if(max(shape) > 512 and not vectors, shape, vectors) for shape in SHAPES for vectors in (False, True)],
+    ids=str,
+)
 def test_forms(fn, shape, vectors):
     check(fn, *problem(fn, shape, vectors))
 
@@ -96,7 +97,9 @@ def test_forms_without_triton(fn, shape, monkeypatch):
     check(fn, *problem(fn, shape, True, device="cpu"))
 
 
-@each(FORMS)
+@pytest.mark.parametrize(
+    "fn", [slow_if(name in ("linear matrix", "L1 matrix"), form, id=name) for name, form in FORMS.items()]
+)
 @pytest.mark.parametrize("shape", [(1, 600, 150), (2, 20, 600)], ids=str)
 def test_rows_too_wide_for_a_tile(fn, shape, monkeypatch):
     monkeypatch.setattr(large, "WIDEST", 128)
@@ -124,7 +127,7 @@ def test_random_problems_and_strides(spec, half_steps, first_dim, batch, sides, 
     if random.random() < 0.3:
         x = torch.stack([x, x], -1)[..., 1]
     others = [vector.detach()[(0,) * random.randint(0, len(batch))].requires_grad_() for vector in others]
-    check(spec, x.requires_grad_(), *others, anchored=True)
+    check(spec, x.requires_grad_(), *others)
 
 
 BOTH_SIZES = pytest.mark.parametrize("shape", [(5, 7, 7), (1, 520, 12)], ids=str)
@@ -180,9 +183,13 @@ def test_entries_near_the_ends_of_the_range(shape, size):
     assert_agrees(lambda x: fused(spec, x * size), lambda x: written_out(spec, x * size, None, None, None), x)
 
 
-@pytest.mark.parametrize("shape", [(2, 2, 256), (1, 520, 2)], ids=str)
 @pytest.mark.parametrize(
-    "spec", [Spec(44, -1, True, LOG, LOG), Spec(44, -1, False, *[Side(1.0, 1e-6, adds_eps=True)] * 2)]
+    ("spec", "shape"),
+    [
+        slow_if(not spec.log and shape[1] > 512, spec, shape)
+        for spec in (Spec(44, -1, True, LOG, LOG), Spec(44, -1, False, *[Side(1.0, 1e-6, adds_eps=True)] * 2))
+        for shape in ((2, 2, 256), (1, 520, 2))
+    ],
 )
 def test_vectors_that_outgrow_fp32(spec, shape):
     """Rows and columns cannot both sum to 1, so each iteration scales one side by their ratio."""

@@ -135,6 +135,7 @@ def test_what_is_saved_does_not_grow_with_the_matrix_times_the_steps(shape):
 
 @pytest.mark.parametrize("rows", [5, 520])
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.every_release
 def test_the_function_compiles_whole(rows, dynamic, monkeypatch):
     monkeypatch.setattr(devices, "INTERPRETED", False)
     options = {"half_steps": 4, "eps": 1e-3, "row_sums": torch.rand(rows, device=DEVICE) + 1, "column_sums": 0.3}
@@ -156,6 +157,7 @@ def test_a_backward_that_gets_its_input_with_other_strides():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("factored", [False, True])
+@pytest.mark.every_release
 def test_opcheck(dtype, factored, device):
     x = start(1, 2, 4, 5, log=False, dtype=dtype, device=device).detach().mT
     spec = encode(Spec(2, -2, False, Side(1.0, 1e-6, adds_eps=True), Side(0.5), factored=factored))

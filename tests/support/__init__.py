@@ -80,6 +80,14 @@ def results(fn, inputs, widen=False):
     return named | {f"input {i}": t.detach() for i, t in enumerate(tensors)}
 
 
+def _assert_no_stray_entry(name, got, eager, exact, floor):
+    """A norm hides a few wrong entries among many."""
+    if (finite := got.isfinite() & eager.isfinite() & exact.isfinite()).any():
+        got, eager, exact = (tensor[finite].double() for tensor in (got, eager, exact))
+        excess = (got - exact).abs() - 4 * floor * (exact.abs() + exact.abs().mean()) - 4 * (eager - exact).abs().max()
+        assert excess.max() <= 0, f"{name}: {got[excess.argmax()]:.7g} for {exact[excess.argmax()]:.7g}"
+
+
 def assert_agrees(ours, reference, *inputs, precision=None, strides=False):
     """`ours` has the dtypes, shapes and non-finite values of `reference`, and is as close to float64."""
     got, eager, exact = results(ours, inputs), results(reference, inputs), results(reference, inputs, widen=True)
@@ -95,6 +103,7 @@ def assert_agrees(ours, reference, *inputs, precision=None, strides=False):
         allowed = max(floor, 2 * error(eager[name].nan_to_num(), exact[name]))
         found = error(result.nan_to_num(), exact[name])
         assert found <= allowed, f"{name}: {found:.1e} > {allowed:.1e}"
+        _assert_no_stray_entry(name, result, eager[name], exact[name], floor)
 
 
 def without_codegen(graph, example_inputs, graphs=None):
@@ -118,14 +127,14 @@ class Probe:
 
     def __call__(self, graph, example_inputs):
         earlier = len(self.graphs)
-        report, ending = rewrite(graph, self.settings)
+        report, finish = rewrite(graph, self.settings)
         compiled = without_codegen(graph, example_inputs, self.graphs) if self.autograd else graph.forward
         assert len(self.graphs) > earlier or not self.autograd
         # Only now: AOTAutograd may have Dynamo start again.
         self.compiled += 1
         self.rewrites += report.rewrites
         self.declined += report.declined
-        return finishing(compiled, ending)
+        return finishing(compiled, finish)
 
     @property
     def families(self):

@@ -23,11 +23,11 @@ _NOTHING = "inductor_ext: nothing was compiled. The script must call torch.compi
 @functools.cache
 def _install(folder: Path) -> None:
     try:
-        from inductor_ext._commands import script
+        from inductor_ext._commands import reporting
     except ImportError as error:  # Children inherit the variables, whichever Python they are.
         print(f"inductor-ext: {sys.executable} compiles with stock Inductor: {error}", file=sys.stderr)
     else:
-        script.install_and_report_to(folder)
+        reporting.install_and_report_to(folder)
 
 
 def _watch_compile(torch: Any, folder: Path) -> None:

@@ -20,7 +20,7 @@ from ...kernels.loss.spec import PRODUCT
 
 
 class Projection(NamedTuple):
-    """How logits come from `x`, a weight, a bias and scalars as the user's program holds them."""
+    """How logits come from `x`, a weight, a bias and scalars as the user's program has them."""
 
     transform: str
     dtype: torch.dtype  # of the product
@@ -72,14 +72,18 @@ class _Link(torch.autograd.Function):
         return None, None, grad_x, grad_weight, grad_bias, grad_scalars
 
 
-def linked(logits: Tensor, projection: Projection, *inputs: Tensor | None) -> Tensor:
+def linked(projection: Projection, names: list[str], logits: Tensor, *inputs: Tensor) -> Tensor:
+    """`names` says which of the four inputs are given."""
+    given = dict(zip(names, inputs, strict=True))
     with torch.enable_grad():
-        result: Tensor = _Link.apply([logits], projection, *inputs)
+        result: Tensor = _Link.apply([logits], projection, *map(given.get, ("x", "weight", "bias", "scalars")))
     return result
 
 
 class DroppedLogits(Tensor):
     """Has the logits' shape, dtype and device, and no values."""
+
+    has_values = False
 
     @torch.compiler.disable  # Dynamo would clone the argument, which calls this again.
     def __new__(cls, like: Tensor) -> "DroppedLogits":

@@ -28,7 +28,7 @@ from ...kernels.specs import decode, encode
 from .._checks import check_projection, check_shape
 from .._copy import opaque_copy
 from .._kernel import Kernel
-from .._once import tied
+from .second_derivative import tied
 
 _NAME = "linear_statistics"
 _RESULTS = len(Results._fields)

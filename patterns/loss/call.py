@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ... import _private
 from ..._settings import Settings, workspace_bytes
 from ...kernels.formula import evaluation, syntax
 from ...kernels.formula.algebra import as_polynomial
@@ -18,15 +19,16 @@ from ...kernels.formula.gradient import gradients
 from ...kernels.formula.programs import value_of
 from ...kernels.loss.spec import PRODUCT, Extras, Head, Spec, Trained
 from ...kernels.specs import encode
-from ...ops._loss.returned import Projection
+from ...ops._loss.returned import DroppedLogits, Projection, linked
+from ...ops._loss.second_derivative import refuse_second_derivative
 from ...ops._loss.statistics import linear_statistics
-from ..core.candidate import Builder, Replacement, Returned
-from ..core.graph import value
+from ..core.candidate import Builder, OutputWrapper, Replacement
+from ..core.graph import fake
 from ..core.linear import Linear
 from . import sharding
+from .descendants import Descendants
 from .logits import ARGMAX, ENTROPY, LOG_P, PICKED, STATISTICS, WEIGHTED, Group, Rows
 from .uses import Objective
-from .values import Lifting
 
 
 def text(formula: Expr, variables: Sequence[Expr], prefix: str) -> str:
@@ -34,22 +36,22 @@ def text(formula: Expr, variables: Sequence[Expr], prefix: str) -> str:
 
 
 @dataclass(frozen=True)
-class Demand:
+class LossCall:
     linear: Linear
-    lifting: Lifting
+    descendants: Descendants
     group: Group
-    exits: list[fx.Node]
+    outputs: list[fx.Node]
     objective: Objective | None
     returned: fx.Node | None
     settings: Settings
 
     def uses(self, *symbols: Expr) -> bool:
-        return any(self.lifting.values[node].formula.has(*symbols) for node in self.exits)
+        return any(self.descendants.values[node].formula.has(*symbols) for node in self.outputs)
 
     @property
     def flipped(self) -> bool:
         """Whether the reduction runs over the rows of `x`, so that the operands change places."""
-        return bool(self.lifting.values[self.lifting.product].axis != value(self.lifting.product).ndim - 1)
+        return bool(self.descendants.values[self.descendants.product].axis != fake(self.descendants.product).ndim - 1)
 
     @property
     def ranks(self) -> int:
@@ -58,17 +60,18 @@ class Demand:
     @property
     def sizes(self) -> tuple[Any, Any, Any]:
         """The op's rows, columns and depth."""
-        shape = value(self.lifting.product).shape
-        return shape[-1] if self.flipped else math.prod(shape[:-1]), self.group.width, value(self.linear.x).shape[-1]
+        shape = fake(self.descendants.product).shape
+        return shape[-1] if self.flipped else math.prod(shape[:-1]), self.group.width, fake(self.linear.x).shape[-1]
 
     @property
     def scalars(self) -> list[Expr]:
-        shown = [self.lifting.values[self.returned].formula] if self.returned else []
-        return self.lifting.terms.used_in(self.group.transform, *shown)
+        shown = [self.descendants.values[self.returned].formula] if self.returned else []
+        return self.descendants.terms.used_in(self.group.transform, *shown)
 
     @property
     def writes_logits(self) -> bool:
-        return self.returned is not None and not self.settings.drop_logits
+        """Whatever restores a precompiled graph would not wrap its outputs."""
+        return self.returned is not None and (not self.settings.drop_logits or _private.may_be_restored())
 
     @property
     def _scale(self) -> float | None:
@@ -83,50 +86,49 @@ class Demand:
         return [symbol for symbol in (*[WEIGHTED] * (not affine), ENTROPY, ARGMAX) if self.uses(symbol)]
 
     def _sources(self, terms: Sequence[Expr]) -> list[fx.Node]:
-        return [source for term in terms for source in self.lifting.terms[term].sources]
+        return [source for term in terms for source in self.descendants.terms[term].sources]
 
     @property
     def trained(self) -> Trained:
         operands = [[self.linear.x], [self.linear.weight]][:: -1 if self.flipped else 1]
         tensors = *operands, [*filter(None, [self.group.columns.bias])], self._sources(self.scalars)
-        wanted = any(value(node).requires_grad for node in self.exits)
-        return Trained(*(wanted and any(value(node).requires_grad for node in nodes) for nodes in tensors))
+        wanted = any(fake(node).requires_grad for node in self.outputs)
+        return Trained(*(wanted and any(fake(node).requires_grad for node in nodes) for nodes in tensors))
 
     @property
     def inputs(self) -> tuple[fx.Node, ...]:
-        rows = [self.lifting.values[node] for node in self.exits]
+        rows = [self.descendants.values[node] for node in self.outputs]
         formulas = [*(row.formula for row in rows), *(need for row in rows for need in row.needs)]
         formulas += filter(None, [*self.group.shared.values(), self.objective and self.objective.formula])
-        sources = self._sources([*self.scalars, *self.lifting.terms.used_in(*formulas)])
+        sources = self._sources([*self.scalars, *self.descendants.terms.used_in(*formulas)])
         operands = self.linear.x, self.linear.weight, self.group.columns.bias
         return tuple(dict.fromkeys(filter(None, [*operands, *sources])))
 
     @property
     def saved_inputs(self) -> list[fx.Node]:
         """To compute the logits again takes every operand. Stock saves a factor only for the other's gradient."""
-        linked = self.returned if self.returned and self.writes_logits and value(self.returned).requires_grad else None
-        slopes = gradients(self.lifting.values[linked].formula, [PRODUCT, *self.scalars]) if linked else []
+        link = self.returned if self.returned and self.writes_logits and fake(self.returned).requires_grad else None
+        slopes = gradients(self.descendants.values[link].formula, [PRODUCT, *self.scalars]) if link else []
         recomputes, saved = any(self.trained) and not self.objective, []
-        if linked or recomputes:
+        if link or recomputes:
             saved += [*self._sources(self.scalars), *self.linear.copied_factors]
         if recomputes or any(slope.has(PRODUCT) for slope in slopes):
             saved += [*self.linear.unsaved_factors, *filter(None, [self.group.columns.bias])]
         return saved
 
     def _head(self, graph: Builder) -> Head:
-        terms, columns = self.lifting.terms, self.group.columns
+        terms, columns = self.descendants.terms, self.group.columns
         x, weight = self.linear.operands(graph.operand(self.linear.x), graph.operand(self.linear.weight))
         if self.flipped:
-            x, weight = weight, x.reshape(graph.numbers([value(self.lifting.product).shape[0], self.sizes[2]]))
+            x, weight = weight, x.reshape(graph.numbers([fake(self.descendants.product).shape[0], self.sizes[2]]))
         bias = None
         if columns.bias is not None:
             bias = graph.tensor(columns.bias)
-            bias = bias if value(columns.bias).ndim == 1 else bias.reshape(-1)
-        for span in columns.spans:
-            part = slice(*(None if bound is None else graph.number(bound) for bound in span))
+            bias = bias if fake(columns.bias).ndim == 1 else bias.reshape(-1)
+        for part in (step.index(graph) for step in columns.slices):
             weight, bias = weight[part], None if bias is None else bias[part]
         scalars = torch.stack([terms[term].make(graph) for term in self.scalars]) if self.scalars else None
-        needs = {need for node in self.exits for need in self.lifting.values[node].needs}
+        needs = {need for node in self.outputs for need in self.descendants.values[node].needs}
         masks = [] if ONE in needs else [terms[need].make(graph).bool() for need in terms.used_in(*needs)]
         wanted = {"pick": self.uses(PICKED, LOG_P), "class_weight": self.uses(WEIGHTED)}
         shared = {name: terms[term].make(graph) for name, term in self.group.shared.items() if term and wanted[name]}
@@ -143,7 +145,7 @@ class Demand:
         return total * self._scale
 
     def _value(self, graph: Builder, rows: Rows, statistics: dict[Expr, Tensor]) -> Tensor:
-        terms = self.lifting.terms
+        terms = self.descendants.terms
         known = statistics | {term: terms[term].make(graph) for term in terms.used_in(rows.formula)}
         program = value_of(rows.formula, list(known))
         (result,) = evaluation.in_torch(program, list(known.values()), known[STATISTICS[0]])
@@ -153,15 +155,19 @@ class Demand:
         # The program may write to the result, which must then not be a view of the statistics.
         return result.clone() if rows.offset is None else result + terms[rows.offset].make(graph)
 
-    def _returned(self, graph: Builder, head: Head, spec: Spec, logits: Tensor) -> Returned | None:
-        if self.returned is None:
-            return None
-        inputs: list[Tensor | None] = []
-        if self.writes_logits and value(self.returned).requires_grad:
-            operands = self.linear.x, self.linear.weight, self.group.columns.bias
-            inputs = [*(None if node is None else graph.tensor(node) for node in operands), head.scalars]
+    def _wrapper(self, graph: Builder, returned: fx.Node, head: Head, spec: Spec, logits: Tensor) -> OutputWrapper:
+        like, shape = fake(returned), graph.numbers(fake(returned).shape)
+        if not self.writes_logits:  # One element carries the shape.
+            return OutputWrapper(graph.full((), 0.0).to(like.dtype).expand(shape), DroppedLogits)
+        if not like.requires_grad:
+            return OutputWrapper(logits.reshape(shape))
+        operands = {"x": self.linear.x, "weight": self.linear.weight, "bias": self.group.columns.bias}
+        inputs = {name: graph.tensor(node) for name, node in operands.items() if node is not None}
+        inputs |= {} if head.scalars is None else {"scalars": head.scalars}
         projection = Projection(spec.logits, self.linear.dtype, self.linear.transposed)
-        return Returned(self.returned, logits if self.writes_logits else None, projection, inputs)
+        return OutputWrapper(
+            logits.reshape(shape), functools.partial(linked, projection, list(inputs)), list(inputs.values())
+        )
 
     def _sharded(self, graph: Builder, head: Head, spec: Spec, budget: int) -> Replacement:
         from ...ops._loss.sharded import (  # Not every build has `torch.distributed`.
@@ -171,13 +177,13 @@ class Demand:
 
         table = graph.call(sharded_statistics, *head, spec=encode(spec), workspace=budget)
         statistics = {symbol: table[at] for at, symbol in enumerate([*STATISTICS, ARGMAX])}
-        values = {node: self._value(graph, self.lifting.values[node], statistics) for node in self.exits}
-        for node in filter(sharding.placements_of, self.exits):
+        values = {node: self._value(graph, self.descendants.values[node], statistics) for node in self.outputs}
+        for node in filter(sharding.placements_of, self.outputs):
             values[node] = graph.call(replicated_beside, head.weight, values[node])
         return Replacement(values)
 
     def replacement(self, graph: Builder) -> Replacement:
-        head, terms = self._head(graph), self.lifting.terms
+        head, terms = self._head(graph), self.descendants.terms
         spec = Spec(
             text(self.group.transform, self.scalars, "s"), Extras(**{symbol.label: True for symbol in self.extras})
         )
@@ -193,12 +199,13 @@ class Demand:
             rows = [vector.detach().float().expand(graph.numbers(self.sizes[:1])) for vector in vectors.values()]
             head = head._replace(terms=torch.stack(rows) if rows else None)
         if self.returned is not None and self.writes_logits:
-            spec = spec._replace(logits=text(self.lifting.values[self.returned].formula, self.scalars, "s"))
-            spec = spec._replace(logits_dtype=str(value(self.returned).dtype).removeprefix("torch."))
-        outputs = linear_statistics(head, spec, budget)
-        statistics = dict(zip(STATISTICS, outputs.statistics, strict=True)) | {ARGMAX: outputs.argmax} | outside
+            spec = spec._replace(logits=text(self.descendants.values[self.returned].formula, self.scalars, "s"))
+            spec = spec._replace(logits_dtype=str(fake(self.returned).dtype).removeprefix("torch."))
+        results = linear_statistics(head, spec, budget)
+        statistics = dict(zip(STATISTICS, results.statistics, strict=True)) | {ARGMAX: results.argmax} | outside
         return Replacement(
-            {node: self._value(graph, self.lifting.values[node], statistics) for node in self.exits},
-            {} if self.objective is None else {self.objective.node: outputs.gradient_carrier},
-            self._returned(graph, head, spec, outputs.logits),
+            {node: self._value(graph, self.descendants.values[node], statistics) for node in self.outputs},
+            {} if self.objective is None else {self.objective.node: results.gradient_carrier},
+            {node: self._wrapper(graph, node, head, spec, results.logits) for node in filter(None, [self.returned])},
+            None if self.objective is None else refuse_second_derivative,
         )

@@ -1,0 +1,200 @@
+"""Follow a product forward through views, pointwise ops and reductions, and express each result."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from operator import getitem
+from typing import Any
+
+from torch import fx
+
+from ...kernels.formula.algebra import folded
+from ...kernels.formula.expr import Expr, Kind
+from ...kernels.formula.gradient import is_curved
+from ...kernels.loss.spec import PRODUCT
+from ..core import pointwise
+from ..core.calls import call_of
+from ..core.graph import aten, fake, is_visible, known_equal, source_of
+from ..core.lift import Lifted, Lifter, follow
+from ..core.linear import is_row_vector
+from ..core.region import Region
+from ..core.steps import Permute, Reshape, Slice, Step
+from .layouts import Layout, Sum
+from .logits import PEAK, STATISTICS, Columns, Logits, Rows, Unsupported, detached, with_peak_cancelled, without_detach
+from .reductions import REDUCTIONS, Context
+
+Value = Logits | Rows
+
+
+def still_requires_grad(node: fx.Node) -> bool:
+    """What is made under `no_grad` requires a gradient if it is a view of a tensor that does, or that tensor itself."""
+    return is_visible(node) and not call_of(node).modes.grad and fake(node).requires_grad
+
+
+class Descendants(Context):
+    """The values of the nodes after one product, whose columns lie along `axis`."""
+
+    def __init__(self, product: fx.Node, axis: int, bias: fx.Node | None) -> None:
+        super().__init__(product, Region())
+        first = Logits(PRODUCT, Layout(), axis, Columns(bias), differentiable=call_of(product).modes.grad)
+        self.values: dict[fx.Node, Any] = {product: first}
+        self.refusals: dict[fx.Node, str] = {}
+        self._lifter = Lifter(lambda node: True, self._kind_of)  # Each node has a value of its own to go on from.
+        follow(product.users, self._visit)
+
+    def _kind_of(self, node: fx.Node) -> Kind:
+        """The op takes all other tensors as floats."""
+        return self.values[node].formula.kind if node in self.values else Kind.FLOAT  # type: ignore[no-any-return]
+
+    def _visit(self, node: fx.Node) -> bool:
+        try:
+            self.values[node] = self._value(node)
+        except Unsupported as error:
+            self.refusals[node] = str(error)
+        return node in self.values
+
+    def _value(self, node: fx.Node) -> Any:
+        first = self.values.get(node.args[0]) if node.args and isinstance(node.args[0], fx.Node) else None
+        if call_of(node).writes and still_requires_grad(node):
+            raise Unsupported("the logits are edited in place under no_grad, which their gradient ignores")
+        if call_of(node).modes.grad and any(map(still_requires_grad, self.values.keys() & node.all_input_nodes)):
+            raise Unsupported("a view that was taken under no_grad is differentiated")
+        if (lifted := self._lifter(node)) is not None and any(
+            view.base in self.values for view in lifted.leaves.values()
+        ):
+            view = lifted.leaves.get(lifted.formula)
+            result = (
+                self._pointwise(node, lifted)
+                if view is None
+                else functools.reduce(_viewed, view.steps, self.values[view.base])
+            )
+        elif node.target is getitem and isinstance(first, tuple):
+            if (result := first[node.args[1]]) is None:  # type: ignore[index]
+                raise Unsupported("a loss's total weight is used")
+        elif isinstance(first, Logits) and node.target in REDUCTIONS:
+            result = REDUCTIONS[node.target](self, node, first)
+        elif isinstance(first, Rows) and getattr(node.target, "overloadpacket", None) in (aten.sum, aten.mean):
+            result = self._summed(node, first)
+        else:
+            what = f"a form of {node.target} that" if pointwise.rule_of(node) else f"{node.target}, which"
+            raise Unsupported(f"the logits pass through {what} the kernel does not cover")
+        passes = call_of(node).modes.grad if lifted is None else lifted.differentiable
+        return result if isinstance(result, tuple) else _with_gradient(node, result, passes)
+
+    def _summed(self, node: fx.Node, source: Rows) -> Rows:
+        sizes = fake(source_of(node)).shape
+        given: Any = node.args[1] if len(node.args) > 1 else None
+        dims = [dim % max(len(sizes), 1) for dim in given] if given else list(range(len(sizes)))
+        if node.target.overloadpacket is aten.mean:  # type: ignore[union-attr]
+            source = replace(source, formula=source.formula / self.number(math.prod(sizes[dim] for dim in dims)))
+        if known_equal(fake(node).numel(), 1):
+            return self.total(source)
+        return replace(source, layout=source.layout.then(Sum(tuple(sizes), tuple(dims))))
+
+    def _pointwise(self, node: fx.Node, lifted: Lifted) -> Value:
+        operands = {view.base: self.values[view.base] for view in lifted.leaves.values() if view.base in self.values}
+        if logits := next((operand for operand in operands.values() if isinstance(operand, Logits)), None):
+            return self._with_bias(node, lifted, logits) or self._pointwise_logits(node, lifted, logits, operands)
+        return self._pointwise_rows(node, lifted, operands)
+
+    def _substituted(self, lifted: Lifted, tensor: Callable[[fx.Node], Expr]) -> Expr:
+        meanings = {leaf: tensor(view.base) for leaf, view in lifted.leaves.items()}
+        meanings |= {variable: self.number(number) for variable, number in lifted.region.numbers.items()}
+        if not pointwise.is_usable(formula := folded(lifted.formula.replaced(meanings))):
+            raise Unsupported("the loss is too long a formula")
+        return formula
+
+    def _with_bias(self, node: fx.Node, lifted: Lifted, logits: Logits) -> Logits | None:
+        bare = logits.formula == PRODUCT and logits.columns.bias is None and not logits.columns.slices
+        if (
+            not bare
+            or lifted.formula.op != "add"
+            or list(lifted.formula.args) not in (leaves := list(lifted.leaves), leaves[::-1])
+        ):
+            return None
+        z, bias = sorted((view.base for view in lifted.leaves.values()), key=lambda given: given not in self.values)
+        shape, learned = fake(z).shape, lifted.differentiable and fake(bias).requires_grad
+        fits = bias not in self.values and logits.axis == len(shape) - 1 and is_row_vector(bias, shape[-1])
+        if not fits or not known_equal(fake(node).shape, shape) or (learned and not logits.differentiable):
+            return None
+        return replace(logits, columns=Columns(self.independent(bias)))
+
+    def _pointwise_logits(
+        self, node: fx.Node, lifted: Lifted, logits: Logits, operands: dict[fx.Node, Value]
+    ) -> Logits:
+        shape, with_grad = fake(node).shape, lifted.differentiable
+        group = next((operand.group for operand in operands.values() if operand.group), None)
+        passes = with_grad and logits.differentiable
+
+        def tensor(given: fx.Node) -> Expr:
+            operand, sizes = operands.get(given), fake(given).shape
+            if operand is None:
+                if not known_equal(fake(given).numel(), 1) or len(sizes) > len(shape) or group is not None:
+                    raise Unsupported(f"the logits pass through {node.target} with a tensor that is not a scalar")
+                if with_grad and not passes and fake(given).requires_grad:
+                    raise Unsupported("detached logits meet a learned scalar")
+                return self.scalar(given)
+            if isinstance(operand, Rows):
+                broadcast = [1] * (len(shape) - len(sizes)) + list(sizes)
+                fits = known_equal(broadcast, [1 if dim == logits.axis else size for dim, size in enumerate(shape)])
+                fits &= operand.formula.variables <= {*STATISTICS, PEAK}
+                fits &= passes or not (with_grad and operand.differentiable)
+            else:
+                fits = known_equal(sizes, shape) and (operand.axis, operand.columns.key) == (
+                    logits.axis,
+                    logits.columns.key,
+                )
+                fits &= not with_grad or operand.differentiable == logits.differentiable
+            if group is not None and operand.group is None and isinstance(operand, Logits):
+                operand = self.normalise(operand)
+            if not fits or operand.group is not group or not operand.layout.matches(logits.layout):
+                raise Unsupported(f"the operands of {node.target} come from the logits in different ways")
+            return operand.formula if passes or group is None else without_detach(operand.formula)
+
+        return replace(logits, formula=self._substituted(lifted, tensor), group=group)
+
+    def _pointwise_rows(self, node: fx.Node, lifted: Lifted, operands: dict[fx.Node, Any]) -> Rows:
+        first, shape = next(iter(operands.values())), fake(node).shape
+        for given, operand in operands.items():
+            alike = operand.group is first.group and operand.layout.matches(first.layout)
+            if not alike or not known_equal(fake(given).numel(), fake(node).numel()):
+                raise Unsupported(f"the operands of {node.target} come from the logits in different ways")
+        own = [leaf for leaf, view in lifted.leaves.items() if view.base in operands]
+        if first.layout.summed and (is_curved(lifted.formula, own) or not fake(node).is_floating_point()):
+            raise Unsupported("a sum over rows goes through a function that is not linear")
+        if len(own) < len(lifted.leaves) and any(operand.formula.has(PEAK) for operand in operands.values()):
+            raise Unsupported("the gradient of the largest logit is needed")
+        formula = self._substituted(
+            lifted,
+            lambda given: operands[given].formula if given in operands else self.per_row(given, shape, first.layout),
+        )
+        needs = frozenset().union(*(operand.needs for operand in operands.values()))
+        return Rows(
+            formula, first.layout, first.group, any(operand.differentiable for operand in operands.values()), needs
+        )
+
+
+def _viewed(source: Value, step: Step) -> Value:
+    if not isinstance(step, Reshape | Permute | Slice):
+        raise Unsupported("the logits are repeated along a new axis")
+    if isinstance(source, Rows):
+        return replace(source, layout=source.layout.then(step))
+    if isinstance(step, Slice) and step.dim == source.axis:
+        if source.group is not None or known_equal(step.after[step.dim], 1):
+            raise Unsupported("some columns are taken from logits that are already normalised, or a single one")
+        return replace(source, columns=replace(source.columns, slices=(*source.columns.slices, step)))
+    if (axis := source.axis if isinstance(step, Slice) else step.place_of(source.axis)) is None:
+        raise Unsupported("the reduction does not run over the columns of the product")
+    layout = source.layout if isinstance(step, Reshape) else source.layout.then(step.without(source.axis))
+    return replace(source, layout=layout, axis=axis)
+
+
+def _with_gradient(node: fx.Node, result: Value, passes: bool) -> Value:
+    if isinstance(result, Rows):  # Logits without a gradient may still meet a learned scalar.
+        passes &= fake(node).requires_grad if is_visible(node) else fake(node).is_floating_point()
+    if passes and result.differentiable:
+        return replace(result, formula=with_peak_cancelled(result.formula)) if isinstance(result, Rows) else result
+    if isinstance(result, Rows):
+        return replace(result, formula=detached(result.formula), differentiable=False)
+    return replace(result, formula=without_detach(result.formula), differentiable=False)
