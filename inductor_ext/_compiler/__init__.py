@@ -1,1 +1,1 @@
-"""What happens to one Dynamo graph: trace, candidate, check, splice, and hand over to Inductor."""
+"""What happens to one Dynamo graph: trace, match, check, splice, and hand over to Inductor."""

@@ -1,4 +1,4 @@
-"""A throwaway ATen graph beside a Dynamo graph. Patterns candidate on it; edits go to the Dynamo graph.
+"""A throwaway ATen graph beside a Dynamo graph. Patterns match on it; edits go to the Dynamo graph.
 
 In ATen, Python's many spellings and autocast's casts are resolved. Each distinct call is recorded once and replayed
 wherever it recurs, so the layers of a model, or the steps of a loop, cost little more than the first.
@@ -136,7 +136,7 @@ class Trace:
         self.calls: list[Call] = []
         self.writers: dict[int | None, list[Call]] = {}  # by storage, certain or not
         self.checkpoints: list[tuple[fx.GraphModule, Modes]] = []
-        self.returned: dict[fx.Node, fx.Node] = {}  # the ATen node that each Dynamo output neighbours up as
+        self.returned: dict[fx.Node, fx.Node] = {}  # the ATen node that each Dynamo output ends up as
         self.numbers: dict[Any, fx.Node] = {}  # by its sympy expression, the first node that is a symbolic number
         self.sizes: dict[Any, tuple[fx.Node, int]] = {}  # likewise, the first tensor and axis that have it as a size
         self._final = final

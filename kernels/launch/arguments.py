@@ -77,14 +77,16 @@ def as_view(tensor: Tensor) -> Binder:
 def _descriptor_binder(descriptor: Descriptor, leaf: Callable[[Tensor], Binder]) -> Binder:
     matrix, block, second = descriptor
     shape, strides, dtype, base = list(matrix.shape), list(matrix.stride()), matrix.dtype, leaf(matrix)
-    first_address, second_address = as_address(matrix), None if second is None else as_address(second)
+    stacked = [] if second is None else [as_address(matrix), as_address(second)]
+    leading, distance = ([2], [0]) if stacked else ([], [])
+    fields = vars(TensorDescriptor(matrix, leading + shape, distance + strides, leading + block))
 
     def bind(buffers: Sequence[Tensor]) -> TensorDescriptor:
-        start = _Pointer(base(buffers), dtype) if leaf is as_address else base(buffers)
-        if second_address is None:
-            return TensorDescriptor(start, shape, strides, block)
-        distance = 0 if leaf is as_it_is else second_address(buffers) - first_address(buffers)
-        return TensorDescriptor(start, [2, *shape], [distance // dtype.itemsize, *strides], [2, *block])
+        bound = object.__new__(TensorDescriptor)  # Its checks have passed once, and cost as much as a launch.
+        vars(bound).update(fields, base=_Pointer(base(buffers), dtype) if leaf is as_address else base(buffers))
+        if stacked and leaf is not as_it_is:
+            bound.strides = [(stacked[1](buffers) - stacked[0](buffers)) // dtype.itemsize, *strides]
+        return bound
 
     return bind
 

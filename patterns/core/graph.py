@@ -64,7 +64,7 @@ def source_of(node: fx.Node) -> fx.Node:
 
 
 def known_equal(a: Any, b: Any) -> bool:
-    """Whether two sizes or shapes are equal for every input that the graph will see."""
+    """Whether two sizes, shapes or spans are equal for every input that the graph will see."""
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
         return len(a) == len(b) and all(map(known_equal, a, b))
     if isinstance(a, int | torch.SymInt) and isinstance(b, int | torch.SymInt):  # Symbolic comparisons are slow.
@@ -72,7 +72,7 @@ def known_equal(a: Any, b: Any) -> bool:
             return False
         if (expression := _private.expression_of(a)) is not None and expression == _private.expression_of(b):
             return True
-    return statically_known_true(sym_eq(a, b))
+    return a is b if a is None or b is None else statically_known_true(sym_eq(a, b))
 
 
 def size_hint(size: int | torch.SymInt) -> int | None:

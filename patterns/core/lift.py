@@ -1,7 +1,7 @@
 """Lift a node to a formula in views of earlier tensors, through pointwise ops, views, casts and constants."""
 
 import heapq
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -41,34 +41,33 @@ def operands_of(node: fx.Node) -> list[fx.Node]:
     return [given for given in node.all_input_nodes if pointwise.constant(given) is None]
 
 
-def _merged(parts: Iterable[Lifted], node: fx.Node) -> tuple[list[Expr], Lifted]:
+def _is_same(a: View, b: View) -> bool:
+    return a is b or (a.base is b.base and a.key == b.key)
+
+
+def _merged(parts: Sequence[Lifted], node: fx.Node) -> tuple[list[Expr], Lifted]:
     """The parts' formulas, with one variable for each distinct view; and all else that they have."""
-    formulas, leaves = [], dict[Expr, View]()
-    region, detached, without_grad = Region({node}), node.target is aten.detach.default, not call_of(node).modes.grad
+    formulas, leaves, region = [], dict[Expr, View](), Region({node})
     for part in parts:
         names: dict[Expr, Expr] = {}
         for leaf, view in part.leaves.items():
-            alike = (
-                it
-                for it, other in leaves.items()
-                if other is view or (other.base is view.base and other.key == view.key)
-            )
-            name = next(alike, None) or (
-                variable(f"{leaf} {node} {len(leaves)}", leaf.kind) if leaf in leaves else leaf
-            )
-            leaves.setdefault(name, view)
-            names |= {} if name == leaf else {leaf: name}
-        formulas.append(part.formula.replaced(names) if names else part.formula)
-        region, detached, without_grad = (
-            region | part.region,
-            detached or part.detached,
-            without_grad or part.without_grad,
-        )
+            unused = variable(f"{leaf} {node} {len(leaves)}", leaf.kind) if leaf in leaves else leaf
+            names[leaf] = next((name for name, other in leaves.items() if _is_same(other, view)), unused)
+            leaves.setdefault(names[leaf], view)
+        formulas.append(part.formula.replaced({old: new for old, new in names.items() if old != new}))
+        region |= part.region
+    detached = node.target is aten.detach.default or any(part.detached for part in parts)
+    without_grad = not call_of(node).modes.grad or any(part.without_grad for part in parts)
     return formulas, Lifted(formulas[0], leaves, region, detached, without_grad)
 
 
 def _kind_of(node: fx.Node) -> Kind:
     return pointwise.kind_of(fake(node).dtype)
+
+
+def leaf_of(node: fx.Node, kind: Callable[[fx.Node], Kind] = _kind_of) -> Lifted:
+    name = variable(node.name, kind(node))
+    return Lifted(name, {name: View(node)}, Region())
 
 
 class Lifter:
@@ -92,16 +91,12 @@ class Lifter:
             self._lifted[node] = self._lift(node)
         return self._lifted[node]
 
-    def leaf(self, node: fx.Node) -> Lifted:
-        name = variable(node.name, self._kind(node))
-        return Lifted(name, {name: View(node)}, Region())
-
     def _operand(self, node: fx.Node) -> Lifted:
         if self._constants and (constant := pointwise.constant(node)) is not None:
             region = Region()
             region.nodes.add(region.skip(node, lambda given: given.target is aten.detach.default))
             return Lifted(constant, {}, region)
-        return (None if self._stop(node) else self(node)) or self.leaf(node)
+        return (None if self._stop(node) else self(node)) or leaf_of(node, self._kind)
 
     def _lift(self, node: fx.Node) -> Lifted | None:
         steps = () if node.target is aten.detach.default else steps_of(node)
@@ -112,9 +107,8 @@ class Lifter:
         if not pointwise.rule_of(node):
             return None
         shape, operands = fake(node).shape, node.all_input_nodes
-        formulas, lifted = _merged(
-            [self._operand(it).viewed(broadcast(fake(it).shape, shape)) for it in operands], node
-        )
+        parts = [self._operand(it).viewed(broadcast(fake(it).shape, shape)) for it in operands]
+        formulas, lifted = _merged(parts, node)
         formula = pointwise.formula_of(node, dict(zip(operands, formulas, strict=True)), lifted.region.variable)
         return None if formula is None else replace(lifted, formula=formula)
 

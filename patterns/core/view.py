@@ -16,20 +16,12 @@ from .graph import aten, fake, is_cast, known_equal, plain, source_of
 from .steps import MIXED, Axes, Expand, Permute, Reshape, Slice, Span, Step, coalesced, own_axes
 
 _STEPS = "steps"  # key in `node.meta`
-_RESHAPES = (
-    *(aten.view.default, _private.UNSAFE_VIEW, aten.alias.default, aten.clone.default),
-    *(aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
-)
 # The trace has the parts of a `chunk`, `split` or `unbind` as slices and selections.
-_OTHERS = (
-    aten.t.default,
-    aten.transpose.int,
-    aten.permute.default,
-    aten.expand.default,
-    aten.slice.Tensor,
-    aten.select.int,
-)
-_VIEWS = frozenset({*_RESHAPES, *_OTHERS})
+_VIEWS = {
+    *(aten.view.default, _private.UNSAFE_VIEW, aten.alias.default, aten.clone.default, aten.expand.default),
+    *(aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
+    *(aten.t.default, aten.transpose.int, aten.permute.default, aten.slice.Tensor, aten.select.int),
+}
 
 
 def broadcast(before: Sequence[Any], after: Sequence[Any]) -> tuple[Step, ...]:
@@ -55,9 +47,8 @@ def _read(node: fx.Node) -> tuple[Step, ...] | None:
         dim, index = args
         if not (isinstance(index, int) or statically_known_true(index >= 0)):
             return None
-        part = Slice.of(
-            before, dim % len(before), 1, index, None if isinstance(index, int) and index == -1 else index + 1, 1
-        )
+        stop = None if known_equal(index, -1) else index + 1
+        part = Slice.of(before, dim % len(before), 1, index, stop, 1)
         return part, Reshape(part.after, after)
     return (Reshape(before, after),)
 
@@ -125,9 +116,8 @@ class View:
     @functools.cached_property
     def key(self) -> Hashable:
         """Equal only for views with the same entries in the same order. It is text, since comparing symbols guards."""
-        return self.base, "" if self.keeps_order else repr(
-            self.entries or [(type(step), vars(step)) for step in self.steps]
-        )
+        steps = [(type(step), vars(step)) for step in self.steps]
+        return self.base, "" if self.keeps_order else repr(self.entries or steps)
 
     def apply(self, graph: Builder, tensor: torch.Tensor) -> torch.Tensor:
         """The same view of another tensor, whose strides may differ."""

@@ -68,7 +68,7 @@ def _size_conditions(call: LossCall, second_pass: bool) -> dict[str, Any]:
 
 
 def reason_to_decline(
-    call: LossCall, region: Region, recomputes: str | None, sharing: str | None, frees: bool
+    call: LossCall, region: Region, recomputes: str | None, repeated: str | None, frees: bool
 ) -> str | None:
     """`frees` is whether the rewrite takes the logits out of the graph."""
     if any(size_hint(size) is None for size in call.sizes):
@@ -78,7 +78,7 @@ def reason_to_decline(
     device, saves = devices.describe(weight.device), trained or not call.writes_logits
     dense = objective is not None and any(grad != ZERO for grad in gradients(objective.formula, call.extras))
     conditions = {  # Each must hold, or its key is why the op may be slower.
-        f"{sharing}, so their GEMM would run twice": sharing is None,
+        f"{repeated}, so their GEMM would run twice": repeated is None,
         f"the backward would recompute the logits, one GEMM more than stock's: {recomputes}": (
             not trained or objective is not None
         ),

@@ -30,10 +30,6 @@ class Sum:
         return tensor.expand(graph.numbers(self.before))
 
 
-def _around(shape: Sequence[Any], dim: int) -> tuple[Any, Any, Any]:
-    return math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
-
-
 @dataclass(frozen=True, eq=False)
 class Layout:
     steps: tuple[Permute | Slice | Sum, ...] = ()
@@ -52,7 +48,8 @@ class Layout:
 
     def then(self, step: Reshape | Permute | Slice | Sum) -> "Layout":
         if isinstance(step, Slice):  # How the other axes are grouped makes no difference.
-            step = Slice(_around(step.before, step.dim), _around(step.after, step.dim), 1, step.bounds)
+            outer, inner = math.prod(step.before[: step.dim]), math.prod(step.before[step.dim + 1 :])
+            step = Slice((outer, step.before[step.dim], inner), (outer, -1, inner), 1, step.bounds)
         return self if isinstance(step, Reshape) else Layout((*self.steps, step))
 
     def from_rows(self, graph: Builder, vector: Tensor) -> Tensor:

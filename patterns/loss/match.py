@@ -36,9 +36,7 @@ def _readings(product: fx.Node, linear: Linear) -> list[Descendants]:
     """Along the columns, and where the operands can change places also along the rows."""
     along_columns = Descendants(product, fake(product).ndim - 1, linear.bias)
     # A reshape of a 1 x 1 product does not tell its axes apart, so both would claim the same reductions.
-    swaps = (
-        product.target is aten.mm.default and not known_equal(fake(product).numel(), 1) and not sharding.ranks(linear)
-    )
+    swaps = product.target is aten.mm.default and not (known_equal(fake(product).numel(), 1) or sharding.ranks(linear))
     return [along_columns, *([Descendants(product, 0, None)] if swaps else [])]
 
 
@@ -82,54 +80,51 @@ class LinearLogsumexp(Candidate):
 
     call: LossCall
     recomputes: str | None  # why there is no objective
-    sharing: str | None  # why the product is computed more than once
+    repeated: str | None  # why the product is computed more than once
     stays: bool  # whether the graph still holds the logits
 
     @classmethod
     def of_product(cls, linear: Linear, readings: list[Descendants], settings: Settings) -> Iterator["LinearLogsumexp"]:
-        uses, product = Uses(readings), readings[0].product
+        uses, product, budget = Uses(readings), readings[0].product, workspace_bytes(settings.workspace)
         returned = None if sharding.ranks(linear) else uses.only_returned(readings[0])
         writers = [key for key in uses.outputs if returned and key[0] is readings[0] and _can_write(*key, returned)]
         needs_link = returned and writers and fake(returned).requires_grad
         unlinked = _cannot_link(linear, writers[0][1]) if needs_link else None
         uses.settle(returned if writers and not unlinked else None)
         stays = uses.stays(product)
-        sharing = unlinked or ("the logits are used elsewhere too" if stays else None)
+        repeated = unlinked or ("the logits are used elsewhere too" if stays else None)
         if not stays and len(uses.outputs) > 1:
-            sharing = "the logits are reduced along both axes or under several transforms"
+            repeated = "the logits are reduced along both axes or under several transforms"
         for (descendants, group), outputs in uses.outputs.items():
             own = returned if [(descendants, group)] == writers[:1] and not stays else None
-            call, budget = (
-                LossCall(linear, descendants, group, outputs, None, own, settings),
-                workspace_bytes(settings.workspace),
-            )
+            call = LossCall(linear, descendants, group, outputs, None, own, settings)
             found: Objective | str | None
             if not any(call.trained):
                 found = None
             elif call.ranks:
                 found = "the vocabulary is sharded, so no rank knows a row's sum in the forward"
             elif stays or not product.graph.output_node().meta[FINAL]:
-                found = sharing if stays else "the loss is checkpointed"
+                found = repeated if stays else "the loss is checkpointed"
             elif not descendants.region.assume(workspace.rows_can_be_kept(group.width, linear.dtype.itemsize, budget)):
                 found = "the workspace is too small for a chunk of whole rows"
             else:
                 found = uses.objective(descendants, outputs)
             if found is None or isinstance(found, str):
-                yield cls._of(call, found, sharing, stays)
+                yield cls._of(call, found, repeated, stays)
             else:
-                yield cls._of(replace(call, objective=found), None, sharing, stays)
+                yield cls._of(replace(call, objective=found), None, repeated, stays)
 
     @classmethod
-    def _of(cls, call: LossCall, recomputes: str | None, sharing: str | None, stays: bool) -> "LinearLogsumexp":
+    def _of(cls, call: LossCall, recomputes: str | None, repeated: str | None, stays: bool) -> "LinearLogsumexp":
         region, descendants = Region(), call.descendants
         match_linear(region, descendants.product)
         region |= descendants.region
         tail = () if call.objective is None else call.objective.tail
         region.nodes |= ancestors(descendants, [*call.outputs, *filter(None, [call.returned]), *tail])
-        return cls(normalised(descendants, call.outputs)[0], call.inputs, region, call, recomputes, sharing, stays)
+        return cls(normalised(descendants, call.outputs)[0], call.inputs, region, call, recomputes, repeated, stays)
 
     def recomputing(self) -> "LinearLogsumexp":
-        return self._of(replace(self.call, objective=None), None, self.sharing, self.stays)
+        return self._of(replace(self.call, objective=None), None, self.repeated, self.stays)
 
     @property
     def outputs(self) -> Sequence[fx.Node]:
@@ -155,9 +150,8 @@ class LinearLogsumexp(Candidate):
         return self.lossy_cast(dtype) if dtype in devices.DTYPES else f"{dtype} is left to stock Inductor"
 
     def unprofitable(self) -> str | None:
-        return cost.reason_to_decline(
-            self.call, self.region, self.recomputes or self.passed_over, self.sharing, not self.stays
-        )
+        recomputes = self.recomputes or self.passed_over
+        return cost.reason_to_decline(self.call, self.region, recomputes, self.repeated, not self.stays)
 
     def replace(self, graph: Builder) -> Replacement:
         return self.call.replacement(graph)

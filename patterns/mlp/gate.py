@@ -20,7 +20,7 @@ from ..core.candidate import Builder, Candidate, Replacement
 from ..core.cost import comes_from_memory, goes_to_memory
 from ..core.exposure import is_exposed
 from ..core.graph import aten, fake, is_spare, is_visible, known_equal, source_of, summary
-from ..core.lift import Lifted, Lifter, lift, operands_of
+from ..core.lift import Lifted, leaf_of, lift, operands_of
 from ..core.region import Region
 from ..core.rule import RulePass, Search
 from ..core.steps import Expand
@@ -41,9 +41,7 @@ class _Chain(NamedTuple):
 
     @staticmethod
     def of(factor: fx.Node, source: fx.Node) -> "_Chain | None":
-        lifted = (
-            Lifter(lambda node: True).leaf(factor) if source is factor else lift(factor, lambda node: node is source)
-        )
+        lifted = leaf_of(factor) if source is factor else lift(factor, lambda node: node is source)
         if lifted is None or [view.base for view in lifted.leaves.values()] != [source]:
             return None
         return _Chain(*next(iter(lifted.leaves.items())), lifted)
@@ -82,11 +80,8 @@ def _longest(factor: fx.Node, shortest: _Chain, product: fx.Node) -> _Chain:
     best = shortest
     for chain in _chains(factor, shortest.view.base, through_views=False):
         inside, source = chain.lifted.region.nodes, chain.view.base
-        if any(
-            user not in inside and user is not product
-            for node in inside - shortest.lifted.region.nodes
-            for user in node.users
-        ):
+        readers = {user for node in inside - shortest.lifted.region.nodes for user in node.users}
+        if not readers <= inside | {product}:
             break
         if is_visible(source) and fake(source).dtype == fake(product).dtype:
             best = chain

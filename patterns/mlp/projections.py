@@ -10,7 +10,7 @@ from torch import fx
 from ...kernels.formula.expr import Expr
 from ..core.cost import all_of
 from ..core.graph import PRODUCTS, fake, is_visible, known_equal
-from ..core.lift import Lifted, Lifter, follow
+from ..core.lift import Lifted, Lifter, follow, leaf_of
 from ..core.linear import Linear, is_row_vector, match_linear
 from ..core.region import Region
 from ..core.steps import Span, own_axes
@@ -127,7 +127,7 @@ class Projections:
         return True
 
     def _begin(self, node: fx.Node, operand: Operand, region: Region) -> Derived:
-        leaf = self._lift.leaf(node).formula
+        leaf = leaf_of(node).formula
         self._layers[node] = Derived(leaf, {operand: leaf}, {}, region)
         return self._layers[node]
 

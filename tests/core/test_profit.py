@@ -97,6 +97,7 @@ def mlp_verdicts(fn, tokens, depth, width, grad, dtype=torch.bfloat16, **setting
     ("fn", "sizes", "grad", "reason"),
     [
         (swiglu, (8192, 4096, 14336), True, None),
+        (swiglu, (8192, 4096, 14336), False, None),
         (swiglu, (32768, 768, 1152), True, None),
         (swiglu, (65536, 320, 1280), False, None),
         (swiglu, (2048, 2048, 8192), False, None),

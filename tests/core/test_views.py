@@ -122,6 +122,21 @@ def test_every_way_to_take_a_half(fn, name, dynamic, without_kernels):
         assert (done.families, done.declined) == ([family], []) and words in done.rewrites[0].detail
 
 
+REPEATED = {
+    "a weight that repeats a column": lambda x, w: F.silu(x @ w[:, :1].expand(-1, 8).T) * (x @ w.T),
+    "a vector in a batch": lambda x, w: torch.einsum("btd,bdv->btv", x, w[:1, :, None].expand(4, 8, 5)).logsumexp(-1),
+    "a repeated projection": lambda x, w: F.silu((h := (x[0] @ w.T).expand(6, 6, 20))[..., :10]) * h[..., 10:],
+    "a vector for the rows": lambda x, w: F.silu(x[0] @ w[:6].T + w[:6, :1]) @ w[:6],
+    "repeated logits": lambda x, w: (x @ w.T)[None].expand(2, -1, -1, -1).logsumexp(-1),
+}
+
+
+@each(REPEATED)
+def test_an_expansion_is_not_taken_for_an_axis(fn, without_kernels):
+    done = probe(fn, normal(4, 6, 8), normal(20, 8))
+    assert len(done.rewrites) + len(done.declined) == (fn is not REPEATED["a vector for the rows"])
+
+
 def balanced(z):
     for _ in range(2):
         z = z.log_softmax(-1).log_softmax(-2)

@@ -1,5 +1,6 @@
 """`inductor_ext::mlp_up` and its backward: the two fused kernels. `kernels/mlp/spec.py` explains the arguments."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -52,8 +53,7 @@ UP = Kernel(_NAME, [Up], _check_up, lambda up, spec, save, order: result_buffers
 DOWN = Kernel(_NAME, [Down], _check_down, gradient_buffers, plan.backward)
 
 
-@torch.library.custom_op("inductor_ext::mlp_up", mutates_args=())
-def mlp_up(
+def _run_up(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -67,22 +67,31 @@ def mlp_up(
     return UP.run((x, weight, bias, other_weight, other_bias, vectors), decode(Spec, spec), save, order)  # type: ignore[no-any-return]
 
 
-@mlp_up.register_fake
-def _(*arguments: Any) -> tuple[Tensor, ...]:
+def _fake_up(*arguments: Any) -> tuple[Tensor, ...]:
     *tensors, spec, save = arguments
     order = int(Up(*tensors).other_weight is not None)
     precompile.request(UP.plan, tensors, decode(Spec, spec), save, -order)  # Either weight may lie first in memory.
     return UP.fake(tensors, decode(Spec, spec), save, order)
 
 
-@torch.library.custom_op("inductor_ext::mlp_up_backward", mutates_args=())
-def mlp_up_backward(
+def _run_down(
     grad: Tensor, weight: Tensor | None, saved: Tensor, vectors: Tensor | None, spec: str, hidden: bool, sums: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     return DOWN.run((grad, weight, saved, vectors), decode(Spec, spec), hidden, sums)  # type: ignore[no-any-return]
 
 
-@mlp_up_backward.register_fake
-def _(*arguments: Any) -> tuple[Tensor, ...]:
+def _fake_down(*arguments: Any) -> tuple[Tensor, ...]:
     *tensors, spec, hidden, sums = arguments
     return DOWN.fake(tensors, decode(Spec, spec), hidden, sums)
+
+
+def _define(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Only `mlp` calls these, and it has their derivative. `custom_op` would double their cost to the host."""
+    torch.library.define(qualified := f"inductor_ext::{name}", torch.library.infer_schema(run, mutates_args=()))
+    torch.library.impl(qualified, "default", run)
+    torch.library.register_fake(qualified, fake)
+    return getattr(torch.ops.inductor_ext, name).default
+
+
+mlp_up = _define("mlp_up", _run_up, _fake_up)
+mlp_up_backward = _define("mlp_up_backward", _run_down, _fake_down)
