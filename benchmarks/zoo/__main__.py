@@ -26,7 +26,7 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--out", type=Path, default=Path("zoo.json"))
     parser.add_argument("--resume", action="store_true", help="keep what --out has, and run the rest")
-    parser.add_argument("--page", type=Path, help="a Markdown file whose tables to replace")
+    parser.add_argument("--page", type=Path, help="a Markdown file to write the tables to")
     args = parser.parse_args()
     known = list(specimens())
     if stray := next((name for name in args.names if not fnmatch.filter(known, name)), None):

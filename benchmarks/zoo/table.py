@@ -7,7 +7,9 @@ from pathlib import Path
 from .census import KINDS
 from .trial import UNTRACED, Finding, Outcome
 
-MARK = "<!-- What follows is written by python -m benchmarks.zoo --page -->"
+_HEADING = """# Coverage by architecture
+
+Written by `python -m benchmarks.zoo --page`. [Coverage](coverage.md) has the method. Every legal rewrite is forced."""
 
 
 def _line(*cells: object) -> str:
@@ -52,6 +54,5 @@ def totals(outcomes: Sequence[Outcome]) -> str:
 
 
 def write(page: Path, outcomes: Sequence[Outcome]) -> None:
-    prose = page.read_text().partition(MARK)[0] if page.exists() else ""
     rows = "\n".join([*_head("architecture", *KINDS, "error", "why not"), *map(row, outcomes)])
-    page.write_text(f"{prose}{MARK}\n\n## Totals\n\n{totals(outcomes)}\n\n## Architectures\n\n{rows}\n")
+    page.write_text(f"{_HEADING}\n\n## Totals\n\n{totals(outcomes)}\n\n## Architectures\n\n{rows}\n")

@@ -37,7 +37,7 @@ def test_the_sample(name):
     assert (outcome.verdict, sorted(finding.kind for finding in outcome.findings)) == ("right", kinds), outcome
     assert {it.kind: it.missed for it in outcome.findings if it.missed} == ({missed: UNTRACED} if missed else {})
     counts = " | ".join(table.row(outcome).split(" | ")[:6])
-    assert counts in (ROOT / "docs" / "coverage.md").read_text(encoding="utf-8")
+    assert counts in (ROOT / "docs" / "coverage-table.md").read_text(encoding="utf-8")
 
 
 def test_a_wrong_gradient_is_noticed(monkeypatch):
