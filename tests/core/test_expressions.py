@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
-from support import DEVICE
-from torch.fx.experimental.proxy_tensor import make_fx
+from support import DEVICE, lifted
 
 from inductor_ext.kernels.formula import evaluation
 from inductor_ext.kernels.formula.algebra import as_polynomial, simplified
@@ -16,8 +15,8 @@ from inductor_ext.kernels.formula.evaluation import in_triton
 from inductor_ext.kernels.formula.expr import ndtr, variable
 from inductor_ext.kernels.formula.programs import flatten, operations_in, with_gradients, with_slopes
 from inductor_ext.kernels.formula.syntax import parse, text
-from inductor_ext.kernels.launch import devices
-from inductor_ext.patterns.core import pointwise
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, at infinities and NaNs in the interpreter
 
 U = variable("u")
 FUNCTIONS = [
@@ -42,17 +41,9 @@ FUNCTIONS = [
 POINTS = [0.0, 1e-6, 1e-3, 0.1, 0.3, 0.5, 1.0, 1.7, 3.0, 6.0, 19.0, 25.0, 95.0, math.nan, 0.25, 0.36]
 
 
-def lifted(fn):
-    *nodes, output = make_fx(lambda u: fn(u))(torch.ones(2)).graph.nodes
-    values = {nodes[0]: U}
-    for node in nodes[1:]:
-        arguments = node.target._schema.arguments
-        given = {a.name: a.default_value for a in arguments if a.has_default_value()}
-        given |= dict(zip([a.name for a in arguments], node.args, strict=False)) | node.kwargs
-        node.args = tuple(given[a.name] for a in arguments if not a.kwarg_only)
-        node.kwargs = {a.name: given[a.name] for a in arguments if a.kwarg_only}
-        values[node] = pointwise.formula_of(node, values.__getitem__, None)
-    return values[output.args[0]]
+def formula_of(fn):
+    found = lifted(lambda u: fn(u), torch.ones(2))
+    return found.formula.replaced(dict.fromkeys(found.leaves, U))
 
 
 @triton.jit
@@ -68,12 +59,12 @@ def assert_right(fn, points, rtol, atol):
     u = torch.tensor([*points, *(-point for point in points)], device=DEVICE)
     wide = u.double().requires_grad_()
     want = torch.stack([value := fn(wide), *torch.autograd.grad(value.sum(), wide)]).detach().float()
-    formula = lifted(fn)
+    formula = formula_of(fn)
     assert parse(text(formula)) == formula
     for seeded, program in enumerate([with_slopes(formula, [U]), with_gradients(formula, [U])]):
         by_torch = evaluation.in_torch(program, [u, torch.ones_like(u)][: 1 + seeded], u)
         by_triton = torch.empty_like(want)
-        devices.launch(evaluate, 1, u.device, u, by_triton, PROGRAM=program, SEEDED=seeded)
+        evaluate[(1,)](u, by_triton, program, seeded)
         for got in (torch.stack([result.expand(32) for result in by_torch]), by_triton):
             defined = want[0].isfinite()
             torch.testing.assert_close(got[0], want[0], rtol=rtol, atol=atol, equal_nan=True)
@@ -95,7 +86,7 @@ def test_a_simple_value_at_zero_is_exact(fn):
     """A logarithm or a difference may cancel it."""
     u = torch.zeros(32, device=DEVICE)
     got = torch.empty(2, 32, device=DEVICE)
-    devices.launch(evaluate, 1, u.device, u, got, PROGRAM=with_slopes(lifted(fn), [U]), SEEDED=False)
+    evaluate[(1,)](u, got, with_slopes(formula_of(fn), [U]), False)
     assert torch.equal(got[0], fn(u))
 
 

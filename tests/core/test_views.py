@@ -6,27 +6,10 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Probe, each, labels, normal, probe
+from support import Probe, each, labels, lifted, normal, probe
 from torch._dynamo.utils import counters
 
-from inductor_ext._compiler.trace import traces_of
-from inductor_ext.patterns.core.lift import lift
-
 pytestmark = pytest.mark.every_release
-
-
-def lifted(fn, *inputs):
-    """The lift of a function's result, back to its inputs."""
-    found = []
-
-    def backend(graph, example_inputs):
-        (result,) = next(traces_of(graph)).graph.output_node().all_input_nodes
-        found.append(lift(result))
-        return graph.forward
-
-    torch.compiler.reset()
-    torch.compile(fn, backend=backend, fullgraph=True, dynamic=False)(*inputs)
-    return found[0]
 
 
 def random_view(choices, tensor):

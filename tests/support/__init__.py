@@ -15,7 +15,9 @@ from torch.utils._pytree import tree_leaves
 import inductor_ext
 from inductor_ext._compiler.outputs import finishing
 from inductor_ext._compiler.rewrite import rewrite
+from inductor_ext._compiler.trace import traces_of
 from inductor_ext._settings import Settings
+from inductor_ext.patterns.core.lift import lift
 
 ROOT = Path(__file__).parents[2]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -50,6 +52,20 @@ class Reverse(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return -grad
+
+
+def lifted(fn, *inputs):
+    """The lift of a function's result, back to its inputs."""
+    found = []
+
+    def backend(graph, example_inputs):
+        (result,) = next(traces_of(graph)).graph.output_node().all_input_nodes
+        found.append(lift(result))
+        return graph.forward
+
+    torch.compiler.reset()
+    torch.compile(fn, backend=backend, fullgraph=True, dynamic=False)(*inputs)
+    return found[0]
 
 
 def error(got, want):

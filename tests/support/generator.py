@@ -45,6 +45,12 @@ ALIASES = [
     *("{t}.unsqueeze({d}).squeeze({d})", "{t}.contiguous()", "{t}.transpose(0, -1).transpose(-1, 0)"),
     *("{t}.transpose(0, -1).contiguous().transpose(0, -1)", "{t}.expand({t}.shape)", "{t}.narrow(0, 0, len({t}))"),
     *("up({t}).to({t}.dtype)", "{t}.double().to({t}.dtype)", "{t}.to({t}.dtype)", "F.dropout({t}, 0.5, False)"),
+    *(
+        "{t}[None].unbind()[0]",
+        "{t}.split(len({t}))[0]",
+        "{t}.chunk(1, -1)[0]",
+        "{t}.unflatten(-1, (1, -1))[..., 0, :]",
+    ),
 ]
 CHANGES = [
     *("{t}.flip(-1)", "{t}.roll(1, 0)", "{t}.transpose(0, -1).reshape({t}.shape)", "{t}[:1].expand({t}.shape)"),
@@ -201,8 +207,12 @@ class Writer:
         width, form = self.size(), self.pick("two", "two", "halves", "alternate", "glu", "bare", "ungated")
         if form in ("halves", "alternate", "glu"):
             both = self.linear(x, depth, 2 * width)
-            parts = [f"{both}.chunk(2, {self.axis(-1)})[{at}]" for at in (0, 1)]
-            parts = [f"{both}[..., {at}::2]" for at in (0, 1)] if form == "alternate" else parts
+            axis = self.axis(-1)
+            halves = (f"chunk(2, {axis})", f"split({width}, {axis})", f"unflatten(-1, (2, -1)).unbind({axis - 1})")
+            cut = self.pick(*halves) if form == "halves" else f"unflatten(-1, (-1, 2)).unbind({axis})"
+            parts = [f"{both}.{cut}[{at}]" for at in (0, 1)]
+            if form == "alternate" and self.chance(0.6):
+                parts = [f"{both}[..., {at}::2]" for at in (0, 1)]
             a, b = (both, None) if form == "glu" else map(self.let, parts[:: self.pick(1, -1)])
         elif form == "bare":
             a, b, width = x, self.let(self.pick(f"{x}.flip(0)", f"{x}.cos()", x)), depth
@@ -229,10 +239,15 @@ class Writer:
             z = self.let(f"{z} * {self.given()}.exp()" if learned else self.fill(self.pick(*TRANSFORMS), z))
         z = self.delicate(z) if self.chance(0.7) else z
         if classes > 2 and self.chance(0.1):
-            z, classes = self.let(self.pick(f"{z}[..., 1:]", f"{z}[..., :-1]")), classes - 1
+            cuts = ("[..., 1:]", "[..., :-1]", f".split([1, {classes - 1}], -1)[1]", f".split({classes - 1}, -1)[0]")
+            z, classes = self.let(z + self.pick(*cuts)), classes - 1
         y = self.given(*rows, kind="labels", scale=classes)
         if rows[-1] > 1 and self.chance(0.25):
-            z, y = self.let(f"{z}[..., :-1, :]"), f"{y}[..., 1:]"
+            cuts = ("[..., :-1, :]", f".split({rows[-1] - 1}, -2)[0]", ".tensor_split([1], -2)[1]")
+            z, y = self.let(z + self.pick(*cuts)), f"{y}[..., 1:]"
+        if len(rows) > 1 and rows[0] > 1 and self.chance(0.2):
+            cut = self.pick(".chunk(2)[0]", ".chunk(2)[1]", ".unbind()[1]", "[-1]", "[::2]")
+            z, y = self.let(z + cut), y + cut
         losses = self.row_losses(z, y, classes)
         for _ in range(self.pick(0, 0, 0, 1)):
             losses = self.let(

@@ -28,7 +28,6 @@ from ...kernels.specs import decode, encode
 from .._checks import check_projection, check_shape
 from .._copy import opaque_copy
 from .._kernel import Kernel
-from .second_derivative import tied
 
 _NAME = "linear_statistics"
 _RESULTS = len(Results._fields)
@@ -164,7 +163,11 @@ def _scaled(ctx: Any, upstream: Tensor, needed: Trained) -> list[Tensor | None]:
             torch.mul(grad, scale, out=torch.empty_like(grad, dtype=dtype)) if wanted else None
             for grad, wanted, dtype in zip(early, needed, ctx.dtypes, strict=True)
         ]
-    return tied(grads, [carrier, upstream]) if torch.is_grad_enabled() else grads
+    if not torch.is_grad_enabled():
+        return grads
+    from .second_derivative import tied  # It imports Dynamo, which importing the package must not.
+
+    return tied(grads, [carrier, upstream])
 
 
 def _recomputed(ctx: Any, grad: Tensor, needed: Trained) -> list[Tensor | None]:
