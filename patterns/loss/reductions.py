@@ -268,7 +268,12 @@ def _loss(context: Context, node: fx.Node, logits: Logits, reduction: str, ignor
         return cross_entropy_factors(graph.tensor(labels), *arguments)
 
     def term(name: str, key: Hashable = node) -> Expr:
-        return terms.symbol((key, name), lambda graph: layout.to_rows(graph, getattr(factors(graph), name)), *sources)
+        def make(graph: Builder) -> Tensor:
+            vector = getattr(factors(graph), name)
+            # In PyTorch 2.11, Inductor's C++ for a padded comparison of integers does not compile.
+            return layout.to_rows(graph, vector.float() if name == "counted" and layout.drops_rows else vector)
+
+        return terms.symbol((key, name), make, *sources)
 
     group.share("pick", term("pick", (_viewed(target), repr(layout), ignore)))
     formula, counted = term("log_p") * _at_index(logits), term("counted")

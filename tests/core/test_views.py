@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Probe, each, labels, lifted, normal, probe
+from support import FORCED, Probe, assert_agrees, each, labels, lifted, normal, probe
 from torch._dynamo.utils import counters
 
 pytestmark = pytest.mark.every_release
@@ -118,6 +118,18 @@ REPEATED = {
 def test_an_expansion_is_not_taken_for_an_axis(fn, without_kernels):
     done = probe(fn, normal(4, 6, 8), normal(20, 8))
     assert len(done.rewrites) + len(done.declined) == (fn is not REPEATED["a vector for the rows"])
+
+
+@pytest.mark.parametrize("rows", [slice(2), slice(1, None, 2)], ids=str)
+def test_inductor_compiles_a_loss_on_some_sequences(rows, rewritten, without_kernels):
+    """The labels and their mask are padded to all of the rows."""
+
+    def fn(x, w, y):
+        return F.cross_entropy((x @ w.T)[rows].flatten(0, 1), y[rows].flatten())
+
+    given = normal(4, 9, 8), normal(20, 8), labels(4, 9, classes=20, ignored=0.3)
+    assert_agrees(torch.compile(fn, backend=FORCED), fn, *given)
+    assert rewritten() == ["logsumexp"]
 
 
 def balanced(z):
