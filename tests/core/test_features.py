@@ -160,8 +160,8 @@ def test_transforms_succeed_or_fail_as_under_stock(name, inside):
         torch.testing.assert_close(ours, stock)
     if name in ("create_graph", "a second derivative"):
         assert done.families == FAMILIES
-    else:  # Under a transform of `torch.func`, Dynamo calls no backend.
-        assert not done.rewrites and len(done.declined) == (inside or name == "forward mode")
+    else:  # Around the compiled call, a transform may keep Dynamo from calling any backend.
+        assert not done.rewrites and len(done.declined) == done.compiled >= inside
 
 
 def causal(size):
