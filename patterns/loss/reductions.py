@@ -97,8 +97,10 @@ class Context:
             return ONE
 
         def make(graph: Builder) -> Tensor:
-            ones = graph.full(graph.numbers([math.prod(layout.steps[0].before)]), 1.0)
-            return layout.to_rows(graph, torch.ones_like(layout.from_rows(graph, ones)))
+            # Inductor would fold a slice of ones to a constant whose symbolic size is read from that constant.
+            count, device = graph.number(math.prod(layout.steps[0].before)), fake(self.product).device
+            numbers = graph.call(torch.arange, count, dtype=torch.float32, device=device)
+            return layout.to_rows(graph, layout.from_rows(graph, numbers + 1).sign())
 
         return self.terms.symbol(repr(layout), make)
 

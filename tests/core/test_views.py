@@ -132,6 +132,17 @@ def test_inductor_compiles_a_loss_on_some_sequences(rows, rewritten, without_ker
     assert rewritten() == ["logsumexp"]
 
 
+def test_inductor_compiles_shifted_rows_of_any_length(rewritten, without_kernels):
+    def fn(x, w, y):
+        z = (x @ w.T).tensor_split([1], -2)[1]
+        top = z.amax(-1, keepdim=True)
+        return ((z - top).exp().sum(-1, keepdim=True).log() + top - z.gather(-1, y[:, 1:, None]))[..., 0]
+
+    given = normal(4, 4, 8), normal(20, 8), labels(4, 4, classes=20)
+    assert_agrees(torch.compile(fn, backend=FORCED, dynamic=True), fn, *given)
+    assert rewritten() == ["logsumexp"]
+
+
 def balanced(z):
     for _ in range(2):
         z = z.log_softmax(-1).log_softmax(-2)
