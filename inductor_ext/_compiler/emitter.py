@@ -107,6 +107,8 @@ class Emitter(GraphAppendingTracer):
             return self.proxy(number)
         if type(wanted) in _ARITHMETIC:
             return functools.reduce(_ARITHMETIC[type(wanted)], map(self._spell, wanted.args))
+        if wanted.is_Pow and wanted.exp.is_Integer and wanted.exp > 0:  # a product of sizes that are equal
+            return functools.reduce(operator.mul, [self._spell(wanted.base)] * int(wanted.exp))
         if sized is not None and not self._is_later(sized[0]):
             return self.proxy(sized[0]).size(sized[1])
         if number is None:
