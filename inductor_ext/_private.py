@@ -27,6 +27,7 @@ from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallab
 from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing, counters
 from torch._dynamo.utils import get_current_node as node_being_traced
 from torch._inductor.async_compile import get_compile_threads as compile_threads
+from torch._inductor.compile_fx import get_cpp_wrapper_config
 from torch._inductor.ir import Pointwise
 from torch._inductor.lowering import clone as lowered_copy
 from torch._inductor.lowering import register_lowering
@@ -274,7 +275,13 @@ def replace_inductor(backend: Callable[..., Any] | None) -> None:
 
 def stock_inductor(mode: str | None, options: Mapping[str, Any] | None, name: str | None) -> Any:
     """What `torch.compile` builds for `backend="inductor"`. Releases that pass a `name` also accept one here."""
-    return _StockInductor(mode, dict(options or {}), None, *([name] if name else []))
+    inductor: Any = _StockInductor(mode, dict(options or {}), None, *([name] if name else []))
+    if inductor.config.get("cpp_wrapper"):
+        # Inductor keeps the options for a backward that it compiles later, but not the settings that this one implies.
+        # On a GPU that backward then fails for want of its kernels' binaries.
+        with inductor_config.patch(inductor.config):
+            inductor.config |= get_cpp_wrapper_config()
+    return inductor
 
 
 def salt_caches(inductor: Any, salt: str) -> None:

@@ -5,8 +5,10 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, FORCED, assert_agrees, labels, normal, ops_run_by, python, up
 from torch._dynamo.utils import counters
+from torch._inductor import config as inductor_config
 from torch._inductor import metrics
 from torch._inductor.cudagraph_trees import get_manager
+from torch._inductor.graph import GraphLowering
 from torch._inductor.utils import run_and_get_code
 
 import inductor_ext
@@ -293,14 +295,22 @@ def test_the_autocast_dtype_is_part_of_the_cache_key():
             assert torch.compile(fn, backend=FORCED)(*inputs(grad=False)[:2]).dtype == dtype
 
 
-def test_the_cpp_wrapper():
+def test_the_cpp_wrapper(monkeypatch):
+    def generating(graph):
+        stores_binaries[graph.is_backward] = inductor_config.triton.store_cubin
+        return generate(graph)
+
     def fn(x, up, down, y):
         hidden = F.glu(x @ up.T) @ down.T
         return F.cross_entropy(hidden @ up.T, y), hidden.log_softmax(0).log_softmax(1), x.tanh() * hidden
 
     given = normal(8, 16), normal(32, 16, std=0.3), normal(16, 16, std=0.3), labels(8, classes=32)
     assert len(FORCED.explain(fn, *given).rewrites) == 4
-    assert_agrees(torch.compile(fn, backend=FORCED, options={"cpp_wrapper": True}), fn, *given)
+    stores_binaries, generate = {}, GraphLowering.codegen_with_cpp_wrapper
+    monkeypatch.setattr(GraphLowering, "codegen_with_cpp_wrapper", generating)
+    with inductor_config.patch(fx_graph_cache=False):
+        assert_agrees(torch.compile(fn, backend=FORCED, options={"cpp_wrapper": True}), fn, *given)
+    assert stores_binaries == {False: True, True: True}
 
 
 IMPORT = """
