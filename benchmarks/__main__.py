@@ -17,7 +17,7 @@ from .cases import BOTH, SLOW_TO_COMPILE, Case, select
 from .measure import CONTENDERS, Result
 from .pool import Pool
 
-PACKAGES = ("torch", "triton", "transformers", "liger-kernel", "cut-cross-entropy", "hyper-connections")
+PACKAGES = ("torch", "triton", "transformers", "liger-kernel", "cut-cross-entropy", "hyper-connections", "trl", "peft")
 COLUMNS = {
     "wall_ms": ".3f",
     "device_ms": ".4f",
@@ -51,6 +51,7 @@ def parse() -> tuple[argparse.Namespace, list[Case]]:
     parser.add_argument("--rounds", type=int, default=21, help="the most turns for each; the median is reported")
     parser.add_argument("--profiles", type=int, default=3, help="further turns, under the profiler, for device time")
     parser.add_argument("--jobs", type=int, default=1, help="cases compiled at once; they are timed one at a time")
+    parser.add_argument("--quick", action="store_true", help="share compiled kernels, and do not check the results")
     parser.add_argument("--slow", action="store_true", help=f"compile {', '.join(SLOW_TO_COMPILE)} too")
     parser.add_argument("--cpu", action="store_true", help="run without a GPU, to try the harness on a small shape")
     parser.add_argument("--out", type=Path, default=Path("benchmark.json"))
@@ -73,7 +74,8 @@ def main() -> int:
     cores = len(os.sched_getaffinity(0))
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(max(2 * cores // args.jobs, 3), cores)))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-        os.environ["TMPDIR"] = caches  # where the workers' cold caches go
+        if not args.quick:
+            os.environ["TMPDIR"] = caches  # where the workers' cold caches go
         for done, results in enumerate(Pool(cases, args).results(), 1):
             show(results, f"[{done}/{len(cases)}]")
             saved["results"] += map(asdict, results)

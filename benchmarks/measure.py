@@ -5,8 +5,8 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -32,7 +32,7 @@ SETTINGS: dict[str, dict[str, Any]] = {  # arguments of `torch.compile`, for the
     "dropped": {"backend": inductor_ext.Backend(drop_logits=True)},
     "recomputed": {"backend": inductor_ext.Backend(recompute_mlp=True)},
 }
-PEERS = ("liger", "liger-16", "liger-mlp", "cce", "hyper-connections")
+PEERS = ("liger", "liger-16", "liger-mlp", "cce", "hyper-connections", "trl")
 CONTENDERS = ("eager", *BACKENDS, *SETTINGS, "floor", *PEERS)
 TURN_SECONDS = 0.02
 CASE_SECONDS, FEWEST_ROUNDS = 3, 7  # A slow case, whose turns scatter less, gets fewer rounds and profiles.
@@ -52,6 +52,7 @@ class Result:
     compile_s: float | None = None  # the first call, with cold caches
     error: float | None = None  # the largest relative error of the output and the gradients
     note: str = ""
+    rewrites: list[str] | None = None
     kernels_ms: dict[str, float] | None = None  # `device_ms` by kernel
 
 
@@ -87,9 +88,10 @@ def _error(got: list[Tensor], want: list[Tensor]) -> float:
 class Race:
     """Constructing one compiles, and tolerates other work on the GPU. `measure` takes the machine for itself."""
 
-    def __init__(self, case: Case, contenders: Collection[str], sharing: Sharing) -> None:
+    def __init__(self, case: Case, contenders: Collection[str], sharing: Sharing, quick: bool) -> None:
         torch.manual_seed(0)
-        self._sharing = sharing
+        self._sharing, self._quick = sharing, quick
+        self._twins: dict[str, str] = {}  # contenders that run the graphs of another, and get its figures
         with DEVICE:
             self._workload = workload = sharing.patiently(case.build)
         self._train = case.mode == "train"
@@ -98,7 +100,8 @@ class Race:
         functions = {"eager": workload.plain}
         options = {name: {"backend": backend} for name, backend in BACKENDS.items()}
         options |= {name: SETTINGS[name] for name in workload.settings}
-        functions |= {name: torch.compile(workload.plain, dynamic=False, **given) for name, given in options.items()}
+        dynamic = None if workload.lengths else False
+        functions |= {name: torch.compile(workload.plain, dynamic=dynamic, **given) for name, given in options.items()}
         self._functions = functions | workload.peers
         steps = {name: partial(workload.run, fn, self._train) for name, fn in self._functions.items()}
         if workload.floor is not None:
@@ -112,14 +115,20 @@ class Race:
                 self._compile(name)
 
     def _compile(self, name: str) -> None:
-        with self._reporting_failure(name), fresh_cache(delete=False), _report.collected() as reports:
+        caches = nullcontext() if self._quick else fresh_cache(delete=False)
+        with self._reporting_failure(name), caches, _report.collected() as reports:
             start = time.perf_counter() - self._sharing.suspended_seconds()
             _seconds(partial(self._sharing.patiently, self._steps[name]))
             self._results[name].compile_s = time.perf_counter() - self._sharing.suspended_seconds() - start
-            if reports:
-                self._results[name].note = f"{sum(len(report.rewrites) for report in reports)} rewritten"
-            unpaid = any(d.reason.startswith("does not pay") for report in reports for d in report.declined)
-            if name == "default" and not unpaid and "forced" in self._steps:  # It would compile the same graphs.
+            report = _report.joined(reports)
+            self._results[name].note = f"{len(report.rewrites)} rewritten" if reports else ""
+            self._results[name].rewrites = done = [rewrite.detail.partition(": ")[0] for rewrite in report.rewrites]
+            earlier = (other for other in BACKENDS if other in self._steps and other != name)
+            twin = next((other for other in earlier if self._results[other].rewrites == done), None)
+            if self._quick and name in BACKENDS and twin:
+                self._twins[name] = twin
+                del self._steps[name]
+            if name == "default" and not self._quick and "force=True" not in repr(report) and "forced" in self._steps:
                 del self._steps["forced"], self._results["forced"]
         release_memory()
 
@@ -145,15 +154,15 @@ class Race:
 
     def _check_and_weigh(self) -> None:
         self._restore_inputs()
-        reference = self._workload.reference(self._train)
+        reference = None if self._quick else self._workload.reference(self._train)
         for name, step in list(self._steps.items()):
             with self._reporting_failure(name):
                 got = step()
-                self._results[name].error = None if got is None else _error(got, reference)
+                self._results[name].error = None if got is None or reference is None else _error(got, reference)
                 del got
                 if torch.cuda.is_available():
                     self._results[name].peak_mib = _measure.peak_bytes(step, DEVICE) / 2**20
-                    if self._train and name in self._functions:
+                    if self._train and name in self._functions and not (self._quick or self._workload.autocast):
                         self._results[name].held_mib = _held(self._functions[name], self._workload.inputs) / 2**20
             self._restore_inputs()
 
@@ -188,4 +197,6 @@ class Race:
             if kernels[name]:
                 ranked = sorted(kernels[name], key=lambda profile: profile[0])
                 result.device_ms, result.launches, result.kernels_ms = ranked[(len(ranked) - 1) // 2]
+        for name, twin in self._twins.items():
+            self._results[name] = replace(self._results[twin], contender=name)
         return list(self._results.values())

@@ -1,6 +1,7 @@
 """A training step of an unmodified Hugging Face model, in bf16."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,8 +9,10 @@ from torch import Tensor, nn
 
 from inductor_ext._commands import hub
 
-from .workload import Function, Workload, installed, total
+from .workload import Function, Workload, installed, total, unpadded
 
+# fp32 weights under autocast; adapters; checkpointed layers; four batches of different lengths
+FINE_TUNING = ("mixed", "lora", "checkpointed", "ragged")
 CONFIGURATIONS: dict[str, dict[str, Any]] = {
     "gemma3-270m": {
         "model_type": "gemma3_text",
@@ -29,6 +32,22 @@ CONFIGURATIONS: dict[str, dict[str, Any]] = {
         "intermediate_size": 8192,
         "num_hidden_layers": 16,
         "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "tie_word_embeddings": True,
+    },
+    "llama3-8b": {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    },
+    "qwen3-0.6b": {
+        "model_type": "qwen3",
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_attention_heads": 16,
         "num_key_value_heads": 8,
         "tie_word_embeddings": True,
     },
@@ -91,3 +110,36 @@ def model(name: str, sequences: int = 4, length: int = 2048, ignored: float = 0)
     parameters = list(net.parameters())
     inputs = ids, labels
     return Workload(_loss_of(net), inputs, peers=peers, exact=exact, parameters=parameters, settings=("dropped",))
+
+
+def fine_tuning(name: str, layers: int, sequences: int, length: int, form: str) -> Workload:
+    """Padded sequences, whose first third is a prompt without labels. "+" joins any of `FINE_TUNING`."""
+    if not (forms := set(form.split("+"))) <= set(FINE_TUNING):
+        raise ValueError(f"the form of a fine-tuning step must be one of {', '.join(FINE_TUNING)}, not {form!r}")
+    net: Any = build(name, num_hidden_layers=layers)
+    ids, mask = torch.randint(net.config.vocab_size, (sequences, length)), unpadded(sequences, length)
+    labels = ids.where(mask & (3 * torch.arange(length) >= mask.sum(1, keepdim=True)), -100)
+    if "mixed" in forms:
+        net.float()
+    if "checkpointed" in forms:
+        net.gradient_checkpointing_enable({"use_reentrant": False})
+    if "lora" in forms:
+        import peft
+
+        net = peft.get_peft_model(net, peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False))
+
+    def step_of(model: nn.Module) -> Function:
+        def forward(ids: Tensor, labels: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+            out = model(input_ids=ids, labels=labels, attention_mask=mask)
+            return out.loss, out.logits
+
+        return forward
+
+    def exact(train: bool) -> list[Tensor]:
+        wide = copy.deepcopy(net).float()
+        return replace(workload, parameters=list(wide.parameters()), autocast=False).run(step_of(wide), train)
+
+    workload = Workload(step_of(net), (ids, labels, mask.long()), exact=exact, parameters=list(net.parameters()))
+    workload.autocast = bool(forms & {"mixed", "lora"})
+    workload.lengths = [length * percent // 100 for percent in (100, 79, 91, 61)] * ("ragged" in forms)
+    return workload

@@ -45,7 +45,7 @@ def work(pipe: Any, paused: Any, args: argparse.Namespace) -> None:
         skipped = ["stock"] if case.name in SLOW_TO_COMPILE and not args.slow else []
         try:
             contenders = [name for name in args.contenders if name not in skipped]
-            results = Race(case, contenders, sharing).measure(args.rounds, args.profiles)
+            results = Race(case, contenders, sharing, args.quick).measure(args.rounds, args.profiles)
         except Exception as error:
             traceback.print_exc()
             note = CROWDED_OUT if sharing.is_crowded_out(error) else f"failed: {error!r:.150}"

@@ -1,5 +1,6 @@
 """What a benchmark case consists of."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -21,6 +22,8 @@ class Workload:
     exact: Callable[[bool], list[Tensor]] | None = None  # where `plain` in float64 would not fit in memory
     parameters: Sequence[Tensor] = ()  # leaves that are not among the inputs
     settings: Sequence[str] = ()  # which of `measure.SETTINGS` make a difference here
+    autocast: bool = False
+    lengths: Sequence[int] = ()  # if given, a step is a batch of each, and the sizes are left to become dynamic
 
     @property
     def leaves(self) -> list[Tensor]:
@@ -28,8 +31,17 @@ class Workload:
 
     def run(self, fn: Function, train: bool) -> list[Tensor]:
         """The output, and in training the gradients."""
-        with torch.set_grad_enabled(train):
-            out = fn(*self.inputs)
+        *earlier, last = [[it[:, :length].contiguous() for it in self.inputs] for length in self.lengths] or [
+            self.inputs
+        ]
+        for inputs in earlier:
+            self._run(fn, inputs, train)
+        return self._run(fn, last, train)
+
+    def _run(self, fn: Function, inputs: Sequence[Tensor], train: bool) -> list[Tensor]:
+        mixed = torch.autocast(inputs[0].device.type, torch.bfloat16) if self.autocast else contextlib.nullcontext()
+        with torch.set_grad_enabled(train), mixed:
+            out = fn(*inputs)
         out = out[0] if isinstance(out, tuple) else out
         return [out.detach(), *(torch.autograd.grad(out, self.leaves, self.upstream) if train else ())]
 
@@ -55,6 +67,11 @@ def total(parts: Iterable[list[Tensor]]) -> list[Tensor]:
 
 def normal(*shape: int, std: float = 1.0, dtype: torch.dtype = torch.bfloat16, grad: bool = True) -> Tensor:
     return torch.empty(shape, dtype=dtype).normal_(std=std).requires_grad_(grad)
+
+
+def unpadded(sequences: int, length: int) -> Tensor:
+    """A mask for sequences that have from all down to a quarter of the length."""
+    return torch.arange(length) < torch.linspace(length, length // 4, sequences)[:, None]
 
 
 def installed(module: str) -> bool:

@@ -22,10 +22,12 @@ class Backend:
         dump: a directory that receives each graph before and after rewriting. Default: `INDUCTOR_EXT_DUMP`.
         drop_logits: do not write logits that a graph only returns. Using them is then an error.
             Default: `INDUCTOR_EXT_DROP_LOGITS`.
-        workspace: the most temporary memory, in bytes, that a fused loss may use. Logits that are larger are rewritten
-            whether or not that is faster. Default: `INDUCTOR_EXT_WORKSPACE`, or else 1 GiB and speed decides.
+        workspace: the most temporary memory, in bytes, that a fused loss may use. Below 1 GiB, logits that are larger
+            are rewritten whether or not that is faster. Default: `INDUCTOR_EXT_WORKSPACE`, or else 1 GiB.
         recompute_mlp: save only an MLP's input for the backward, which then runs the up projections again. MLPs in
             training are rewritten whether or not that is faster. Default: `INDUCTOR_EXT_RECOMPUTE_MLP`.
+        gpu: a card such as "h100" whose verdicts to give. `explain` then needs no GPU, and takes meta tensors.
+            Default: `INDUCTOR_EXT_GPU`, or else the card that the tensors are on.
     """
 
     force: bool | None = None
@@ -33,6 +35,7 @@ class Backend:
     drop_logits: bool | None = None
     workspace: int | None = None
     recompute_mlp: bool | None = None
+    gpu: str | None = None
 
     __name__ = "inductor_ext"  # what Dynamo calls the backend in its logs and errors
 
@@ -48,6 +51,7 @@ class Backend:
         if not isinstance(self.dump, str | os.PathLike | None):
             raise TypeError(f"dump must be a path or None, not {self.dump!r}")
         _settings.workspace_bytes(self.workspace)
+        _settings.gpu_name(self.gpu)
 
     def _resolved(self) -> _settings.Settings:
         return _settings.resolve(**{name: getattr(self, name) for name in _settings.NAMES})

@@ -18,6 +18,7 @@ class Rewrite:
     detail: str  # the variant, dtype and shape, for people to read
     shape: Shape = ()  # of the activation, the logits or the matrices
     saved_bytes: int = 0  # an estimate, against stock
+    dtype: str = ""  # that the op computes with, after autocast
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Declined:
     code: str
     reason: str
     shape: Shape = ()  # empty where no whole pattern was found
+    dtype: str = ""  # likewise
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -50,15 +52,17 @@ class Report:
         entries: Counter[Rewrite | Declined] = Counter([*self.rewrites, *self.declined])
         if not entries:
             return "inductor_ext: no pattern found"
-        rows = [["result", "family", "times", "shape", "each saves", "source", "detail"]]
+        rows = [["result", "family", "times", "shape", "dtype", "each saves", "source", "detail"]]
         for entry, times in entries.items():
             shape = " x ".join("?" if size is None else str(size) for size in entry.shape)
             if isinstance(entry, Rewrite):
                 result, saves, text = "rewritten", in_units(entry.saved_bytes) * bool(entry.saved_bytes), entry.detail
             else:
                 result, saves, text = "declined", "", entry.reason
-            rows += [[result, entry.family, str(times), shape, saves, os.path.basename(entry.source), text]]
-            rows += [[*[""] * 6, f"> {entry.code}"]] if entry.code else []
+            rows += [
+                [result, entry.family, str(times), shape, entry.dtype, saves, os.path.basename(entry.source), text]
+            ]
+            rows += [[*[""] * 7, f"> {entry.code}"]] if entry.code else []
         return "\n".join([f"inductor_ext: {len(self.rewrites)} rewritten, {len(self.declined)} declined", *table(rows)])
 
     def to_json(self) -> str:

@@ -8,6 +8,8 @@ from typing import Any
 
 DEFAULT_WORKSPACE, SMALLEST_WORKSPACE = 1 << 30, 128 << 20
 
+GPUS = ("h100", "h200", "a100", "l40s", "rtx4090", "rtx5090", "b200")
+
 _PREFIX = "INDUCTOR_EXT_"
 _TRUTH = {"1": True, "true": True, "0": False, "false": False}
 
@@ -19,6 +21,7 @@ class Settings:
     drop_logits: bool = False
     workspace: int | None = None
     recompute_mlp: bool = False
+    gpu: str | None = None
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(Settings))
@@ -36,6 +39,12 @@ def workspace_bytes(budget: int | None) -> int:
         least = f"{SMALLEST_WORKSPACE} bytes ({SMALLEST_WORKSPACE >> 20} MiB)"
         raise ValueError(f"workspace must be at least {least}, not {budget}")
     return budget
+
+
+def gpu_name(name: str | None) -> str | None:
+    if name is not None and (not isinstance(name, str) or name.lower() not in GPUS):
+        raise ValueError(f"gpu must be one of {', '.join(GPUS)}, not {name!r}")
+    return name and name.lower()
 
 
 def unknown(given: Iterable[str], valid: Iterable[str]) -> str | None:
@@ -64,4 +73,4 @@ def resolve(**given: Any) -> Settings:
     values = {name: value for name, value in given.items() if value is not None}
     values |= {VARIABLES[key]: _read(key, text) for key, text in texts.items() if VARIABLES[key] not in values}
     values["dump"] = Path(values["dump"]) if values.get("dump") else None
-    return Settings(**values)
+    return Settings(**values | {"gpu": gpu_name(values.get("gpu"))})

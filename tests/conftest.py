@@ -1,5 +1,6 @@
 import dataclasses
 import os
+import tempfile
 
 import torch
 
@@ -8,6 +9,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 for name in [name for name in os.environ if name.startswith("INDUCTOR_EXT_")]:
     del os.environ[name]
+_settings_folder = tempfile.TemporaryDirectory()  # so that no calibrated profile is found
+os.environ["XDG_CONFIG_HOME"] = _settings_folder.name
 
 import hypothesis
 import pytest

@@ -19,7 +19,7 @@ def _tensor_reason(candidate: Candidate) -> str | None:
         if not _private.is_plain(_private.local_part(tensor) if candidate.takes_dtensors else tensor):
             kind = type(tensor).__name__ if tensor.layout == torch.strided else str(tensor.layout)
             return f"only plain dense tensors are supported, not {kind}"
-        if tensor.device.type not in devices.DEVICE_TYPES:
+        if tensor.device.type not in (*devices.DEVICE_TYPES, "meta"):
             return f"device {tensor.device.type} is left to stock Inductor"
         if (tensor.is_floating_point() or tensor.is_complex()) and tensor.dtype not in devices.DTYPES:
             return f"{tensor.dtype} is left to stock Inductor"

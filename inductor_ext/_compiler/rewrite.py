@@ -5,7 +5,10 @@ import logging
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
 from torch import fx
@@ -17,11 +20,12 @@ from .._settings import Settings
 from ..patterns import PASSES
 from ..patterns.core.calls import call_of
 from ..patterns.core.candidate import Candidate
-from ..patterns.core.graph import fake, size_hint
+from ..patterns.core.graph import fake, name_of_dtype, size_hint
 from ..patterns.core.rule import NoMatch, Search
 from . import legality
 from .dump import Dump
 from .emitter import SpliceError
+from .judges import Judges
 from .outputs import Finish
 from .record import tensors_in
 from .splice import Splice
@@ -46,32 +50,42 @@ def _source(node: fx.Node) -> tuple[str, str]:
     return f"{file}:{line}", linecache.getline(file, int(line)).strip()
 
 
-def _take_first(candidates: Iterable[Candidate], trace: Trace, force: bool) -> Splice | tuple[Candidate, str]:
+def _guard(candidate: Candidate, taken: bool) -> None:
+    for symbol in candidate.region.assumptions:
+        if taken or isinstance(symbol, torch.SymBool):  # A declined candidate took no number as a constant.
+            guard_scalar(symbol)
+
+
+def _take_first(
+    candidates: Iterable[Candidate], trace: Trace, unprofitable: Callable[[Candidate], str | None]
+) -> Splice | tuple[Candidate, str]:
     """A splice for the first that is legal and pays. Or the best candidate, and why none is taken."""
-    best, illegal, slower = None, None, None
+    best, illegal, splice = None, None, None
+    slower: list[tuple[Candidate, str]] = []
     for candidate in candidates:
-        best, candidate.passed_over = best or candidate, slower or illegal or candidate.passed_over
+        best, candidate.passed_over = best or candidate, slower[0][1] if slower else illegal or candidate.passed_over
         if reason := legality.why_illegal(candidate, trace) or candidate.unsupported():
             illegal = reason
-            continue
-        reason = None if force else candidate.unprofitable() if candidate.on_gpu else "the kernels need a GPU"
-        try:
-            splice = None if reason else Splice(candidate, trace)
-        except SpliceError as error:
-            illegal = str(error)
-            continue
-        for symbol in candidate.region.assumptions:
-            if splice or isinstance(symbol, torch.SymBool):  # A declined candidate took no number as a constant.
-                guard_scalar(symbol)
-        if splice:
-            return splice
-        slower = slower or reason
+        elif reason := unprofitable(candidate):
+            slower.append((candidate, reason))
+        else:
+            try:
+                splice = Splice(candidate, trace)
+                break
+            except SpliceError as error:
+                illegal = str(error)
+    for candidate, _ in slower:  # Another way to do the same is not worth compiling again for.
+        if splice is None or type(splice.candidate) is not type(candidate):
+            _guard(candidate, taken=False)
+    if splice is not None:
+        _guard(splice.candidate, taken=True)
+        return splice
     assert best is not None
-    return best, f"does not pay: {slower}" if slower else str(illegal)
+    return best, f"does not pay: {slower[0][1]}" if slower else str(illegal)
 
 
-def _shape(candidate: Candidate) -> tuple[int | None, ...]:
-    return tuple(map(size_hint, fake(candidate.subject).shape))
+def _facts(candidate: Candidate) -> dict[str, Any]:
+    return {"shape": tuple(map(size_hint, fake(candidate.subject).shape)), "dtype": name_of_dtype(candidate.dtype)}
 
 
 def _vmapped_floats(trace: Trace) -> fx.Node | None:
@@ -80,26 +94,31 @@ def _vmapped_floats(trace: Trace) -> fx.Node | None:
     return next((node for node in nodes if any(t.is_floating_point() for t in tensors_in(example_of(node)))), None)
 
 
-def _plan(graph: fx.GraphModule, settings: Settings, splices: list[Splice]) -> Report:
+def _plan(graph: fx.GraphModule, settings: Settings, judges: Judges, splices: list[Splice]) -> Report:
     """Add to `splices`. Until they are committed, the graph computes what it did."""
     report = Report()
     for node in (node for module in graph_modules(graph) for node in module.graph.nodes):
         if _private.differentiates_inside(node.target) or _private.in_dual_level():
             reason = "the graph differentiates within itself or in forward mode, as with torch.func: the ops cannot"
             return Report(declined=[Declined("all", *_source(node), reason)])
-    for trace in traces_of(graph):
-        search = Search(trace.graph, settings)
-        for family, anchor, options in [proposal for rules in PASSES for proposal in rules.propose(search)]:
+    for trace in (traces := list(traces_of(graph))):
+        search = Search(trace.graph, settings, judges.card_of)
+        proposals = [proposal for rules in PASSES for proposal in rules.propose(search)]
+        counts = Counter(family for family, _, options in proposals if not isinstance(options, NoMatch))
+        graphs = tuple(it.graph for it in (traces if trace is traces[0] else [trace]))
+        for family, anchor, options in proposals:
+            unprofitable = partial(judges.unprofitable, graphs, counts[family])
             source = _source(call_of(anchor).node)
             if isinstance(options, NoMatch):
                 report.declined.append(Declined(family, *source, options.reason))
-            elif isinstance(outcome := _take_first(options, trace, settings.force), Splice):
+            elif isinstance(outcome := _take_first(options, trace, unprofitable), Splice):
                 splices.append(outcome)
                 taken = outcome.candidate
-                report.rewrites.append(Rewrite(family, *source, taken.describe(), _shape(taken), taken.saved_bytes()))
+                entry = Rewrite(family, *source, taken.describe(), saved_bytes=taken.saved_bytes(), **_facts(taken))
+                report.rewrites.append(entry)
             else:
                 best, reason = outcome
-                report.declined.append(Declined(family, *source, reason, _shape(best)))
+                report.declined.append(Declined(family, *source, reason, **_facts(best)))
         if node := _vmapped_floats(trace):
             report.declined.append(Declined("all", *_source(node), "what runs under vmap is left to stock Inductor"))
     return report
@@ -113,8 +132,9 @@ def rewrite(graph: fx.GraphModule, settings: Settings, *, dry_run: bool = False)
     dump = Dump(None if dry_run else settings.dump)
     dump.graph("before", graph)
     splices: list[Splice] = []
+    judges = Judges(graph, settings, dry_run)  # A damaged profile is the user's to mend, and so raises.
     try:
-        report = _plan(graph, settings, splices)
+        report = _plan(graph, settings, judges, splices)
     except Exception as error:
         reason = f"analysis failed with {type(error).__name__}: {error}"
         log.debug("analysis failed", exc_info=True)

@@ -30,6 +30,7 @@ class Splice:
                 self._new = {old: self._fitted(new, old) for old, new in replacement.values.items()}
                 self._addends = {old: node_of(new.to(fake(old).dtype)) for old, new in replacement.addends.items()}
                 self._wrappers, self._after_call = replacement.wrappers, replacement.after_call
+                self._detaches = replacement.detaches
         except BaseException:
             self.discard()
             raise
@@ -51,11 +52,14 @@ class Splice:
 
     def _add(self, old: fx.Node, addend: fx.Node) -> None:
         dynamo_node, graph = old.meta[DYNAMO_NODE], self._trace.module.graph
-        # After an in-place op, other names stand for the result too.
-        with graph.inserting_after(dynamo_node):
-            total = graph.call_method("add_" if call_of(old).writes else "add", (dynamo_node, addend))
-        total.meta.update(dynamo_node.meta)
-        dynamo_node.replace_all_uses_with(total, lambda user: user is not total)
+        users = set(dynamo_node.users)
+        with graph.inserting_before(dynamo_node.next):
+            value = graph.call_method("detach", (dynamo_node,)) if self._detaches else dynamo_node
+            # After an in-place op, other names stand for the result too.
+            total = graph.call_method("add_" if call_of(old).writes else "add", (value, addend))
+        for node in (value, total):
+            node.meta.update(dynamo_node.meta)
+        dynamo_node.replace_all_uses_with(total, users.__contains__)
 
     def _return(self, old: fx.Node, wrapper: OutputWrapper) -> Wrapped | None:
         output = self._trace.module.graph.output_node()

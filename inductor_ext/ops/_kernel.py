@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from ..kernels.launch import precompile
+from ..kernels.launch import devices, precompile
 from ..kernels.launch.plan import Buffer, PlanBuilder, Planner, Tensors, plan_for
 from ._checks import check_device
 
@@ -50,7 +50,13 @@ class Kernel:
         # An op cannot see the tangents of outer transforms, so it refuses to run wherever there may be any.
         if unpack_dual(first := tensors[0]).primal is not first:
             raise RuntimeError(_NO_FORWARD_MODE)
-        results = plan_for(self.plan, tensors, *constants).run(tensors)
+        plan = plan_for(self.plan, tensors, *constants)
+        try:
+            results = plan.run(tensors)
+        except RuntimeError as error:
+            if not devices.stop_cooperating(plan.device, error):
+                raise
+            results = plan_for(self.plan, tensors, *constants).run(tensors)
         return tuple([first.new_empty(0) if result is None else result for result in results])
 
     def fake(self, tensors: Sequence[Any], *constants: Any, launched: bool = True) -> tuple[Tensor, ...]:

@@ -17,7 +17,7 @@ from .arguments import ALIGNMENT, place_of, stand_in
 from .devices import Device
 from .steps import Call, Launch
 
-REMEMBERED = 256  # plans
+REMEMBERED = 1024  # plans
 
 Tensors = Sequence[Tensor | None]
 

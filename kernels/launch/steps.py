@@ -55,6 +55,10 @@ class Launch:
     arguments: tuple[Any, ...]  # all, in the order of the kernel's parameters
     options: dict[str, Any]  # the compiler's, such as `num_warps`
 
+    @property
+    def named(self) -> dict[str, Any]:
+        return dict(zip(self.kernel.arg_names, self.arguments, strict=True))
+
     def compile(self, **changes: Any) -> Any:
         """For the current GPU. Triton remembers the result."""
         if self.kernel.hash is None:

@@ -1,33 +1,34 @@
-"""A chunk of rows on its way through the loss's kernels, and the gradients that the chunks add up to."""
+"""Chunks of rows on their way through the loss's kernels, and the gradients that they add up to."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..gemm import GemmConfig, by_pointer
+from ..gemm import NO_MATRIX, GemmConfig, by_pointer
 from ..launch.plan import PlanBuilder
 from ..sizes import ceil_div, round_up
-from . import gradients, rows, workspace
+from . import gather, gradients, workspace
 from .spec import Gradients, Head
-from .table import ROW_PADDING, TABLE_ROWS, Pitched, Table
-from .tiling import Configs
-from .workspace import Costs
-
-PITCH = 64  # elements. Rows that start on 128 bytes suit TMA whatever the sizes.
+from .table import ROW_PADDING, ROWS, TABLE_ROWS, Pitched, Table
+from .workspace import PITCH, Costs
 
 
 class Chunk(NamedTuple):
-    start: int
     rows: int  # active or not
     table: Table
     x: Tensor  # its rows of x
 
     @property
     def programs(self) -> int:
-        """For a kernel of `rows.py`."""
-        return round_up(self.rows, ROW_PADDING.value) // int(rows.ROWS.value)
+        """For a kernel that works row by row."""
+        return round_up(self.rows, ROW_PADDING.value) // int(ROWS.value)
+
+    def of(self, matrix: Tensor) -> Tensor:
+        """Its part of a matrix that has the rows of all chunks."""
+        return matrix[self.table.start :][: self.table.height]
 
 
 def padded_matrix(plan: PlanBuilder, height: int, width: int, dtype: torch.dtype) -> Tensor:
@@ -38,22 +39,24 @@ def pitched(matrix: Tensor | None) -> Pitched | None:
     return None if matrix is None else Pitched(matrix, matrix.stride(0))
 
 
-def chunk_costs(head: Head) -> Costs:
-    """Of what `chunks` allocates, and of the vectors that go in and out: 32 values a row cover those."""
-    count, depth = head.x.shape
-    return Costs(count * 32 * 4, round_up(depth, PITCH) * head.x.itemsize + 4 * TABLE_ROWS.value)
+def _row_bytes(head: Head) -> int:
+    return round_up(head.x.shape[1], PITCH) * head.x.itemsize
 
 
-def chunks(plan: PlanBuilder, head: Head, height: int, zero: Tensor | None = None) -> Iterator[Chunk]:
-    """Each chunk overwrites the buffers of the one before it."""
-    total, depth = head.x.shape
-    order = plan.empty((total,), torch.int32)
-    counts = plan.empty((ceil_div(total, height), rows.COUNT_PITCH.value), torch.int32)
-    plan.launch(rows.order_rows, 1, head.active, order, counts, zero, total, height, BLOCK=4096, num_warps=16)
-    table = plan.empty((TABLE_ROWS.value, height), torch.float32)
-    gathered = padded_matrix(plan, height, depth, head.x.dtype)
-    for count, start in zip(counts, range(0, total, height), strict=True):
-        yield Chunk(start, min(height, total - start), Table(count, order[start:], table, height), gathered)
+def _gathers_at_once(head: Head, budget: int) -> bool:
+    """That saves a launch for each chunk."""
+    return round_up(len(head.x), workspace.ROWS) * _row_bytes(head) <= budget // 16
+
+
+def chunk_costs(head: Head, budget: int) -> Costs:
+    """Of what `Chunks` allocates, and of the vectors that go in and out: 32 values a row cover those."""
+    rows = round_up(len(head.x), workspace.ROWS)
+    vectors = min(rows * 4 * (32 + TABLE_ROWS.value), budget // 4)  # With millions of rows, chunks must not vanish.
+    return (
+        Costs(vectors + rows * _row_bytes(head), 0)
+        if _gathers_at_once(head, budget)
+        else Costs(vectors, _row_bytes(head))
+    )
 
 
 def part_costs(config: GemmConfig, depth: int) -> Costs:
@@ -63,38 +66,77 @@ def part_costs(config: GemmConfig, depth: int) -> Costs:
     return Costs(4 * config.programs * height * width + max(height - workspace.ROWS, 0) * per_row, per_row)
 
 
-class GradientSums:
-    """Turns blocks of the product's gradient, `height` by `width`, into the gradients of the head."""
+class Chunks:
+    """The buffers for chunks of up to `tallest` rows. `programs` compute their gradients."""
 
-    def __init__(
-        self, plan: PlanBuilder, head: Head, configs: Configs, buffers: Gradients, height: int, width: int
-    ) -> None:
-        self._plan, self._head, self._configs, self._width = plan, head, configs, width
-        if buffers.weight is not None and ceil_div(len(head.x), height) > workspace.NARROW_CHUNKS:
+    def __init__(self, plan: PlanBuilder, head: Head, tallest: int, budget: int, programs: int) -> None:
+        (self._rows, depth), self._plan, self._at_once = head.x.shape, plan, _gathers_at_once(head, budget)
+        padded = round_up(self._rows, workspace.ROWS)
+        self._order, counters = plan.empty((self._rows,), torch.int32), plan.empty((4 + programs,), torch.int32)
+        self._found, self.arrivals = counters[:1], counters[4:]
+        self._table = plan.empty((TABLE_ROWS.value, padded), torch.float32)
+        self._x = padded_matrix(plan, padded if self._at_once else tallest, depth, head.x.dtype)
+
+    def _chunk(self, start: int, height: int) -> Chunk:
+        table = Table(self._found, start, height, self._order[start:], self._table[:, start:], self._table.stride(0))
+        return Chunk(min(height, self._rows - start), table, self._x[start * self._at_once :][:height])
+
+    def of(
+        self, active: Any, heights: Sequence[int], fill: Callable[[Chunk], None], zero: Any = None
+    ) -> Iterator[Chunk]:
+        """The `active` rows, which `heights` must hold. `fill` gets each of all rows once, before it is used."""
+        arguments = active, self._order, self._found, self.arrivals, zero, self._rows, len(self.arrivals)
+        self._plan.launch(gather.order_rows, 1, *arguments, BLOCK=4096, num_warps=16)
+        if self._at_once:
+            fill(self._chunk(0, sum(heights))._replace(rows=self._rows))
+        for start, height in zip(itertools.accumulate(heights, initial=0), heights, strict=False):
+            chunk = self._chunk(start, height)
+            if not self._at_once:
+                fill(chunk._replace(rows=self._rows - start) if start + height == sum(heights) else chunk)
+            yield chunk
+
+
+class GradientSums:
+    """Turns blocks of the product's gradient, from `chunks` chunks, into the gradients of the head."""
+
+    def __init__(self, plan: PlanBuilder, head: Head, config: GemmConfig, buffers: Gradients, chunks: int) -> None:
+        self._plan, self._head, self._config, self._written = plan, head, config, False
+        if buffers.weight is not None and chunks > workspace.NARROW_CHUNKS:
             buffers = buffers._replace(weight=buffers.weight._replace(dtype=torch.float32))
         self.gradients = Gradients(*plan.allocate(buffers))
         plan.zero(self.gradients.bias, self.gradients.scalars)
 
-    def add(self, chunk: Chunk, grad: Tensor, offset: int, parts: Tensor, row_scale: Any, scale: Any = None) -> None:
-        """`grad` has the columns from `offset`, and lacks `row_scale`. Of that, `chunk.x` lacks `scale`."""
-        plan, width, depth = self._plan, grad.shape[1], chunk.x.shape[1]
-        span, count = slice(offset, offset + width), chunk.table.active
-        grad_x, grad_weight, grad_bias, _ = self.gradients
+    def add(
+        self, chunk: Chunk, grad: Tensor, span: range, scratch: tuple[Any, Any], row_scale: Any, scale: Any = None
+    ) -> None:
+        """`grad` has the columns in `span` that exist, and lacks `row_scale`. Of that, `chunk.x` lacks `scale`.
+
+        `scratch` has the parts and the arrivals of the input's gradient.
+        """
+        plan, config, weight, columns = self._plan, self._config, self._head.weight, slice(span.start, span.stop)
+        (grad_x, grad_weight, grad_bias, _), is_last = self.gradients, span.stop >= len(weight)
+        for_x, for_weight, sums = NO_MATRIX * 2, NO_MATRIX * 3, gradients.InputGradient(None, None, None, None)
         if grad_x is not None:
-            config = self._configs.grad_x
-            steps = ceil_div(self._width, config.tile.depth)
-            arguments = *config.operands(grad, self._head.weight[span].T), count, width, depth, steps, parts
-            config.launch(plan, gradients.input_gradient_parts, *arguments, ADD=offset > 0)
-            if span.stop == len(self._head.weight):
-                strips = config.tiles(chunk.rows, depth) * config.tile.rows // 16
-                arguments = parts, count, chunk.table.order, row_scale, grad_x, depth, steps, config.programs
-                plan.launch(gradients.input_gradient_rows, strips, *arguments, TILE=config.tile, ROWS=16)
+            for_x = config.operands(grad, weight[columns].T)
+            sums = gradients.InputGradient(*scratch, row_scale, grad_x if is_last else None)
         if grad_weight is not None:
-            config = self._configs.grad_weight
-            matrices = *config.operands(grad.T, chunk.x.T), *config.result(grad_weight[span])
+            for_weight = *config.operands(grad.T, chunk.x.T), *config.result(grad_weight[columns])
+        if grad_x is not None or grad_weight is not None:
             config.launch(
-                plan, gradients.weight_gradient_tiles, *matrices, count, width, depth, scale, ADD=chunk.start > 0
+                plan,
+                gradients.gradient_products,
+                *for_x,
+                *for_weight,
+                chunk=chunk.table,
+                vocabulary=grad.shape[1],
+                depth=weight.shape[1],
+                usual_steps=ceil_div(len(span), config.tile.depth),
+                sums=sums,
+                scale=scale,
+                ADDS_TO_X=grad_x is not None and span.start > 0,
+                ADDS_TO_WEIGHT=grad_weight is not None and self._written,
             )
         if grad_bias is not None:
-            arguments = *by_pointer(grad), count, row_scale, grad_bias[span]
-            plan.launch(gradients.bias_gradient, ceil_div(width, 64), *arguments, ROWS=64, COLUMNS=64)
+            arguments = *by_pointer(grad), chunk.table, row_scale, grad_bias[columns]
+            plan.launch(gradients.bias_gradient, ceil_div(grad.shape[1], 64), *arguments, ROWS=64, COLUMNS=64)
+        self._written |= is_last

@@ -20,6 +20,7 @@ from .table import (
     WEIGHTED,
     Table,
     Vectors,
+    active_rows,
     padded,
     softmax_and_target_factors,
     statistics_gradients,
@@ -114,7 +115,7 @@ def _reduce_strip(
     u: tl.tensor,
     place: tl.tuple,
     chunk_logits: tl.tuple,
-    pitch: int,
+    chunk: Table,
     vectors: Vectors,
     outputs: tl.tuple,
     TRANSFORM: tl.constexpr,
@@ -123,13 +124,14 @@ def _reduce_strip(
     DTYPE: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> None:
-    first_row, first_column, columns, strip_count, active, table, row_shift = place
+    first_row, first_column, columns, strip_count, active, row_shift = place
+    _, _, height, _, table, pitch = chunk
     _, scalars, class_weight = vectors
     partials, column_sums = outputs
     HALF: tl.constexpr = tl.float32 != DTYPE
     row, lane = first_row + tl.arange(0, u.shape[0]), tl.arange(0, u.shape[1])[None, :]
     real = lane < columns - first_column if RAGGED else tl.full((), 1, tl.int1)
-    slot, plane = partials + first_column // u.shape[1] * pitch + row, strip_count * pitch
+    slot, plane = partials + first_column // u.shape[1] * height + row, strip_count * height
 
     if STORES.products:  # The gradient is computed from the rounded product, so the statistics must be too.
         store_block(chunk_logits, first_row, first_column, u, False)
@@ -199,12 +201,12 @@ def statistics_tiles(
     FLATTEN: tl.constexpr,
 ) -> None:
     """Reduce each strip's rows. The returned `logits` are written for `all_rows`, active or not."""
-    count, order, table, pitch = chunk
+    _, _, _, order, table, pitch = chunk
     columns, depth = sizes
     SCALARS: tl.constexpr = scalar_count(TRANSFORM)
     # What is loaded before the product has a copy for each stage, and narrow stores give a thread many rows.
     EARLY: tl.constexpr = ACCESS.vector == 8
-    active, across, steps = tl.load(count), tl.cdiv(columns, TILE.columns), tl.cdiv(depth, TILE.depth)
+    active, across, steps = active_rows(chunk), tl.cdiv(columns, TILE.columns), tl.cdiv(depth, TILE.depth)
     me, programs, tiles = tl.program_id(0), tl.num_programs(0), tl.cdiv(active, TILE.rows) * across
     for tile in tl.range(me, tiles, programs, flatten=FLATTEN):
         row, left = tile_origin(tile, active, columns, TILE)
@@ -218,12 +220,12 @@ def statistics_tiles(
             u = _with_bias(parts[i], vectors.bias, column, columns)
             if logits is not None:
                 _write_logits(u, (original, column, columns), vectors.scalars, logits, LOGITS, SCALARS, DTYPE, ACCESS)
-            place = row, column, columns, across * len(parts), active, table, row_shift
+            place = row, column, columns, across * len(parts), active, row_shift
             _reduce_strip(
                 u,
                 place,
                 (chunk_logits, chunk_layout),
-                pitch,
+                chunk,
                 vectors,
                 outputs,
                 TRANSFORM,
@@ -271,11 +273,11 @@ def gradient_tiles(
     FLATTEN: tl.constexpr,
 ) -> None:
     """Store the product's gradient for the columns from `offset`. Without `x`, the products are there already."""
-    count, _, table, pitch = chunk
+    table, pitch = chunk.data, chunk.pitch
     columns, depth = sizes
     bias, scalars, class_weight = vectors
     SCALARS: tl.constexpr = scalar_count(TRANSFORM)
-    active = tl.load(count)
+    active = active_rows(chunk)
     rows = padded(active)
     tiles = tl.cdiv(rows, TILE.rows) * tl.cdiv(columns, TILE.columns)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=FLATTEN):

@@ -1,12 +1,22 @@
 """The products of the logits' gradient with the weight and with `x`. Unlike cuBLAS, they read their size on the GPU."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
 from ..gemm import load_block, product, store_block, tile_origin
 from ..numerics import narrow
+from .table import Table, active_rows
 
 PIECE_STEPS = tl.constexpr(16)  # Starting and storing a piece of a tile takes about as long as this many steps.
+
+
+class InputGradient(NamedTuple):
+    parts: Any  # an fp32 tile for each piece of work: at most tiles + programs of them
+    arrivals: Any  # for each program a zero, which the kernel leaves as it found it
+    scale: Any  # of each row, or None
+    out: Any  # None until the last slice of the vocabulary
 
 
 @triton.jit
@@ -24,24 +34,41 @@ def _sharing(tiles: tl.tensor, steps: int, programs: int) -> tl.tuple:
     return shared, cuts, spare, tl.where((spare > 0) & (rounds * cuts * PIECE_STEPS * 2 <= steps), rounds, 0)
 
 
-@triton.jit(do_not_specialize=["vocabulary", "usual_steps"])
-def input_gradient_parts(
-    grad: tl.tensor,
-    grad_layout: tl.tuple,
-    w: tl.tensor,
-    w_layout: tl.tuple,
-    count: tl.tensor,
-    vocabulary: int,
-    depth: int,
-    usual_steps: int,
-    parts: tl.tensor,
+@triton.jit
+def _put_back(
+    sums: InputGradient, pieces: tl.tuple, place: tl.tuple, order: tl.tensor, depth: int, TILE: tl.constexpr
+) -> None:
+    """Sum a tile's parts in a fixed order, scale its rows, and store them where they came from."""
+    tile, count, distance = pieces
+    first_row, first_column, rows = place
+    ROWS: tl.constexpr = 32
+    lane = tl.arange(0, TILE.columns)[None, :]
+    for first in range(0, TILE.rows, ROWS):
+        strip, total = first + tl.arange(0, ROWS)[:, None], tl.full((ROWS, TILE.columns), 0.0, tl.float32)
+        row, column = first_row + strip, first_column + lane
+        original = tl.load(order + row, row < rows).to(tl.int64)
+        scale = 1.0 if sums.scale is None else tl.load(sums.scale + row, row < rows)
+        for part in range(count):
+            at = sums.parts + (tile + part * distance).to(tl.int64) * TILE.rows * TILE.columns
+            total += tl.load(at + strip * TILE.columns + lane, cache_modifier=".cg")
+        result = narrow(total * scale, sums.out.dtype.element_ty)
+        tl.store(sums.out + original * depth + column, result, (row < rows) & (column < depth))
+
+
+@triton.jit
+def _input_gradient(
+    grad: tl.tuple,
+    w: tl.tuple,
+    sums: InputGradient,
+    order: tl.tensor,
+    sizes: tl.tuple,
     ADD: tl.constexpr,
     TILE: tl.constexpr,
     PRECISION: tl.constexpr,
-    FLATTEN: tl.constexpr,
 ) -> None:
-    """Write or add `grad @ w` to `parts`, an fp32 tile for each piece of work: at most tiles + programs of them."""
-    rows, me, programs = tl.load(count), tl.program_id(0), tl.num_programs(0)
+    """Write or add `grad @ w` to the parts. The program that ends a tile's last piece finishes the tile."""
+    rows, vocabulary, depth, usual_steps = sizes
+    me, programs = tl.program_id(0), tl.num_programs(0)
     tiles, steps = tl.cdiv(rows, TILE.rows) * tl.cdiv(depth, TILE.columns), tl.cdiv(vocabulary, TILE.depth)
     shared, cuts, spare, rounds = _sharing(tiles, usual_steps, programs)  # the same for every slice that is added
     waves, whole, helper = tiles // programs, tiles - shared, me - cuts * shared
@@ -55,91 +82,75 @@ def input_gradient_parts(
         first = tl.where(turn < waves, 0, piece // tl.maximum(shared, 1) * length)
         taken = tl.where(turn < waves, steps, tl.maximum(tl.minimum(length, steps - first), 0))
         first_row, first_column = tile_origin(tile, rows, depth, TILE)
-        total = product((grad, grad_layout), (w, w_layout), first_row, first_column, first, taken, TILE, PRECISION)
-        at = parts + slot.to(tl.int64) * TILE.rows * TILE.columns
+        total = product(grad, w, first_row, first_column, first, taken, TILE, PRECISION)
+        at = sums.parts + slot.to(tl.int64) * TILE.rows * TILE.columns
         at += tl.arange(0, TILE.rows)[:, None] * TILE.columns + tl.arange(0, TILE.columns)[None, :]
         if ADD:
             tl.atomic_add(at, total, sem="relaxed")  # A slot has one writer. Unlike a load, this does not wait.
         else:
             tl.store(at, total)
+        if sums.out is not None:
+            count = tl.where(turn < waves, 1, cuts + tl.minimum(rounds, 1))
+            counter = sums.arrivals + tl.where(turn < waves, 0, tile - whole)
+            tl.debug_barrier()  # The atomic is one thread's, and publishes what all have stored.
+            arrived = tl.atomic_add(counter, (count > 1).to(tl.int32), sem="acq_rel") + 1
+            if (count == 1) | (arrived == count):
+                _put_back(sums, (tile, count, shared), (first_row, first_column, rows), order, depth, TILE)
+                tl.store(counter, 0, count > 1)
 
 
-@triton.jit(do_not_specialize=["usual_steps"])
-def input_gradient_rows(
-    parts: tl.tensor,
-    count: tl.tensor,
-    order: tl.tensor,
-    scale: "tl.tensor | None",
-    out: tl.tensor,
-    depth: int,
-    usual_steps: int,
-    programs: int,
-    TILE: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    """Sum the parts of a strip of one tile, scale its rows, and put them back where they came from."""
-    rows, tile = tl.load(count), tl.program_id(0) // (TILE.rows // ROWS)
-    tiles = tl.cdiv(rows, TILE.rows) * tl.cdiv(depth, TILE.columns)
-    if tile < tiles:
-        shared, cuts, _, rounds = _sharing(tiles, usual_steps, programs)
-        strip, lane = (
-            tl.program_id(0) % (TILE.rows // ROWS) * ROWS + tl.arange(0, ROWS)[:, None],
-            tl.arange(0, TILE.columns),
-        )
-        total = tl.full((ROWS, TILE.columns), 0.0, tl.float32)
-        for part in range(tl.where(tile < tiles - shared, 1, cuts + tl.minimum(rounds, 1))):
-            total += tl.load(
-                parts + (tile + part * shared).to(tl.int64) * TILE.rows * TILE.columns + strip * TILE.columns + lane
-            )
-        first_row, first_column = tile_origin(tile, rows, depth, TILE)
-        row, column = first_row + strip, first_column + lane[None, :]
-        if scale is not None:
-            total *= tl.load(scale + row, row < rows)
-        at = tl.load(order + row, row < rows).to(tl.int64) * depth + column
-        tl.store(out + at, narrow(total, out.dtype.element_ty), (row < rows) & (column < depth))
-
-
-@triton.jit(do_not_specialize=["vocabulary"])
-def weight_gradient_tiles(
-    grad: tl.tensor,
+@triton.jit(do_not_specialize=["vocabulary", "usual_steps"])
+def gradient_products(
+    grad: "tl.tensor | None",
     grad_layout: tl.tuple,
-    x: tl.tensor,
+    w: "tl.tensor | None",
+    w_layout: tl.tuple,
+    transposed: "tl.tensor | None",
+    transposed_layout: tl.tuple,
+    x: "tl.tensor | None",
     x_layout: tl.tuple,
-    out: tl.tensor,
+    out: "tl.tensor | None",
     out_layout: tl.tuple,
-    count: tl.tensor,
+    chunk: Table,
     vocabulary: int,
     depth: int,
+    usual_steps: int,
+    sums: InputGradient,
     scale: "tl.tensor | None",
-    ADD: tl.constexpr,
+    ADDS_TO_X: tl.constexpr,
+    ADDS_TO_WEIGHT: tl.constexpr,
     TILE: tl.constexpr,
     PRECISION: tl.constexpr,
     FLATTEN: tl.constexpr,
 ) -> None:
-    """Write or add `scale * grad.T @ x` to `out`."""
-    steps = tl.cdiv(tl.load(count), TILE.depth)
-    tiles = tl.cdiv(vocabulary, TILE.rows) * tl.cdiv(depth, TILE.columns)
-    if ADD:
-        tiles = tl.where(steps > 0, tiles, 0)
-    factor = 1.0 if scale is None else tl.load(scale)
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=FLATTEN):
-        first_row, first_column = tile_origin(tile, vocabulary, depth, TILE)
-        total = product((grad, grad_layout), (x, x_layout), first_row, first_column, 0, steps, TILE, PRECISION)
-        store_block((out, out_layout), first_row, first_column, total * factor, ADD)
+    """`grad @ w` goes to `sums`, and `scale * transposed @ x` to `out`. Either may be left out."""
+    rows = active_rows(chunk)
+    if grad is not None:
+        sizes = rows, vocabulary, depth, usual_steps
+        _input_gradient((grad, grad_layout), (w, w_layout), sums, chunk.order, sizes, ADDS_TO_X, TILE, PRECISION)
+    if out is not None:
+        steps, tiles = tl.cdiv(rows, TILE.depth), tl.cdiv(vocabulary, TILE.rows) * tl.cdiv(depth, TILE.columns)
+        if ADDS_TO_WEIGHT:
+            tiles = tl.where(steps > 0, tiles, 0)
+        factor, left = 1.0 if scale is None else tl.load(scale), (transposed, transposed_layout)
+        for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=FLATTEN):
+            first_row, first_column = tile_origin(tile, vocabulary, depth, TILE)
+            total = product(left, (x, x_layout), first_row, first_column, 0, steps, TILE, PRECISION)
+            store_block((out, out_layout), first_row, first_column, total * factor, ADDS_TO_WEIGHT)
 
 
 @triton.jit
 def bias_gradient(
     grad: tl.tensor,
     grad_layout: tl.tuple,
-    count: tl.tensor,
+    chunk: Table,
     scale: "tl.tensor | None",
     out: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Add the sum of the scaled rows of `grad` to `out`."""
-    rows, first_column = tl.load(count), tl.program_id(0) * COLUMNS
+    rows, first_column = active_rows(chunk), tl.program_id(0) * COLUMNS
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(0, rows, ROWS):
         block = load_block((grad, grad_layout), first, first_column, ROWS, COLUMNS).to(tl.float32)

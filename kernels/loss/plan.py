@@ -3,27 +3,28 @@
 | wanted | for each chunk of rows |
 | --- | --- |
 | statistics | one GEMM, which stores only a few values for each strip of a row |
-| and an objective's gradients | it also keeps `exp(z - shift)`, the gradient but for a factor a row; two more GEMMs |
-| the same, where that is not so | it keeps the products, and one pass turns them into their gradient |
-| gradients from those of the statistics | for each slice of the vocabulary, the first GEMM again and the other two |
+| and an objective's gradients | it also stores `exp(z - shift)`, the gradient but for a factor a row; two more GEMMs |
+| the same, where that is not so | it stores the products, and one pass turns them into their gradient |
+| and what the backward needs | it stores the exponentials, which are kept or multiplied by the weight |
+| gradients from kept exponentials | the other two GEMMs |
+| the same without those | for each slice of the vocabulary, the first GEMM again and the other two |
 """
 
 import math
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from ..gemm import NO_MATRIX, GemmConfig
-from ..launch.devices import Device
-from ..launch.plan import Plan, PlanBuilder, TensorMeta, Tensors, make_plan
+from ..launch.plan import PlanBuilder, Tensors
 from ..sizes import ceil_div, round_up
-from . import epilogues, reference, rows, tiling, workspace
-from .chunks import PITCH, Chunk, GradientSums, chunk_costs, chunks, padded_matrix, part_costs, pitched
-from .rows import RowResults, Strided
-from .spec import Gradients, Head, Known, Results, Spec, Trained, gradient_buffers, programs, result_buffers
-from .table import ENTROPY, GRAD, SCALE, STEEPEST, WEIGHTED, Planes, Stores, Table, Vectors
+from . import epilogues, fp16, gather, reference, rows, tiling, workspace
+from .chunks import Chunk, Chunks, GradientSums, chunk_costs, padded_matrix, part_costs, pitched
+from .gather import Strided
+from .spec import Gradients, Head, Keeps, Known, Results, Spec, gradient_buffers, programs, result_buffers
+from .table import SCALE, Planes, RowResults, Stores, Vectors
 from .workspace import Costs
 
 _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
@@ -32,19 +33,6 @@ _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16
 def _add_up(total: Tensor, parts: Tensor, scale: Tensor | None) -> None:
     total += parts.sum(0) if scale is None else parts.sum(0) * scale
     parts.zero_()
-
-
-def _fit_fp16(table: Table, class_weight: Tensor | None, undo: Tensor) -> None:
-    """Scale the table's gradients so that the product's gradient fills fp16's range, and write what undoes that."""
-    grads = table.data[GRAD.value : 2 * GRAD.value]
-    sizes = grads.abs()
-    sizes[WEIGHTED.value] *= 1 if class_weight is None else class_weight.abs().amax()
-    sizes[ENTROPY.value] *= 1 + table.data[ENTROPY.value].nan_to_num()
-    bounds = (sizes.sum(0) * table.data[STEEPEST.value]).nan_to_num(0.0, 0.0)
-    largest = bounds.where(torch.arange(len(bounds), device=undo.device) < table.active[0], 0.0).amax()
-    torch.clamp(largest / 2**14, min=1e-30, out=undo)
-    grads /= undo
-    table.data[SCALE.value] = undo
 
 
 class _Pass:
@@ -57,14 +45,18 @@ class _Pass:
         self.programs, self.configs = programs(head, spec), tiling.configs(plan.device, head, spec)
         self.vectors = Vectors(head.bias, head.scalars, head.class_weight)
         self.constants = {"TRANSFORM": self.programs.transform, "DTYPE": _DTYPES[x.dtype]}
-        self.parts = part_costs(self.configs.grad_x, x.shape[1]) if spec.trained.x else Costs(0, 0)
+        self.parts = part_costs(self.configs.gradients, x.shape[1]) if spec.trained.x else Costs(0, 0)
         self._partial_sums: dict[int, Tensor] = {}
 
     def planes(self, steepest: bool = False) -> Planes:
         return Planes.of(self.spec.extras.weighted, self.spec.extras.entropy, self.spec.extras.argmax, steepest)
 
-    def scratch(self, height: int, at_least: int = 0) -> Tensor:
-        return self.plan.empty((max(self.parts.fixed + height * self.parts.per_row, at_least, 4) // 4,), torch.float32)
+    def buffers(self, heights: list[int], budget: int, at_least: int = 0) -> tuple[Chunks, GradientSums, Tensor]:
+        """The last has the parts of the input's gradient, or `at_least` bytes of something else."""
+        plan, config, tallest = self.plan, self.configs.gradients, max(heights)
+        scratch = plan.empty((max(self.parts.fixed + tallest * self.parts.per_row, at_least, 4) // 4,), torch.float32)
+        sums = GradientSums(plan, self.head, config, self.gradient_buffers, len(heights))
+        return Chunks(plan, self.head, tallest, budget, config.programs), sums, scratch
 
     def partial_sums(self, total: Tensor | None, count: int) -> Tensor | None:
         """Zeros, for `_add_up` to add to `total` and to clear again. The first request is the largest."""
@@ -73,25 +65,26 @@ class _Pass:
             self.plan.zero(self._partial_sums[id(total)])
         return self._partial_sums.get(id(total))
 
-    def gather(self, chunk: Chunk, config: GemmConfig, results: RowResults, known: Known | None = None) -> None:
+    def gather(self, chunk: Chunk, results: RowResults, known: Known | None = None, kept: Tensor | None = None) -> None:
         head = self.head
         self.plan.launch(
-            rows.gather_rows,
+            gather.gather_rows,
             chunk.programs,
             x=Strided(head.x, *head.x.stride()),
             w=Strided(head.weight, *head.weight.stride()),
-            gathered=pitched(chunk.x),
+            gathered=pitched(chunk.x) if kept is None or self.spec.trained.weight else None,
             chunk=chunk.table,
             chunk_rows=chunk.rows,
             sizes=tuple(head.weight.shape),
             vectors=self.vectors,
             index=head.pick,
-            known=known,
-            results=RowResults(None, None, None) if head.active is None else results,
+            known=known or Known(None, None),
+            kept=None if kept is None else pitched(chunk.of(kept)),
+            results=results,
             rows=len(head.x),
             EVERY_ROW=known is None and bool(self.spec.logits),
             TRANSFORM=self.programs.transform if known is None else None,
-            PRECISION=config.precision,
+            PRECISION=self.configs.forward.precision,
             BLOCK=512,
         )
 
@@ -119,34 +112,66 @@ class _Pass:
         if scalar_sums is not None:
             self.plan.call(_add_up, sums.gradients.scalars, scalar_sums, scale)
 
-    def recompute(self, known: Known, budget: int) -> Gradients:
+
+class _Backward(_Pass):
+    def run(self, known: Known, budget: int) -> Gradients:
+        """The active rows are recomputed. Those with a factor were kept."""
         plan, head, vocabulary = self.plan, self.head, len(self.head.weight)
-        costs = Costs(*map(sum, zip(self.parts, chunk_costs(head), strict=True)))
-        height, width = workspace.recomputed_block(len(head.x), vocabulary, head.x.itemsize, costs, budget)
-        sums = GradientSums(plan, head, self.configs, self.gradient_buffers, height, width)
-        buffer, scratch = padded_matrix(plan, height, width, head.x.dtype), self.scratch(height)
-        for chunk in chunks(plan, head, height):
-            self.gather(chunk, self.configs.recomputed, RowResults(None, None, sums.gradients.x), known)
-            for offset in range(0, vocabulary, width):
-                block = buffer[:, : vocabulary - offset]
-                self.logit_gradient(chunk, block, offset, sums)
-                sums.add(chunk, block, offset, scratch, None)
+        kept = 0 if known.exponentials is None else min(len(known.exponentials), len(head.x))
+        rest = len(head.x) - (0 if self.spec.metrics else kept)
+        budget = workspace.beside_kept(budget) if kept and not self.spec.keeps.all_rows else budget
+        costs = chunk_costs(head, budget).plus(self.parts)
+        costs = costs._replace(per_row=max(costs.per_row, 1))
+        resumed = workspace.heights(kept, costs.rows_within(budget // 2))
+        recomputed = workspace.heights(rest, workspace.recomputed_rows(rest, costs, budget, len(resumed)))
+        chunks, sums, parts = self.buffers(resumed + recomputed, budget)
+        cleared, scratch = RowResults(grad_x=sums.gradients.x), (parts, chunks.arrivals)
+        if resumed:
+            matrix = known.exponentials[:, :vocabulary]
+            for chunk in chunks.of(known.factors[0], resumed, lambda it: self.gather(it, cleared, known, matrix)):
+                sums.add(chunk, chunk.of(matrix), range(vocabulary), scratch, chunk.table.data[SCALE.value])
+        if recomputed:
+            others, results = costs.fixed + max(resumed + recomputed) * costs.per_row, RowResults() if kept else cleared
+            width = workspace.recomputed_columns(vocabulary, recomputed[0] * head.x.itemsize, others, budget)
+            buffer = padded_matrix(plan, recomputed[0], width, head.x.dtype)
+            for chunk in chunks.of(head.active, recomputed, lambda it: self.gather(it, results, known)):
+                for offset in range(0, vocabulary, width):
+                    self.logit_gradient(chunk, block := buffer[: len(chunk.x), : vocabulary - offset], offset, sums)
+                    sums.add(chunk, block, range(offset, offset + width), scratch, None)
         return sums.gradients
 
 
+class _Product(NamedTuple):
+    """How a chunk's first GEMM runs."""
+
+    config: GemmConfig
+    stores: Stores
+    planes: Planes
+    strips: int
+
+    @property
+    def partial_bytes(self) -> int:
+        """For each row."""
+        return 4 * self.planes.total * self.strips
+
+
 class _Forward(_Pass):
-    def __init__(self, plan: PlanBuilder, head: Head, spec: Spec) -> None:
+    def __init__(self, plan: PlanBuilder, head: Head, spec: Spec, budget: int) -> None:
         super().__init__(plan, head, spec)
-        self.results, self.config = Results(*plan.allocate(result_buffers(head, spec))), self.configs.forward
+        self.results = Results(*plan.allocate(result_buffers(head, spec, budget)))
         plan.zero(self.results.column_sums)
         self.undo = plan.empty((), torch.float32) if spec.objective and head.x.dtype == torch.float16 else None
         second_pass = self.programs.dense or self.undo is not None or spec.trained.scalars
-        self.stores = Stores(products=second_pass, exponentials=not second_pass) if spec.objective else Stores()
-        self.shared = {"STORES": self.stores, "PLANES": self.planes(steepest=self.undo is not None)}
-        self.strips = round_up(len(head.weight), self.config.tile.columns) // self.config.strip
+        self.storing = self._product(self.configs.forward, Stores(products=second_pass, exponentials=not second_pass))
+        plain = tiling.configs(plan.device, self.head, spec._replace(objective="", keeps=Keeps()))
+        self.reducing = self._product(plain.forward, Stores())
 
-    def _reduce(self, chunk: Chunk, partials: Tensor, chunk_logits: Tensor | None) -> None:
-        config, weight, results = self.config, self.head.weight, self.results
+    def _product(self, config: GemmConfig, stores: Stores) -> _Product:
+        strips = round_up(len(self.head.weight), config.tile.columns) // config.strip
+        return _Product(config, stores, self.planes(steepest=self.undo is not None), strips)
+
+    def _reduce(self, chunk: Chunk, product: _Product, partials: Tensor, chunk_logits: Tensor | None) -> None:
+        config, weight, results = product.config, self.head.weight, self.results
         column_sums = self.partial_sums(results.column_sums, ceil_div(chunk.rows, config.tile.rows))
         config.launch(
             self.plan,
@@ -161,15 +186,18 @@ class _Forward(_Pass):
             logits=results.logits,
             LOGITS=self.programs.logits,
             ACCESS=epilogues.Access.of(0 if results.logits is None else len(weight)),
+            STORES=product.stores,
+            PLANES=product.planes,
             RAGGED=len(weight) % config.tile.columns != 0,
             STRIP=config.strip,
-            **self.shared,
             **self.constants,
         )
         if column_sums is not None:
             self.plan.call(_add_up, results.column_sums, column_sums, None)
 
-    def _finish(self, chunk: Chunk, partials: Tensor, chunk_logits: Tensor | None, results: RowResults) -> None:
+    def _finish(
+        self, chunk: Chunk, product: _Product, partials: Tensor, chunk_logits: Tensor | None, results: RowResults
+    ) -> None:
         head = self.head
         self.plan.launch(
             rows.finish_rows,
@@ -183,45 +211,73 @@ class _Forward(_Pass):
             terms=head.terms,
             results=results,
             rows=len(head.x),
-            strips=self.strips,
+            strips=product.strips,
             TRANSFORM=self.programs.transform,
             OBJECTIVE=self.programs.objective,
             TERMS=0 if head.terms is None else len(head.terms),
+            STORES=product.stores,
+            PLANES=product.planes,
             HALF=head.x.dtype != torch.float32,
-            WIDTH=self.config.strip,
-            **self.shared,
+            WIDTH=product.config.strip,
         )
 
-    def _differentiate(self, chunk: Chunk, scratch: Tensor, chunk_logits: Tensor, sums: GradientSums) -> None:
+    def _differentiate(self, chunk: Chunk, scratch: tuple[Tensor, Tensor], block: Tensor, sums: GradientSums) -> None:
+        stores, vocabulary = self.storing.stores, len(self.head.weight)
         if self.undo is not None:
-            self.plan.call(_fit_fp16, chunk.table, self.head.class_weight, self.undo)
-        if self.stores.products:
-            self.logit_gradient(chunk, chunk_logits, None, sums, self.undo)
-        is_scaled = self.stores.exponentials or self.undo is not None
-        sums.add(chunk, chunk_logits, 0, scratch, chunk.table.data[SCALE.value] if is_scaled else None, self.undo)
+            arguments = chunk.table, self.head.class_weight, vocabulary, self.undo
+            self.plan.launch(fp16.fit_fp16, 1, *arguments, BLOCK=2048, num_warps=16)
+        if stores.products:
+            self.logit_gradient(chunk, block, None, sums, self.undo)
+        row_scale = chunk.table.data[SCALE.value] if stores.exponentials or self.undo is not None else None
+        sums.add(chunk, block, range(vocabulary), scratch, row_scale, self.undo)
+
+    def _heights(self, budget: int, partial_bytes: int) -> tuple[list[int], list[int]]:
+        """Of the chunks that store their logits in some form, and of those after them."""
+        head, kept, (count, vocabulary) = (
+            self.head,
+            self.results.exponentials,
+            (len(self.head.x), len(self.head.weight)),
+        )
+        per_row = max(partial_bytes, self.parts.per_row)  # The two take turns in one buffer.
+        per_row += 4 * vocabulary // self.configs.forward.tile.rows if self.spec.extras.column_sums else 0
+        costs = chunk_costs(head, budget).plus(Costs(self.parts.fixed, per_row))
+        if self.spec.stores and kept is None:
+            costs = costs.plus(Costs(0, round_up(vocabulary, workspace.PITCH) * head.x.itemsize))
+            summed = head.weight.nbytes * self.spec.trained.weight
+            height = workspace.stored_rows(count, costs, summed, budget, self.configs.gradients.tile.rows)
+            padded = round_up(count, workspace.ROWS)
+            return [min(height, padded - start) for start in range(0, count, height)], []
+        stored, most = 0 if kept is None else min(len(kept), count), costs.rows_within(budget)
+        return workspace.heights(stored, most), workspace.heights(count - stored, most)
 
     def run(self, budget: int) -> Tensors:
-        plan, head, vocabulary = self.plan, self.head, len(self.head.weight)
-        partial_bytes = 4 * self.planes(steepest=self.undo is not None).total * self.strips
-        fixed, per_row = chunk_costs(head)
-        per_row += max(partial_bytes, self.parts.per_row)  # The two take turns in one buffer.
-        per_row += 4 * vocabulary // self.config.tile.rows if self.spec.extras.column_sums else 0
-        if self.spec.objective:
-            costs = Costs(fixed + self.parts.fixed, per_row + round_up(vocabulary, PITCH) * head.x.itemsize)
-            height = workspace.kept_rows(len(head.x), costs, head.weight.nbytes, budget, self.configs.grad_x.tile.rows)
-            chunk_logits = padded_matrix(plan, height, vocabulary, head.x.dtype)
-        else:
-            height, chunk_logits = workspace.forward_rows(len(head.x), Costs(fixed, per_row), budget), None
-        sums = GradientSums(plan, head, self.configs, self.gradient_buffers, height, vocabulary)
-        scratch = self.scratch(height, height * partial_bytes)
-        results = RowResults(self.results.statistics, self.results.argmax, sums.gradients.x)
-        for chunk in chunks(plan, head, height, self.results.gradient_carrier):
-            self.gather(chunk, self.config, results)
-            self._reduce(chunk, scratch, chunk_logits)
-            self._finish(chunk, scratch, chunk_logits, results)
-            if chunk_logits is not None:
-                self._differentiate(chunk, scratch, chunk_logits, sums)
-        return *self.results, *sums.gradients
+        head, results, vocabulary = self.head, self.results, len(self.head.weight)
+        if self.spec.keeps.exponentials:  # Taller chunks would not be faster.
+            budget = workspace.beside_kept(budget)
+        elif not self.spec.stores:
+            budget = min(budget, workspace.FORWARD)
+        partial_bytes = max(
+            self.storing.partial_bytes, self.reducing.partial_bytes * (results.exponentials is not None)
+        )
+        storing, others = self._heights(budget, partial_bytes)
+        chunks, sums, scratch = self.buffers(storing + others, budget, max(storing + others) * partial_bytes)
+        reused = storing and results.exponentials is None
+        block = padded_matrix(self.plan, storing[0], vocabulary, head.x.dtype) if reused else None
+        by_row = RowResults(results.statistics, results.argmax, results.factors, sums.gradients.x)
+        cleared = RowResults(factors=results.factors) if head.active is None else by_row
+        each = chunks.of(head.active, storing + others, lambda it: self.gather(it, cleared), results.gradient_carrier)
+        for at, chunk in enumerate(each):
+            product, chunk_logits = self.reducing, None
+            if at < len(storing):
+                product = self.storing
+                chunk_logits = (
+                    chunk.of(results.exponentials)[:, :vocabulary] if block is None else block[: len(chunk.x)]
+                )
+            self._reduce(chunk, product, scratch, chunk_logits)
+            self._finish(chunk, product, scratch, chunk_logits, by_row)
+            if block is not None:
+                self._differentiate(chunk, (scratch, chunks.arrivals), block[: len(chunk.x)], sums)
+        return *results, *sums.gradients
 
 
 def _uses_triton(plan: PlanBuilder, head: Head) -> bool:
@@ -229,10 +285,10 @@ def _uses_triton(plan: PlanBuilder, head: Head) -> bool:
 
 
 def forward(plan: PlanBuilder, head: Head, spec: Spec, budget: int) -> Tensors:
-    """The `Results`, and the objective's `Gradients`. The weight's is fp32 if it is a sum of many chunks."""
+    """The `Results`, and the `Gradients` that the forward computes. The weight's is fp32 if it sums many chunks."""
     if _uses_triton(plan, head):
-        return _Forward(plan, head, spec).run(budget)
-    results = Results(*plan.allocate(result_buffers(head, spec)))
+        return _Forward(plan, head, spec, budget).run(budget)
+    results = Results(*plan.allocate(result_buffers(head, spec, budget)))
     gradients = Gradients(*plan.allocate(gradient_buffers(head, spec)))
     plan.call(reference.forward, head, spec, budget, results, gradients)
     return *results, *gradients
@@ -241,23 +297,7 @@ def forward(plan: PlanBuilder, head: Head, spec: Spec, budget: int) -> Tensors:
 def backward(plan: PlanBuilder, head: Head, known: Known, spec: Spec, budget: int) -> Tensors:
     """The `Gradients`, likewise."""
     if _uses_triton(plan, head):
-        return _Pass(plan, head, spec).recompute(Known(*map(plan.contiguous, known)), budget)
+        return _Backward(plan, head, spec).run(Known(*map(plan.contiguous, known)), budget)
     gradients = Gradients(*plan.allocate(gradient_buffers(head, spec)))
     plan.call(reference.backward, head, known.grads, spec, budget, gradients)
     return gradients
-
-
-def _typical(plan: PlanBuilder, tensors: Tensors, trained: Trained, in_forward: bool, budget: int) -> Tensors:
-    head = Head(*tensors)  # type: ignore[arg-type]
-    if in_forward or not any(trained):
-        return forward(plan, head, Spec(objective="log_p" * in_forward, trained=trained), budget)
-    return backward(plan, head, Known(None, None), Spec(trained=trained), budget)
-
-
-def typical_plan(
-    device: Device, sizes: Sequence[int], dtype: torch.dtype, trained: Trained, in_forward: bool, budget: int
-) -> Plan:
-    """For costing: the larger pass of a plain cross-entropy, with `sizes` as its rows, vocabulary and depth."""
-    rows, vocabulary, depth = sizes
-    metas = tuple(TensorMeta((size, depth), (depth, 1), dtype, torch.device("meta"), 0) for size in (rows, vocabulary))
-    return make_plan(_typical, device._replace(runs_triton=True), metas, trained, in_forward, budget)

@@ -1,4 +1,4 @@
-"""The loss in plain PyTorch, a few rows at a time: what `plan.py` computes, for the CPU."""
+"""The loss in plain PyTorch, a few rows at a time: what `plan.py` computes, for the CPU. It keeps no exponentials."""
 
 import math
 from collections.abc import Iterator
@@ -64,7 +64,7 @@ class _Sums:
         )
 
     def add(self, rows: _Rows, statistics: Tensor, grads: Tensor) -> None:
-        head, sums = self.head, self.sums
+        head = self.head
         top, log_sum, *_, entropy = statistics[..., None]
         _, by_log_sum, by_picked, by_log_p, by_weighted, by_entropy = grads[..., None]
         log_p, soft = rows.z - top.where(~top.isinf(), 0.0) - log_sum, by_log_sum - by_log_p
@@ -75,6 +75,11 @@ class _Sums:
             grad.scatter_add_(1, head.pick[rows.which, None], by_picked + by_log_p)
         if self.spec.extras.weighted:
             grad += by_weighted if head.class_weight is None else by_weighted * head.class_weight
+        self.propagate(rows, grad)
+
+    def propagate(self, rows: _Rows, grad: Tensor) -> None:
+        """From the logits' gradient."""
+        sums = self.sums
         if sums.scalars is not None:
             sums.scalars.add_(torch.stack([(grad * slope).sum() for slope in rows.slopes[1:]]))
         grad *= rows.slopes[0]
@@ -99,7 +104,7 @@ def _flattened(head: Head) -> Head:
 @torch.autocast("cpu", enabled=False)
 def forward(head: Head, spec: Spec, budget: int, results: Results, gradients: Gradients) -> None:
     sums, (_, shown, objective, _) = _Sums(head := _flattened(head), spec, gradients), programs(head, spec)
-    for result in results._replace(logits=None):
+    for result in results._replace(logits=None, exponentials=None):
         if result is not None:
             result.zero_()
     for rows in _active_rows(head, spec, sums.weight, budget):
@@ -112,6 +117,12 @@ def forward(head: Head, spec: Spec, budget: int, results: Results, gradients: Gr
             variables = [*statistics, *(() if head.terms is None else head.terms[:, rows.which])]
             slopes = in_torch(objective, variables, statistics)
             sums.add(rows, statistics, torch.stack([slope.expand(len(rows.x)) for slope in slopes]))
+        elif spec.keeps.input_gradient:
+            softmax = rows.z.softmax(1)
+            if head.pick is not None:
+                softmax.scatter_(1, pick := head.pick[rows.which, None], 0.0)
+                results.factors[1, rows.which] = rows.slopes[0].expand_as(softmax).gather(1, pick)[:, 0]
+            sums.propagate(rows, softmax)
     if results.logits is not None and shown is not None:
         for which in _split(head, torch.arange(len(head.x), device=head.x.device), budget):
             variables = _variables(head, head.x[which].float(), sums.weight)

@@ -1,15 +1,11 @@
-"""The kernels around the loss's GEMMs, which do a little work for each row."""
-
-from typing import Any, NamedTuple
+"""The kernel after the loss's first GEMM, which does a little work for each row."""
 
 import triton
 import triton.language as tl
 
 from ..formula.evaluation import in_triton
-from ..gemm import widen
 from ..numerics import INF, finite_or_zero, less_maximum, narrow
 from .epilogues import exponential, is_near, scalar_count, transform
-from .spec import Known
 from .table import (
     GRAD,
     INDEX,
@@ -18,141 +14,20 @@ from .table import (
     NEEDS_RESCALE,
     PICKED,
     ROW_PADDING,
+    ROWS,
     SCALE,
     SHIFT,
     SLOPE,
     STEEPEST,
     TOP,
     Pitched,
+    RowResults,
     Table,
-    Vectors,
+    active_rows,
     padded,
     softmax_and_target_factors,
     statistics_gradients,
 )
-
-ROWS = tl.constexpr(8)  # for each program
-COUNT_PITCH = tl.constexpr(4)  # keeps each chunk's count 16-byte aligned, so that one compiled kernel serves them all
-
-
-class Strided(NamedTuple):
-    data: Any
-    row_stride: Any
-    column_stride: Any
-
-
-class RowResults(NamedTuple):
-    """The results that have something for each row. Any may be None."""
-
-    statistics: Any
-    argmax: Any
-    grad_x: Any
-
-
-@triton.jit(do_not_specialize=["rows", "chunk_rows"])
-def order_rows(
-    active: "tl.tensor | None",
-    order: tl.tensor,
-    counts: tl.tensor,
-    zero: "tl.tensor | None",
-    rows: int,
-    chunk_rows: int,
-    BLOCK: tl.constexpr,
-) -> None:
-    """List the active rows, in order, and then the others. Count the active ones in each chunk of that list."""
-    if zero is not None:  # This saves a launch.
-        tl.store(zero, 0.0)
-    found = 0
-    for first in range(0, rows, BLOCK):
-        row = first + tl.arange(0, BLOCK)
-        chosen = row < rows
-        if active is not None:
-            chosen &= tl.load(active + row, row < rows, other=0) != 0
-        before = found + tl.cumsum(chosen.to(tl.int32), 0) - chosen.to(tl.int32)
-        tl.store(order + tl.where(chosen, before, rows - 1 - (row - before)), row, row < rows)
-        found += tl.sum(chosen.to(tl.int32))
-    for chunk in range(tl.cdiv(rows, chunk_rows)):
-        tl.store(counts + chunk * COUNT_PITCH, tl.minimum(tl.maximum(found - chunk * chunk_rows, 0), chunk_rows))
-
-
-@triton.jit
-def _clear_inactive(
-    results: RowResults, source: tl.tensor, inactive: tl.tensor, rows: tl.tensor, depth: int, BLOCK: tl.constexpr
-) -> None:
-    if results.statistics is not None:
-        for i in tl.static_range(GRAD):
-            tl.store(results.statistics + i * rows.to(tl.int64) + source, 0.0, inactive)
-    if results.argmax is not None:
-        tl.store(results.argmax + source, 0, inactive)
-    if results.grad_x is not None:
-        for first in range(0, depth, BLOCK):
-            at = first + tl.arange(0, BLOCK)[None, :]
-            tl.store(results.grad_x + source[:, None] * depth + at, 0.0, inactive[:, None] & (at < depth))
-
-
-@triton.jit(do_not_specialize=["chunk_rows", "rows"], debug=True)  # `debug` keeps the assertion.
-def gather_rows(
-    x: Strided,
-    w: Strided,
-    gathered: Pitched,
-    chunk: Table,
-    chunk_rows: int,
-    sizes: tl.tuple,
-    vectors: Vectors,
-    index: "tl.tensor | None",
-    known: "Known | None",
-    results: RowResults,
-    rows: tl.tensor,
-    EVERY_ROW: tl.constexpr,
-    TRANSFORM: tl.constexpr,
-    PRECISION: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Copy the active rows of `x`, or `EVERY_ROW`, and write zeros to the others' `results`.
-
-    The table gets the rows' indexed logits, or in the backward what is `known` of them.
-    """
-    count, order, table, pitch = chunk
-    columns, depth = sizes
-    active, row = tl.load(count), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    if (tl.program_id(0) + 1) * ROWS > active:
-        inactive = (row >= active) & (row < chunk_rows)
-        _clear_inactive(results, tl.load(order + row, inactive).to(tl.int64), inactive, rows, depth, BLOCK)
-    copied = chunk_rows if EVERY_ROW else active
-    if tl.program_id(0) * ROWS >= padded(copied):
-        return
-    of, source = table + row, tl.load(order + tl.minimum(row, copied - 1)).to(tl.int64)
-    target = tl.zeros((ROWS,), tl.int64)
-    if index is not None:
-        target = tl.load(index + source, row < active, other=0)
-        tl.device_assert((target >= 0) & (target < columns), "inductor_ext: a target is outside the vocabulary")
-        target = tl.minimum(tl.maximum(target, 0), columns - 1)
-    tl.store(of + INDEX * pitch, target.to(tl.int32).to(tl.float32, bitcast=True))
-    u = tl.zeros((ROWS,), tl.float32)
-    for first in range(0, depth, BLOCK):
-        at = first + tl.arange(0, BLOCK)[None, :]
-        values = tl.load(
-            x.data + source[:, None] * x.row_stride + at.to(tl.int64) * x.column_stride, at < depth, other=0.0
-        )
-        tl.store(gathered.data + row.to(tl.int64)[:, None] * gathered.pitch + at, values, at < depth)
-        if known is None:
-            weights = tl.load(
-                w.data + target[:, None] * w.row_stride + at.to(tl.int64) * w.column_stride, at < depth, other=0.0
-            )
-            u += tl.sum(widen(values, PRECISION) * widen(weights, PRECISION), 1)
-    if known is None:
-        if vectors.bias is not None:
-            u += tl.load(vectors.bias + target).to(tl.float32)
-        HALF: tl.constexpr = x.data.dtype.element_ty != tl.float32
-        z, slope = transform(TRANSFORM, u, vectors.scalars, scalar_count(TRANSFORM), HALF)[:2]
-        tl.store(of + PICKED * pitch, z)
-        tl.store(of + SHIFT * pitch, tl.where(tl.abs(z) < 1e6, z, 0.0))
-        tl.store(of + SLOPE * pitch, slope)
-    else:
-        for i in tl.static_range(GRAD):
-            slot = i * rows.to(tl.int64) + source
-            tl.store(of + i * pitch, tl.load(known.statistics + slot))
-            tl.store(of + (GRAD + i) * pitch, tl.load(known.grads + slot, row < active, other=0.0))
 
 
 @triton.jit
@@ -171,6 +46,7 @@ def _merge(
     partials: tl.tensor,
     chunk_logits: "Pitched | None",
     chunk: Table,
+    active: tl.tensor,
     scalars: "tl.tensor | None",
     terms: "tl.tensor | None",
     results: RowResults,
@@ -179,16 +55,17 @@ def _merge(
     TRANSFORM: tl.constexpr,
     OBJECTIVE: tl.constexpr,
     TERMS: tl.constexpr,
+    STORES: tl.constexpr,
     PLANES: tl.constexpr,
     HALF: tl.constexpr,
     WIDTH: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
     """Reduce the tiles' statistics in a fixed order, and differentiate the objective by the results."""
-    active, order, table, pitch = chunk
-    statistics, argmax, _ = results
+    _, _, height, order, table, pitch = chunk
+    statistics, argmax, _, _ = results
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    inside, of, plane = row < active, table + row, tiles * pitch
+    inside, of, plane = row < active, table + row, tiles * height
     row_shift, target = tl.load(of + SHIFT * pitch), tl.load(of + INDEX * pitch).to(tl.int32, bitcast=True)
 
     top, zeros = tl.full((ROWS,), -INF, tl.float32), tl.zeros((ROWS,), tl.float32)
@@ -196,7 +73,7 @@ def _merge(
     best, first_nan = tl.zeros((ROWS,), tl.int32), tl.full((ROWS,), 2**31 - 1, tl.int32)
     for first in range(0, tiles, TILES):
         tile = first + tl.arange(0, TILES)[:, None]
-        slot, real = partials + tile * pitch + row[None, :], (tile < tiles) & inside[None, :]
+        slot, real = partials + tile * height + row[None, :], (tile < tiles) & inside[None, :]
         tops, totals = tl.load(slot, real, other=-INF), tl.load(slot + plane, real, other=0.0)
         new_top = tl.maximum(top, tl.max(tops, 0))
         shift = finite_or_zero(new_top)
@@ -213,13 +90,13 @@ def _merge(
             first_nan = tl.minimum(first_nan, tl.min(tl.where(totals != totals, columns, 2**31 - 1), 0))
         if PLANES.steepest:
             steepest = tl.maximum(steepest, tl.max(tl.load(slot + PLANES.steepest * plane, real, other=0.0), 0))
-        if OBJECTIVE is not None:
+        if STORES.exponentials:
             far_strips += tl.sum(tl.where(is_near(tops, row_shift[None, :]), 0.0, 1.0), 0)
         total = total * old + tl.sum(totals * new, 0)
         top = new_top
 
-    if chunk_logits is None:
-        slot = partials + target // WIDTH * pitch + row
+    if not STORES.products:
+        slot = partials + target // WIDTH * height + row
         picked = tl.load(of + PICKED * pitch)
         if HALF:
             picked = _agree_with_tile(picked, tl.load(slot, inside), tl.load(slot + plane, inside))
@@ -248,8 +125,9 @@ def _merge(
         slopes = in_triton(OBJECTIVE, values, False)
         for i in tl.static_range(GRAD):
             tl.store(of + (GRAD + i) * pitch, slopes[i])
-        tl.store(of + NEEDS_RESCALE * pitch, far_strips)
         tl.store(of + STEEPEST * pitch, steepest)
+    if STORES.exponentials:
+        tl.store(of + NEEDS_RESCALE * pitch, far_strips)
 
 
 @triton.jit
@@ -272,6 +150,8 @@ def _fold(
     gathered: "Pitched | None",
     partials: tl.tensor,
     chunk: Table,
+    active: tl.tensor,
+    factors: "tl.tensor | None",
     sizes: tl.tuple,
     WIDTH: tl.constexpr,
     TILES: tl.constexpr,
@@ -279,23 +159,27 @@ def _fold(
 ) -> None:
     """Make a row of exponentials the product's gradient but for a factor, which goes to the table and the row of `x`.
 
-    That takes one store, at the index. Only a row with a strip that could not use the row's shift is rewritten.
+    That takes one store, at the index. Only a row with a strip that could not use the row's shift is rewritten. With
+    `factors`, the gradient is not known yet: the row is then the softmax's, and its entry at the index is 0.
     """
-    active, _, table, pitch = chunk
+    _, _, height, order, table, pitch = chunk
     columns, depth = sizes
     dtype: tl.constexpr = chunk_logits.data.dtype.element_ty
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     of, line, live = table + row, chunk_logits.data + row.to(tl.int64) * chunk_logits.pitch, row < active
     top, log_sum, row_shift = tl.load(of + TOP * pitch), tl.load(of + LOG_SUM * pitch), tl.load(of + SHIFT * pitch)
-    soft, hard = softmax_and_target_factors(statistics_gradients(of, pitch))
-    at_index = (soft * tl.exp(tl.load(of + LOG_P * pitch)) + hard) * tl.load(of + SLOPE * pitch)
+    if factors is None:
+        soft, hard = softmax_and_target_factors(statistics_gradients(of, pitch))
+        at_index = (soft * tl.exp(tl.load(of + LOG_P * pitch)) + hard) * tl.load(of + SLOPE * pitch)
+    else:
+        soft, at_index = tl.full((ROWS,), 1.0, tl.float32), tl.zeros((ROWS,), tl.float32)
     scale = soft * tl.exp(-log_sum) / exponential(top, row_shift)
     folds = live & (tl.load(of + NEEDS_RESCALE * pitch) == 0) & ((at_index == 0) | (tl.abs(at_index / scale) < 1e25))
     rewritten = live & ~folds
     if tl.max(rewritten.to(tl.int32)) == 1:
         for first in range(0, tl.cdiv(columns, WIDTH), TILES):
             tile = first + tl.arange(0, TILES)[None, :]
-            tops = tl.load(partials + tile * pitch + row[:, None], (tile * WIDTH < columns) & live[:, None], other=0.0)
+            tops = tl.load(partials + tile * height + row[:, None], (tile * WIDTH < columns) & live[:, None], other=0.0)
             unit = exponential(tops, tl.where(is_near(tops, row_shift[:, None]), row_shift[:, None], tops))
             factor = soft[:, None] / unit * tl.exp(tops - top[:, None] - log_sum[:, None])
             factor = tl.where(tops != -INF, factor, 0.0)
@@ -311,6 +195,10 @@ def _fold(
     scale = tl.where(tl.abs(entry.to(tl.float32)) > 1e-30, at_index / entry.to(tl.float32), scale)
     scale = tl.where(live, scale, 0.0)
     tl.store(of + SCALE * pitch, scale)
+    if (
+        factors is not None
+    ):  # Only a row whose softmax is NaN could have a factor of 0, which would mark it as not kept.
+        tl.store(factors + tl.load(order + row, live), tl.where(scale == 0, 1.0, scale), live)
     if gathered is not None:
         for first in range(0, depth, BLOCK):
             lane = first + tl.arange(0, BLOCK)[None, :]
@@ -340,14 +228,13 @@ def finish_rows(
     WIDTH: tl.constexpr,
 ) -> None:
     """All that follows the first GEMM, row by row. A strip is `WIDTH` columns."""
-    active, first = tl.load(chunk.active), tl.program_id(0) * ROWS
-    counted = Table(active, chunk.order, chunk.data, chunk.pitch)
+    active, first = active_rows(chunk), tl.program_id(0) * ROWS
     if first < active:
-        products = chunk_logits if STORES.products else None
         _merge(
             partials,
-            products,
-            counted,
+            chunk_logits,
+            chunk,
+            active,
             scalars,
             terms,
             results,
@@ -356,6 +243,7 @@ def finish_rows(
             TRANSFORM,
             OBJECTIVE,
             TERMS,
+            STORES,
             PLANES,
             HALF,
             WIDTH,
@@ -367,4 +255,4 @@ def finish_rows(
             _clear_padding(chunk_logits, active, columns)
         tl.debug_barrier()  # Other threads wrote these rows of the table.
         if first < padded(active):
-            _fold(chunk_logits, gathered, partials, counted, sizes, WIDTH, 1024 // WIDTH, 512)
+            _fold(chunk_logits, gathered, partials, chunk, active, results.factors, sizes, WIDTH, 1024 // WIDTH, 512)

@@ -13,6 +13,7 @@ from ..formula.gradient import gradients
 from ..formula.programs import Program, flatten, value_of, with_slopes
 from ..formula.syntax import parse
 from ..launch.plan import Buffer
+from .workspace import kept_shape
 
 # The rows of the statistics' table. A row's logsumexp is `top + log_sum`: adding the two first would round at the size
 # of the logits, and so lose a small loss. `top` counts as a constant, so `log_sum` has logsumexp's gradient.
@@ -41,10 +42,12 @@ class Head(NamedTuple):
 
 
 class Known(NamedTuple):
-    """What a recomputing backward is given, both fp32 [len(STATISTICS), rows]."""
+    """What the backward is given."""
 
-    statistics: Any
-    grads: Any
+    statistics: Any  # fp32, [len(STATISTICS), rows]
+    grads: Any  # likewise
+    exponentials: Any = None  # as in `Results`. The backward writes each row's entry at its target, and never reads it.
+    factors: Any = None
 
 
 class Extras(NamedTuple):
@@ -65,6 +68,18 @@ class Trained(NamedTuple):
     scalars: bool = False
 
 
+class Keeps(NamedTuple):
+    """What a forward without an objective leaves for the backward, which must recompute the logits for the rest.
+
+    Both are of the softmax times the transform's slope, without the target. That is all of a row's gradient but for a
+    factor and one entry, unless `weighted` or `entropy` has one. fp16 lacks the range for it.
+    """
+
+    input_gradient: bool = False  # its product with the weight, which is enough if only `x` is trained
+    exponentials: bool = False  # itself, but for a factor, for as many of the first active rows as the workspace holds
+    all_rows: bool = False  # or for all
+
+
 class Spec(NamedTuple):
     transform: str = "u"
     extras: Extras = Extras()
@@ -72,6 +87,15 @@ class Spec(NamedTuple):
     logits_dtype: str = ""
     objective: str = ""  # a function of one row's statistics and terms. The forward differentiates its sum.
     trained: Trained = Trained()
+    keeps: Keeps = Keeps()
+    # Whether the statistics are differentiable beside an objective, or `weighted` and `entropy` beside what is kept.
+    # The backward recomputes the logits of the rows that get such a gradient.
+    metrics: bool = False
+
+    @property
+    def stores(self) -> bool:
+        """Whether the forward stores chunks of the logits' size."""
+        return bool(self.objective) or any(self.keeps)
 
 
 class Programs(NamedTuple):
@@ -111,21 +135,27 @@ class Results(NamedTuple):
     column_sums: Any  # fp32: of the active rows' logits
     logits: Any
     gradient_carrier: Any  # with an objective: a zero, which stands for it in the autograd graph
+    exponentials: Any
+    factors: Any  # fp32, [2, rows]: what a row of `exponentials` lacks, or 0 if there is none; the slope at the target
 
 
-def result_buffers(head: Head, spec: Spec) -> Results:
+def result_buffers(head: Head, spec: Spec, budget: int) -> Results:
     rows, vocabulary = math.prod(head.x.shape[:-1]), head.weight.shape[0]
+    room = None if spec.keeps.all_rows else budget
     return Results(
         Buffer((len(STATISTICS), rows), torch.float32),
         Buffer((rows,), torch.int64) if spec.extras.argmax else None,
         Buffer((vocabulary,), torch.float32) if spec.extras.column_sums else None,
         Buffer((rows, vocabulary), getattr(torch, spec.logits_dtype)) if spec.logits else None,
         Buffer((), torch.float32) if spec.objective else None,
+        Buffer(kept_shape(rows, vocabulary, head.x.itemsize, room), head.x.dtype) if spec.keeps.exponentials else None,
+        Buffer((2, rows), torch.float32) if any(spec.keeps) else None,
     )
 
 
 def gradient_buffers(head: Head, spec: Spec) -> Gradients:
     """In fp16, a gradient that the forward computes would underflow before the loss scale is known."""
-    dtype = torch.float32 if spec.objective and head.x.dtype == torch.float16 else head.x.dtype
+    unscaled = spec.keeps.input_gradient or (spec.objective and head.x.dtype == torch.float16)
+    dtype = torch.float32 if unscaled else head.x.dtype
     triples = zip(head, spec.trained, (dtype, dtype, torch.float32, torch.float32), strict=False)
     return Gradients(*(Buffer(t.shape, dtype) if t is not None and wanted else None for t, wanted, dtype in triples))

@@ -1,6 +1,6 @@
 """What the loss's kernels hand each other, for each row of a chunk and for each strip of its columns.
 
-Active rows are moved to the front and taken a chunk at a time. How many a chunk has is known only on the device, so
+Active rows are moved to the front and taken a chunk at a time. How many there are is known only on the device, so
 every kernel reads that count and does no more.
 """
 
@@ -21,18 +21,23 @@ STEEPEST = INDEX + 4  # the transform's largest slope
 SCALE = INDEX + 5  # the factor that the stored gradient lacks
 TABLE_ROWS = INDEX + 6
 
+ROWS = tl.constexpr(8)  # for each program of a kernel that works row by row
 ROW_PADDING = tl.constexpr(64)  # The weight's GEMM reads whole blocks of rows, so those past the count hold zeros.
 
 
 class Table(NamedTuple):
-    active: Any  # how many of the chunk's rows are. They come first.
+    """Of one chunk."""
+
+    found: Any  # how many rows of all chunks are active. They come first.
+    start: Any  # how many rows the chunks before this one have
+    height: Any
     order: Any  # the rows' original numbers
     data: Any
     pitch: Any
 
 
 class Planes(NamedTuple):
-    """The strips' statistics are [planes, strips, rows]. Planes 0 and 1 have the maximum and the sum of exponentials.
+    """The strips' statistics are [planes, strips, height]. Planes 0 and 1 have the maximum and the sum of exponentials.
 
     These are the numbers of the others, or 0 for one that is not computed.
     """
@@ -64,11 +69,25 @@ class Vectors(NamedTuple):
     class_weight: Any
 
 
+class RowResults(NamedTuple):
+    """The results that have something for each row."""
+
+    statistics: Any = None
+    argmax: Any = None
+    factors: Any = None
+    grad_x: Any = None
+
+
 class Pitched(NamedTuple):
     """A matrix with dense rows."""
 
     data: Any
     pitch: Any
+
+
+@triton.jit
+def active_rows(chunk: Table) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.load(chunk.found) - chunk.start, 0), chunk.height)
 
 
 @triton.jit

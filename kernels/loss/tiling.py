@@ -21,8 +21,7 @@ LINEAR, SOFTCAP = 1, 7
 class Configs(NamedTuple):
     forward: GemmConfig
     recomputed: GemmConfig  # the same GEMM in the backward
-    grad_x: GemmConfig
-    grad_weight: GemmConfig
+    gradients: GemmConfig  # of `x` and of the weight
     pointwise: GemmConfig  # the pass over stored products
 
 
@@ -32,18 +31,16 @@ def _hopper_forward(wide: GemmConfig, head: Head, spec: Spec) -> GemmConfig:
         return wide._replace(store_bytes=128) if depth <= SHALLOW and not extras else wide._replace(stages=3)
     # Two programs share an SM, so one's epilogue runs under the other's product.
     in_turns = wide._replace(tile=Tile(128, 128, 64), warps=4, stages=3, programs=2 * wide.programs, store_bytes=128)
-    if plain and len(operations_in(programs(head, spec).transform)) <= (LINEAR if spec.objective else SOFTCAP):
+    if plain and len(operations_in(programs(head, spec).transform)) <= (LINEAR if spec.stores else SOFTCAP):
         whole = wide._replace(stages=3, store_bytes=512, strip=256)
-        return in_turns if depth <= (IN_TURNS if spec.objective else IN_TURNS_IF_LIGHT) else whole
-    return in_turns if depth <= IN_TURNS and not spec.objective else wide
+        return in_turns if depth <= (IN_TURNS if spec.stores else IN_TURNS_IF_LIGHT) else whole
+    return in_turns if depth <= IN_TURNS and not spec.stores else wide
 
 
-def _hopper_gradients(wide: GemmConfig, depth: int) -> tuple[GemmConfig, GemmConfig]:
+def _hopper_gradients(wide: GemmConfig, depth: int) -> GemmConfig:
     """These GEMMs have the head's depth for their width. A tall tile is slower, unless it saves a sixth of the work."""
-    if 6 * round_up(depth, 128) <= 5 * round_up(depth, 256):
-        tall = wide._replace(tile=Tile(256, 128, 64), store_bytes=128)
-        return tall, tall
-    return wide._replace(stages=3), wide
+    tall = 6 * round_up(depth, 128) <= 5 * round_up(depth, 256)
+    return wide._replace(tile=Tile(256, 128, 64), store_bytes=128) if tall else wide
 
 
 def configs(device: Device, head: Head, spec: Spec) -> Configs:
@@ -52,6 +49,6 @@ def configs(device: Device, head: Head, spec: Spec) -> Configs:
     pointwise = GemmConfig(Tile(16, 512, 1), warps=8, stages=1, programs=16 * device.sm_count, tma=False, strip=512)
     if weight.dtype != torch.float32 and device.hopper and tma_can_multiply(weight):
         wide = GemmConfig.wide(device)
-        return Configs(_hopper_forward(wide, head, spec), wide, *_hopper_gradients(wide, weight.shape[1]), pointwise)
+        return Configs(_hopper_forward(wide, head, spec), wide, _hopper_gradients(wide, weight.shape[1]), pointwise)
     portable = GemmConfig.portable(weight.dtype, device)
-    return Configs(portable, portable, portable, portable, pointwise)
+    return Configs(portable, portable, portable, pointwise)

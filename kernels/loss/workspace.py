@@ -1,15 +1,18 @@
 """How the loss's rows and columns are cut up to fit a budget in bytes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from ..sizes import ceil_div, round_up
 
-RECOMPUTING = 128 << 20  # More does not speed up a backward that recomputes the logits.
+RECOMPUTING = 256 << 20  # More does not speed up a backward that recomputes the logits.
 FORWARD = 56 << 20  # More does not speed up a forward that keeps nothing.
 AMPLE = 480 << 20  # Chunks of this size, or of the weight's if that is more, gain little by growing.
 NARROW_CHUNKS = 5  # A 16-bit sum of more chunks could have over twice the error of a single GEMM.
 ROWS, COLUMNS = 128, 256  # Sizes are multiples of these, and so of every tile but a tall one.
-FEWEST_KEPT_ROWS = 768  # With fewer in a chunk, adding to the weight's gradient takes longer than a fourth GEMM.
+PITCH = 64  # elements. Rows that start on 128 bytes suit TMA whatever the sizes.
+FEWEST_STORED_ROWS = 768  # With fewer in a chunk, adding to the weight's gradient takes longer than a fourth GEMM.
 RECOMPUTED_ROWS = 2048
 
 
@@ -19,40 +22,55 @@ class Costs(NamedTuple):
     fixed: int
     per_row: int
 
+    def plus(self, other: "Costs") -> "Costs":
+        return Costs(self.fixed + other.fixed, self.per_row + other.per_row)
+
+    def rows_within(self, budget: int) -> int:
+        return (budget - self.fixed) // self.per_row
+
 
 def _evenly(size: int, most: int, unit: int) -> int:
     """The smallest piece that cuts `size` into as few as `most` would. Never less than `unit`."""
     return round_up(ceil_div(size, ceil_div(size, max(most // unit, 1) * unit)), unit)
 
 
-def _fitting(costs: Costs, budget: int) -> int:
-    return (budget - costs.fixed) // costs.per_row
+def heights(rows: int, most: int) -> list[int]:
+    """Of the fewest chunks that hold `rows`."""
+    height, padded = _evenly(max(rows, 1), most, ROWS), round_up(rows, ROWS)
+    return [min(height, padded - start) for start in range(0, rows, height)]
 
 
-def _accurate(rows: int) -> int:
-    return round_up(ceil_div(rows, NARROW_CHUNKS), ROWS)
-
-
-def forward_rows(rows: int, costs: Costs, budget: int) -> int:
-    return _evenly(rows, _fitting(costs, min(budget, FORWARD)), ROWS)
-
-
-def kept_rows(rows: int, costs: Costs, weight_bytes: int, budget: int, tile_rows: int) -> int:
-    """For chunks that keep whole rows of logits. Memory that would buy nothing is left alone."""
-    wanted = max(_accurate(rows), _fitting(costs, max(AMPLE, weight_bytes)))
-    height = _evenly(rows, min(wanted, most := _fitting(costs, budget)), ROWS)
+def stored_rows(rows: int, costs: Costs, weight_bytes: int, budget: int, tile_rows: int) -> int:
+    """For chunks that store whole rows of logits. Memory that would buy nothing is left alone."""
+    wanted = max(round_up(ceil_div(rows, NARROW_CHUNKS), ROWS), costs.rows_within(max(AMPLE, weight_bytes)))
+    height = _evenly(rows, min(wanted, most := costs.rows_within(budget)), ROWS)
     return whole_tiles if (whole_tiles := round_up(height, tile_rows)) <= most else height
 
 
-def recomputed_block(rows: int, columns: int, element_size: int, costs: Costs, budget: int) -> tuple[int, int]:
-    """The rows and columns of a block of recomputed logits, which gets about half of the workspace."""
-    wanted = max(_accurate(rows), RECOMPUTED_ROWS)
-    height = _evenly(rows, min(wanted, _fitting(costs, budget * 2 // 3)), ROWS)
-    others = costs.fixed + height * costs.per_row
-    room = min(budget, max(RECOMPUTING, others * 3 // 2)) - others
-    return height, _evenly(columns, room // (height * element_size), COLUMNS)
+def recomputed_rows(rows: int, costs: Costs, budget: int, earlier_chunks: int) -> int:
+    accurate = round_up(ceil_div(rows, max(NARROW_CHUNKS - earlier_chunks, 1)), ROWS)
+    return min(max(accurate, RECOMPUTED_ROWS), costs.rows_within(budget * 2 // 3))
 
 
-def rows_can_be_kept(vocabulary: int, element_size: int, budget: int) -> bool:
-    """Whether the budget allows three GEMMs. It may be asked of a symbolic size."""
-    return vocabulary * element_size * FEWEST_KEPT_ROWS <= budget
+def recomputed_columns(columns: int, column_bytes: int, others: int, budget: int) -> int:
+    """Of a block of recomputed logits, beside `others` bytes."""
+    return _evenly(columns, (min(budget, max(RECOMPUTING, others * 3 // 2)) - others) // column_bytes, COLUMNS)
+
+
+def beside_kept(budget: int) -> int:
+    """What exponentials that are kept for the backward leave of a budget."""
+    return budget // 8
+
+
+def kept_shape(rows: Any, vocabulary: Any, element_size: int, budget: int | None) -> tuple[Any, Any]:
+    """This and the next may be asked of symbolic sizes."""
+    blocks, pitch = ceil_div(rows, ROWS), round_up(vocabulary, PITCH)
+    if budget is not None:
+        fitting = (budget - beside_kept(budget)) // (ROWS * element_size * torch.sym_max(pitch, 1))
+        blocks = torch.sym_min(blocks, torch.sym_max(fitting, 1))
+    return blocks * ROWS, pitch
+
+
+def rows_can_be_stored(vocabulary: int, element_size: int, budget: int) -> bool:
+    """Whether the budget allows three GEMMs."""
+    return vocabulary * element_size * FEWEST_STORED_ROWS <= budget

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from .graph import fake, is_cast
+from .judge import Judge
 from .region import Region
 
 
@@ -52,6 +53,7 @@ class Replacement:
     addends: dict[fx.Node, Tensor] = field(default_factory=dict)  # scalars to add to nodes that stay
     wrappers: dict[fx.Node, OutputWrapper] = field(default_factory=dict)
     after_call: Callable[[Sequence[Any], Sequence[Any]], None] | None = None  # gets the graph's arguments and results
+    detaches: bool = False  # whether the nodes that get addends pass their gradient to those alone
 
 
 @dataclass
@@ -71,8 +73,8 @@ class Candidate(ABC):
         return None
 
     @abstractmethod
-    def unprofitable(self) -> str | None:
-        """Why the op might be slower here than stock Inductor, given a GPU."""
+    def unprofitable(self, judge: Judge) -> str | None:
+        """Why the op might be slower here than stock Inductor."""
 
     @abstractmethod
     def replace(self, graph: Builder) -> Replacement:
@@ -92,6 +94,11 @@ class Candidate(ABC):
         return self.output
 
     @property
+    def dtype(self) -> torch.dtype:
+        """Of the op's operands, after autocast."""
+        return fake(self.subject).dtype
+
+    @property
     def outputs(self) -> Sequence[fx.Node]:
         return (self.output,)
 
@@ -103,10 +110,6 @@ class Candidate(ABC):
     @property
     def takes_dtensors(self) -> bool:
         return False
-
-    @property
-    def on_gpu(self) -> bool:
-        return fake(self.output).is_cuda
 
     @property
     def needs_grad(self) -> bool:

@@ -1,14 +1,11 @@
-"""What the families' cost rules are written with. A condition is a bool, or a symbolic one with dynamic shapes."""
+"""What the families' estimates read from a graph."""
 
-import functools
-import operator
-from typing import Any
+import math
 
 from torch import Tensor, fx
 
 from ... import _private
-from .graph import PRODUCTS, aten, is_alias, known_equal, source_of
-from .region import Region
+from .graph import PRODUCTS, aten, fake, is_alias, size_hint, source_of
 
 _LIBRARY_CALLS = (*PRODUCTS, aten.convolution.default, _private.GROUPED_MM)
 
@@ -27,17 +24,20 @@ def goes_to_memory(node: fx.Node) -> bool:
     )
 
 
-def all_of(*conditions: Any) -> Any:
-    return functools.reduce(operator.and_, conditions)
+def is_aligned(weight: Tensor) -> bool:
+    """Whether its rows or its columns are dense and start on 16 bytes, in the call that is being compiled."""
+    *pitches, step = sorted((size_hint(stride) or 0 for stride in weight.stride()), key=lambda stride: stride == 1)
+    return step == 1 and all(
+        it * weight.itemsize % 16 == 0 for it in (*pitches, size_hint(weight.storage_offset()) or 0)
+    )
 
 
-def is_aligned(weight: Tensor) -> Any:
-    *pitches, step = sorted(weight.stride(), key=lambda stride: known_equal(stride, 1))
-    return all_of(known_equal(step, 1), *(pitch % 8 == 0 for pitch in (*pitches, weight.storage_offset())))
-
-
-def first_unmet(region: Region, conditions: dict[str, Any], unless: Any = False) -> str | None:
-    """The key of a condition that fails. There is one guard for them all, so only a new verdict recompiles."""
-    if region.assume(all_of(*conditions.values()) | unless):
-        return None
-    return next(reason for reason, holds in conditions.items() if not Region().assume(holds))
+def rows_of(x: fx.Node) -> int:
+    """Of a tensor with features along its last axis. If data chooses them, half of those that it chooses from."""
+    share = 1
+    while (rows := size_hint(math.prod(fake(x).shape[:-1]))) is None:
+        sources = [node for node in x.all_input_nodes if fake(node) is not None and fake(node).is_floating_point()]
+        if not sources:
+            return 1
+        x, share = max(sources, key=lambda node: fake(node).ndim), 2
+    return max(rows // share, 1)

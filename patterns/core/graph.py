@@ -85,9 +85,13 @@ def bytes_in(node: fx.Node) -> int:
     return (size_hint(fake(node).numel()) or 0) * fake(node).dtype.itemsize
 
 
-def summary(node: fx.Node) -> str:
+def name_of_dtype(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def summary(node: fx.Node, cast_to: torch.dtype | None = None) -> str:
     tensor = fake(node)
-    return f"{str(tensor.dtype).removeprefix('torch.')}[{', '.join(map(str, tensor.shape))}]"
+    return f"{name_of_dtype(cast_to or tensor.dtype)}[{', '.join(map(str, tensor.shape))}]"
 
 
 def is_cast(node: fx.Node) -> bool:

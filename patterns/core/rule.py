@@ -11,6 +11,7 @@ from torch import fx
 from ... import _private
 from ..._settings import Settings
 from .candidate import Candidate
+from .cards import Card
 
 log = logging.getLogger("inductor_ext")
 
@@ -36,6 +37,7 @@ class Search:
 
     graph: fx.Graph
     settings: Settings
+    card_of: Callable[[fx.Node], Card | None]  # None where there is no GPU to judge for
     claimed: set[fx.Node] = field(default_factory=set)  # by the best candidate of each proposal so far
     proposals: list[Proposal] = field(default_factory=list)
     _analyses: dict[Hashable, Any] = field(default_factory=dict)

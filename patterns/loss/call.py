@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,14 +14,15 @@ from ... import _private
 from ..._settings import Settings, workspace_bytes
 from ...kernels.formula import evaluation, syntax
 from ...kernels.formula.algebra import as_polynomial
-from ...kernels.formula.expr import ONE, Expr, numbered
+from ...kernels.formula.expr import ONE, ZERO, Expr, Kind, cast, numbered
 from ...kernels.formula.gradient import gradients
 from ...kernels.formula.programs import value_of
-from ...kernels.loss.spec import PRODUCT, Extras, Head, Spec, Trained
+from ...kernels.loss.spec import PRODUCT, Extras, Head, Keeps, Spec, Trained
 from ...kernels.specs import encode
 from ...ops._loss.returned import DroppedLogits, Projection, linked
 from ...ops._loss.second_derivative import refuse_second_derivative
 from ...ops._loss.statistics import linear_statistics
+from ..core.calls import FINAL
 from ..core.candidate import Builder, OutputWrapper, Replacement
 from ..core.graph import fake
 from ..core.linear import Linear
@@ -41,9 +42,10 @@ class LossCall:
     descendants: Descendants
     group: Group
     outputs: list[fx.Node]
-    objective: Objective | None
     returned: fx.Node | None
     settings: Settings
+    objective: Objective | None = None
+    keeps: Keeps = Keeps()  # noqa: RUF009
 
     def uses(self, *symbols: Expr) -> bool:
         return any(self.descendants.values[node].formula.has(*symbols) for node in self.outputs)
@@ -52,6 +54,15 @@ class LossCall:
     def flipped(self) -> bool:
         """Whether the reduction runs over the rows of `x`, so that the operands change places."""
         return bool(self.descendants.values[self.descendants.product].axis != fake(self.descendants.product).ndim - 1)
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for the ways to compute the same statistics."""
+        return self.flipped, self.group.columns.key, self.spec.transform
+
+    @property
+    def is_checkpointed(self) -> bool:
+        return not self.descendants.product.graph.output_node().meta[FINAL]
 
     @property
     def ranks(self) -> int:
@@ -85,6 +96,46 @@ class LossCall:
         affine = self._scale is not None and not self.ranks
         return [symbol for symbol in (*[WEIGHTED] * (not affine), ENTROPY, ARGMAX) if self.uses(symbol)]
 
+    @property
+    def dense_outputs(self) -> list[fx.Node]:
+        """Those whose gradient is more than a multiple of the softmax and one entry."""
+        values, extras = self.descendants.values, [symbol for symbol in self.extras if symbol != ARGMAX]
+        return [node for node in self.outputs if any(it != ZERO for it in gradients(values[node].formula, extras))]
+
+    @property
+    def has_metrics(self) -> bool:
+        return self.objective.has_metrics if self.objective else any(self.keeps) and bool(self.dense_outputs)
+
+    @property
+    def needs(self) -> set[Expr]:
+        """Each is true for rows that the op must compute."""
+        computed = [symbol for symbol in (*STATISTICS, ARGMAX) if symbol != WEIGHTED or symbol in self.extras]
+        rows = (self.descendants.values[node] for node in self.outputs)
+        return {need for row in rows if row.formula.has(*computed) for need in row.needs}
+
+    @property
+    def spec(self) -> Spec:
+        extras = Extras(**{symbol.label: True for symbol in self.extras})
+        spec = Spec(text(self.group.transform, self.scalars, "s"), extras, keeps=self.keeps, metrics=self.has_metrics)
+        if self.objective is not None:
+            spec = spec._replace(objective=text(self.objective.formula, self.vectors, "t"))
+        if self.objective is not None or self.keeps.input_gradient:
+            spec = spec._replace(trained=self.trained)
+        if self.returned is not None and self.writes_logits:
+            spec = spec._replace(logits=text(self.descendants.values[self.returned].formula, self.scalars, "s"))
+            spec = spec._replace(logits_dtype=str(fake(self.returned).dtype).removeprefix("torch."))
+        return spec
+
+    @property
+    def sums_outside(self) -> bool:
+        return self.uses(WEIGHTED) and WEIGHTED not in self.extras
+
+    @property
+    def vectors(self) -> list[Expr]:
+        """What the objective reads besides the op's statistics."""
+        assert self.objective is not None
+        return [*[WEIGHTED] * self.sums_outside, *self.descendants.terms.used_in(self.objective.formula)]
+
     def _sources(self, terms: Sequence[Expr]) -> list[fx.Node]:
         return [source for term in terms for source in self.descendants.terms[term].sources]
 
@@ -109,7 +160,8 @@ class LossCall:
         """To compute the logits again takes every operand. Stock saves a factor only for the other's gradient."""
         link = self.returned if self.returned and self.writes_logits and fake(self.returned).requires_grad else None
         slopes = gradients(self.descendants.values[link].formula, [PRODUCT, *self.scalars]) if link else []
-        recomputes, saved = any(self.trained) and not self.objective, []
+        early = self.keeps.input_gradient or (self.objective is not None and not self.has_metrics)
+        recomputes, saved = any(self.trained) and not early, []
         if link or recomputes:
             saved += [*self._sources(self.scalars), *self.linear.copied_factors]
         if recomputes or any(slope.has(PRODUCT) for slope in slopes):
@@ -128,8 +180,8 @@ class LossCall:
         for part in (step.index(graph) for step in columns.slices):
             weight, bias = weight[part], None if bias is None else bias[part]
         scalars = torch.stack([terms[term].make(graph) for term in self.scalars]) if self.scalars else None
-        needs = {need for node in self.outputs for need in self.descendants.values[node].needs}
-        masks = [] if ONE in needs else [terms[need].make(graph).bool() for need in terms.used_in(*needs)]
+        needs = [] if ONE in self.needs else sorted(self.needs, key=repr)
+        masks = [self._evaluated(graph, cast(need, Kind.BOOL), {}) for need in needs]
         wanted = {"pick": self.uses(PICKED, LOG_P), "class_weight": self.uses(WEIGHTED)}
         shared = {name: terms[term].make(graph) for name, term in self.group.shared.items() if term and wanted[name]}
         return Head(x, weight, bias, scalars, functools.reduce(operator.or_, masks) if masks else None, **shared)
@@ -144,11 +196,13 @@ class LossCall:
         assert self._scale is not None
         return total * self._scale
 
-    def _value(self, graph: Builder, rows: Rows, statistics: dict[Expr, Tensor]) -> Tensor:
+    def _evaluated(self, graph: Builder, formula: Expr, statistics: dict[Expr, Tensor]) -> Tensor:
         terms = self.descendants.terms
-        known = statistics | {term: terms[term].make(graph) for term in terms.used_in(rows.formula)}
-        program = value_of(rows.formula, list(known))
-        (result,) = evaluation.in_torch(program, list(known.values()), known[STATISTICS[0]])
+        known = statistics | {term: terms[term].make(graph) for term in terms.used_in(formula)}
+        return evaluation.in_torch(value_of(formula, list(known)), list(known.values()), next(iter(known.values())))[0]
+
+    def _value(self, graph: Builder, rows: Rows, statistics: dict[Expr, Tensor]) -> Tensor:
+        terms, result = self.descendants.terms, self._evaluated(graph, rows.formula, statistics)
         if not rows.formula.has(*statistics):
             result = result.expand(graph.numbers(self.sizes[:1]))
         result = rows.layout.from_rows(graph, result)
@@ -180,32 +234,24 @@ class LossCall:
         values = {node: self._value(graph, self.descendants.values[node], statistics) for node in self.outputs}
         for node in filter(sharding.placements_of, self.outputs):
             values[node] = graph.call(replicated_beside, head.weight, values[node])
-        return Replacement(values)
+        return Replacement(values, after_call=refuse_second_derivative if any(spec.trained) else None)
 
     def replacement(self, graph: Builder) -> Replacement:
-        head, terms = self._head(graph), self.descendants.terms
-        spec = Spec(
-            text(self.group.transform, self.scalars, "s"), Extras(**{symbol.label: True for symbol in self.extras})
-        )
-        budget, outside = workspace_bytes(self.settings.workspace), {}
+        head, terms, spec = self._head(graph), self.descendants.terms, self.spec
+        budget = workspace_bytes(self.settings.workspace)
         if self.ranks:
             return self._sharded(graph, head, spec, budget)
-        if self.uses(WEIGHTED) and WEIGHTED not in self.extras:
-            outside[WEIGHTED] = self._weighted_outside(graph, head)
+        outside = {WEIGHTED: self._weighted_outside(graph, head)} if self.sums_outside else {}
         if self.objective is not None:
-            vectors = outside | {term: terms[term].make(graph) for term in terms.used_in(self.objective.formula)}
-            spec = spec._replace(objective=text(self.objective.formula, list(vectors), "t"))
-            spec = spec._replace(trained=self.trained)
-            rows = [vector.detach().float().expand(graph.numbers(self.sizes[:1])) for vector in vectors.values()]
+            vectors = [outside[term] if term in outside else terms[term].make(graph) for term in self.vectors]
+            rows = [vector.detach().float().expand(graph.numbers(self.sizes[:1])) for vector in vectors]
             head = head._replace(terms=torch.stack(rows) if rows else None)
-        if self.returned is not None and self.writes_logits:
-            spec = spec._replace(logits=text(self.descendants.values[self.returned].formula, self.scalars, "s"))
-            spec = spec._replace(logits_dtype=str(fake(self.returned).dtype).removeprefix("torch."))
         results = linear_statistics(head, spec, budget)
         statistics = dict(zip(STATISTICS, results.statistics, strict=True)) | {ARGMAX: results.argmax} | outside
         return Replacement(
             {node: self._value(graph, self.descendants.values[node], statistics) for node in self.outputs},
             {} if self.objective is None else {self.objective.node: results.gradient_carrier},
             {node: self._wrapper(graph, node, head, spec, results.logits) for node in filter(None, [self.returned])},
-            None if self.objective is None else refuse_second_derivative,
+            refuse_second_derivative if any(spec.trained) else None,
+            self.objective is not None and self.objective.has_metrics,
         )

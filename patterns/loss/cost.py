@@ -1,108 +1,130 @@
-"""When the fused loss pays. `docs/patterns.md` gives the reasons, and `python -m benchmarks sweep` the evidence."""
+"""Whether a fused loss pays, and what stands in the way if not."""
 
-from typing import Any, NamedTuple
+import math
+from functools import partial
 
 import torch
 
-from ..._settings import workspace_bytes
-from ...kernels.formula.expr import ZERO
-from ...kernels.formula.gradient import gradients
-from ...kernels.launch import devices
+from ..._settings import DEFAULT_WORKSPACE, workspace_bytes
+from ...kernels.formula.expr import ONE
 from ...kernels.loss import workspace
-from ...kernels.loss.plan import typical_plan
-from ..core.cost import all_of, first_unmet, is_aligned
-from ..core.graph import fake, size_hint
+from ...kernels.loss.spec import Keeps
+from ..core import cards, work
+from ..core.cards import Card
+from ..core.cost import is_aligned, rows_of
+from ..core.graph import aten, fake, size_hint, source_of
+from ..core.judge import CROWDED, Estimate, Judge, Size
 from ..core.region import Region
-from . import sharding
+from ..core.work import Kernel, Work
+from . import estimates, sharding
 from .call import LossCall
+from .estimates import Loss
 from .logits import Logits
 
-CROWDED = 4  # Stock holds up to three tensors of the logits' size, so a quarter of the card's memory is too much.
-MAX_DEPTH = 4096
-MAX_SECOND_PASS_DEPTH = 1024
-UNREPEATED = 3  # how much more the host takes where it plans anew for each size, or calls PyTorch for each chunk
+USUAL = 0.6  # the share of the rows that is active, where some may not be
 
 
-class Limits(NamedTuple):
-    """The least at which the op repays its cost to the host, and the passes over `x` and the weight that it adds."""
-
-    traffic: int  # Stock's time goes as `logits * (depth + traffic)`, which is called the work.
-    work: int
-    logits: int
-    side: int
-    rows: int  # for each 1024 of depth
-    columns: int  # likewise
-
-
-FORWARD = Limits(traffic=512, work=5 << 37, logits=1 << 28, side=1024, rows=512, columns=8192)
-TRAINING = Limits(traffic=256, work=3 << 38, logits=1 << 29, side=2048, rows=2048, columns=16384)
-
-
-def _own_sizes(call: LossCall) -> tuple[Any, Any, Any]:
-    """One rank's share. It is the same on all, for they must come to one verdict."""
-    rows, columns, depth = call.sizes
-    return rows, columns // call.ranks if call.ranks else columns, depth
-
-
-def _size_conditions(call: LossCall, second_pass: bool) -> dict[str, Any]:
-    (rows, columns, depth), trained = _own_sizes(call), call.trained
-    limits, logits = TRAINING if any(trained) else FORWARD, f"{size_hint(rows)} x {size_hint(columns)} logits"
-    work = limits.work * (1 if isinstance(rows, int) and not trained.scalars else UNREPEATED)
-    chunk_rows = workspace_bytes(call.settings.workspace) // (columns * call.linear.dtype.itemsize)
-    few_chunks = 8 * rows <= 7 * workspace.NARROW_CHUNKS * chunk_rows  # An eighth is left for the other buffers.
-    return {
-        f"at a depth of {size_hint(depth)} the GEMMs dominate, and cuBLAS may be ahead": (
-            depth <= (MAX_SECOND_PASS_DEPTH if second_pass else MAX_DEPTH)
+def _described(call: LossCall) -> tuple[Loss, int]:
+    """One rank's share, and its rows. It is the same on all, for they must come to one verdict."""
+    (rows, columns, depth), linear, spec = call.sizes, call.linear, call.spec
+    picks = [node for node in call.descendants.values if node.target in (aten.gather.default, aten.index.Tensor)]
+    loss = Loss(
+        (size_hint(columns) or 1) // max(call.ranks, 1),
+        size_hint(depth) or 1,
+        linear.dtype,
+        spec,
+        call.trained,
+        bias=call.group.columns.bias is not None,
+        scalars=len(call.scalars),
+        terms=len(call.vectors) if call.objective else 0,
+        aligned=is_aligned(fake(linear.x if call.flipped else linear.weight)),
+        dense=bool(call.dense_outputs),
+        scattered=max(
+            (fake(source_of(node)).itemsize for node in picks if call.descendants.values[node].differentiable),
+            default=0,
         ),
-        f"{logits} may be too few to repay the cost of calling the op": (
-            all_of(rows * columns >= limits.logits, rows * columns * (depth + limits.traffic) >= work)
+        returned=call.returned is not None and fake(call.returned).requires_grad,
+        checkpointed=call.is_checkpointed,
+        sums_outside=call.sums_outside,
+    )
+    return loss, size_hint(rows) or rows_of(linear.x)
+
+
+def _estimate(card: Card, call: LossCall, loss: Loss, repeats: int, stays: bool, rows: int) -> Estimate:
+    """`repeats` ops do what stock does with one product. If the logits `stay`, it is still computed."""
+    budget, stock = workspace_bytes(call.settings.workspace), estimates.stock(card, loss, rows)
+    active = rows, rows if ONE in call.needs else math.ceil(USUAL * rows)
+    ours = [estimates.fused(card, loss, rows, count, budget) for count in active]
+    if stays:
+        rest = Work.of_inductor(*(kernel for kernel in stock.kernels if kernel.flops), peak_bytes=stock.peak_bytes)
+        ours = [it.then(rest) for it in ours]
+    ours = [it.then(*[it] * (repeats - 1)) for it in ours]
+    logits = loss.logits_bytes(rows)
+    whole = (node for node, lifted in call.descendants.values.items() if isinstance(lifted, Logits))
+    if call.ranks and any(map(sharding.is_whole, whole)):  # Stock gathers them, over links that are slower still.
+        logits *= call.ranks
+        stock = estimates.stock(card, loss, rows).then(Work.of_inductor(Kernel(3 * logits), peak_bytes=logits))
+    room = budget if budget < DEFAULT_WORKSPACE else card.memory // CROWDED
+    frees = not stays and not loss.spec.keeps.all_rows and (any(loss.trained) or not loss.spec.logits)
+    return Estimate(stock, *ours, any(loss.trained), needed=frees and logits > room)  # type: ignore[call-arg,misc]
+
+
+def _cause(loss: Loss, defers: str | None, repeated: str | None) -> str | None:
+    trains, spec = any(loss.trained), loss.spec
+    causes = {
+        f"{repeated}, so their GEMM would run twice": repeated is not None,
+        "the fused GEMMs are slower than cuBLAS in fp32": loss.dtype == torch.float32,
+        "the weight's rows are not contiguous and 16-byte aligned": not loss.aligned,
+        "without a backward, writing the logits leaves nothing to save": not trains and bool(spec.logits),
+        f"the backward would recompute logits, one GEMM more than stock's: {defers}": (
+            trains and not spec.objective and not any(spec.keeps)
         ),
-        f"{logits} are so narrow that the passes over x and the weight may cost too much": all_of(
-            *(rows >= limits.side, rows * 1024 >= limits.rows * depth),
-            *(columns >= limits.side, columns * 1024 >= limits.columns * depth),
-        ),
-        f"{logits} take so many chunks that summing the weight's gradient in fp32 may cost too much": (
-            not trained.weight or few_chunks | ((4 if second_pass else 2) * depth <= chunk_rows)
-        ),
+        "in fp16 the gradients need a second pass and fp32 sums": trains and loss.dtype == torch.float16,
     }
+    return next((cause for cause, holds in causes.items() if holds), None)
 
 
 def reason_to_decline(
-    call: LossCall, region: Region, recomputes: str | None, repeated: str | None, frees: bool
+    judge: Judge, call: LossCall, region: Region, defers: str | None, repeated: str | None, stays: bool
 ) -> str | None:
-    """`frees` is whether the rewrite takes the logits out of the graph."""
-    if any(size_hint(size) is None for size in call.sizes):
-        return "the logits' size depends on data"
-    linear, objective, trained = call.linear, call.objective, any(call.trained)
-    weight = fake(linear.x if call.flipped else linear.weight)
-    device, saves = devices.describe(weight.device), trained or not call.writes_logits
-    dense = objective is not None and any(grad != ZERO for grad in gradients(objective.formula, call.extras))
-    conditions = {  # Each must hold, or its key is why the op may be slower.
-        f"{repeated}, so their GEMM would run twice": repeated is None,
-        f"the backward would recompute the logits, one GEMM more than stock's: {recomputes}": (
-            not trained or objective is not None
-        ),
-        "without a backward, writing the logits leaves nothing to save": saves,
-        "the kernels are known to keep up with cuBLAS only in 16-bit dtypes on Hopper GPUs": (
-            linear.dtype != torch.float32 and device.hopper
-        ),
-        "in fp16 the gradients need a second pass and fp32 sums": not trained or linear.dtype != torch.float16,
-        "the weight's rows are not contiguous and 16-byte aligned": is_aligned(weight),
-        **_size_conditions(call, dense or call.trained.scalars),
-    }
-    logits = (node for node, lifted in call.descendants.values.items() if isinstance(lifted, Logits))
-    rows, columns, _ = call.sizes if any(map(sharding.is_whole, logits)) else _own_sizes(call)
-    room = device.memory // CROWDED
-    crowded = frees and saves and rows * columns * linear.dtype.itemsize > min(room, call.settings.workspace or room)
-    return first_unmet(region, conditions, unless=crowded)
+    (loss, rows), card, repeats = _described(call), judge.card, 2 if repeated and not stays else 1
+    estimator = partial(_estimate, card, call)
+    changes = {}
+    if repeated:
+        changes["with no other use of the logits" if stays else "with one reduction"] = partial(
+            estimator, loss, 1, False
+        )
+    if loss.dtype != torch.bfloat16:
+        changes["in bfloat16"] = partial(estimator, loss._replace(dtype=torch.bfloat16), repeats, stays)
+    if not loss.aligned:
+        changes["with sides that are multiples of 8"] = partial(estimator, loss._replace(aligned=True), repeats, stays)
+    if loss.spec.logits:
+        dropped = loss._replace(spec=loss.spec._replace(logits="", logits_dtype=""))
+        changes["with Backend(drop_logits=True)"] = partial(estimator, dropped, repeats, stays)
+    size, cause = Size(rows, "tokens", math.prod(call.sizes)), _cause(loss, defers, repeated)
+    return judge.reason_to_decline(region, size, partial(estimator, loss, repeats, stays), cause, changes)
+
+
+def defers_better(card: Card | None, early: LossCall, late: LossCall) -> bool:
+    """Whether to keep the exponentials though there is an objective, which spares a pass over the weight's gradient.
+
+    That takes no more memory if all rows are one chunk anyway. A weight that is cast has such a pass in any case.
+    """
+    if card is None or late.keeps != Keeps(exponentials=True) or not all(isinstance(it, int) for it in late.sizes):
+        return False
+    (loss, rows), budget = _described(late), workspace_bytes(late.settings.workspace)
+    room = min(max(workspace.AMPLE, loss.logits_bytes(loss.depth)), budget - workspace.beside_kept(budget))
+    if loss.logits_bytes(rows) > room or fake(late.linear.weight).dtype != loss.dtype:
+        return False
+    works = (
+        estimates.fused(card, _described(call)[0], rows, math.ceil(USUAL * rows), budget) for call in (late, early)
+    )
+    deferred, at_once = (max(it.seconds(card.profile), it.host + work.HOST_BACKWARD) for it in works)
+    return deferred < at_once
 
 
 def saved_bytes(call: LossCall) -> int:
-    """Stock holds the logits. If it returns them in training, it also holds their gradient and a dense zero."""
-    rows, columns, depth = (size_hint(size) or 0 for size in _own_sizes(call))
-    logits, trained = rows * columns * call.linear.dtype.itemsize, any(call.trained)
-    stock = logits * (3 if trained and call.returned else 1)
-    device, budget = devices.describe(fake(call.linear.x).device), workspace_bytes(call.settings.workspace)
-    sizes = rows, columns, depth
-    ours = typical_plan(device, sizes, call.linear.dtype, call.trained, call.objective is not None, budget)
-    return max(stock - min(logits, ours.workspace_bytes) - logits * call.writes_logits, 0)
+    """It hardly depends on the card."""
+    loss, rows = _described(call)
+    stock, ours, *_ = _estimate(cards.named("h100"), call, loss, 1, False, rows)
+    return max(stock.peak_bytes - ours.peak_bytes, 0)

@@ -21,7 +21,18 @@ from ..core.linear import is_row_vector
 from ..core.region import Region
 from ..core.steps import Permute, Reshape, Slice, Step
 from .layouts import Layout, Sum
-from .logits import PEAK, STATISTICS, Columns, Logits, Rows, Unsupported, detached, with_peak_cancelled, without_detach
+from .logits import (
+    PEAK,
+    STATISTICS,
+    Columns,
+    Logits,
+    Rows,
+    Unsupported,
+    detached,
+    masked,
+    with_peak_cancelled,
+    without_detach,
+)
 from .reductions import REDUCTIONS, Context
 
 Value = Logits | Rows
@@ -35,8 +46,10 @@ def still_requires_grad(node: fx.Node) -> bool:
 class Descendants(Context):
     """The values of the nodes after one product, whose columns lie along `axis`."""
 
-    def __init__(self, product: fx.Node, axis: int, bias: fx.Node | None) -> None:
+    def __init__(self, product: fx.Node, axis: int, bias: fx.Node | None, applies_masks: bool) -> None:
         super().__init__(product, Region())
+        self.applies_masks = applies_masks
+        self.masks: set[fx.Node] = set()  # nodes that do not need all the rows that their operands have
         first = Logits(PRODUCT, Layout(), axis, Columns(bias), differentiable=call_of(product).modes.grad)
         self.values: dict[fx.Node, Any] = {product: first}
         self.refusals: dict[fx.Node, str] = {}
@@ -170,9 +183,19 @@ class Descendants(Context):
             lambda given: operands[given].formula if given in operands else self.per_row(given, shape, first.layout),
         )
         needs = frozenset().union(*(operand.needs for operand in operands.values()))
-        return Rows(
-            formula, first.layout, first.group, any(operand.differentiable for operand in operands.values()), needs
-        )
+        passes = any(operand.differentiable for operand in operands.values())
+        rows = Rows(formula, first.layout, first.group, passes, needs)
+        vectors = [view.base for leaf, view in lifted.leaves.items() if leaf not in own]
+        return self._masked(node, rows) if any(not known_equal(fake(it).numel(), 1) for it in vectors) else rows
+
+    def _masked(self, node: fx.Node, rows: Rows) -> Rows:
+        """A learned term would need the statistics of every row for its gradient."""
+        sources = (source for term in self.terms.used_in(rows.formula) for source in self.terms[term].sources)
+        result = masked(rows) if rows.is_whole and not any(fake(it).requires_grad for it in sources) else None
+        if result is None or rows.layout.summed or not pointwise.is_usable(result.formula):
+            return rows
+        self.masks.add(node)
+        return result if self.applies_masks else rows
 
 
 def _viewed(source: Value, step: Step) -> Value:

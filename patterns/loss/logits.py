@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, fx
 
 from ...kernels.formula.algebra import addends
-from ...kernels.formula.expr import ZERO, Expr, Kind, detach, rewritten, variable, where
+from ...kernels.formula.expr import ONE, ZERO, Expr, Kind, apply, cast, detach, rewritten, variable, where
 from ...kernels.formula.gradient import gradients
 from ...kernels.loss import spec
 from ..core.candidate import Builder
@@ -105,7 +105,7 @@ class Rows:
     layout: Layout
     group: Group
     differentiable: bool
-    needs: frozenset[Expr]  # masks of the rows whose statistics it reads; `ONE` is all of them
+    needs: frozenset[Expr]  # formulas in terms, true for the rows whose statistics it reads; `ONE` is all of them
     offset: Expr | None = None  # a term to add after the sum
 
     @property
@@ -126,6 +126,23 @@ def detached(formula: Expr) -> Expr:
 def only_where(mask: Expr, formula: Expr) -> Expr:
     """0 in the other rows, and so is the gradient, even if the formula's slope is not finite there."""
     return where(mask, formula.replaced({statistic: where(mask, statistic, 0) for statistic in STATISTICS[1:]}), 0)
+
+
+def masked(rows: Rows) -> Rows | None:
+    """The same with fewer needs, if its last step is a product with terms or a choice by them.
+
+    The statistics of a row that is not needed are zeros. A product must not turn what follows from those into NaN.
+    """
+    formula = rows.formula
+    free = [not given.has(*STATISTICS, ARGMAX, PEAK) for given in formula.args]
+    if formula.op == "mul" and formula.kind == Kind.FLOAT and sum(free) == 1:
+        formula = only_where(condition := cast(formula.args[free.index(True)], Kind.BOOL), formula)
+    elif formula.op == "where" and free[0] and sum(free) == 2:
+        condition = formula.args[0] if free[2] else apply("logical_not", formula.args[0])
+    else:
+        return None
+    needs = frozenset(condition if need == ONE else apply("logical_and", need, condition) for need in rows.needs)
+    return replace(rows, formula=formula, needs=needs)
 
 
 def with_peak_cancelled(formula: Expr) -> Expr:

@@ -3,16 +3,20 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import torch
 from torch import fx
 
 from ... import _private
-from ..._settings import Settings, workspace_bytes
+from ..._settings import DEFAULT_WORKSPACE, Settings, workspace_bytes
+from ...kernels.formula.expr import ONE
 from ...kernels.launch import devices
 from ...kernels.loss import workspace
-from ...kernels.loss.spec import PRODUCT
-from ..core.calls import FINAL, call_of
+from ...kernels.loss.spec import PRODUCT, Keeps, Trained
+from ..core.calls import call_of
 from ..core.candidate import Builder, Candidate, Replacement
+from ..core.cards import Card
 from ..core.graph import aten, fake, is_alias, known_equal, source_of, summary
+from ..core.judge import Judge
 from ..core.linear import Linear, match_linear
 from ..core.region import Region
 from ..core.rule import NoMatch, RulePass, Search
@@ -32,12 +36,12 @@ def _head_of(product: fx.Node) -> Linear | str:
     return linear if isinstance(linear, str) else sharding.unsupported(linear) or linear
 
 
-def _readings(product: fx.Node, linear: Linear) -> list[Descendants]:
+def _readings(product: fx.Node, linear: Linear, applies_masks: bool) -> list[Descendants]:
     """Along the columns, and where the operands can change places also along the rows."""
-    along_columns = Descendants(product, fake(product).ndim - 1, linear.bias)
+    along_columns = Descendants(product, fake(product).ndim - 1, linear.bias, applies_masks)
     # A reshape of a 1 x 1 product does not tell its axes apart, so both would claim the same reductions.
     swaps = product.target is aten.mm.default and not (known_equal(fake(product).numel(), 1) or sharding.ranks(linear))
-    return [along_columns, *([Descendants(product, 0, None)] if swaps else [])]
+    return [along_columns, *([Descendants(product, 0, None, applies_masks)] if swaps else [])]
 
 
 def _can_write(descendants: Descendants, group: Group, node: fx.Node) -> bool:
@@ -72,6 +76,48 @@ def _obstacle(readings: list[Descendants], path: list[fx.Node]) -> str:
     return refusals[refused[0]] if refused else "nothing that is used reduces these logits to their rows"
 
 
+def _objective(call: LossCall, uses: Uses, stays: str | None) -> Objective | str:
+    """Or why the forward cannot compute all gradients."""
+    descendants, budget = call.descendants, workspace_bytes(call.settings.workspace)
+    if call.ranks:
+        return "the vocabulary is sharded, so no rank knows a row's sum in the forward"
+    if stays or call.is_checkpointed:
+        return stays or "the loss is checkpointed"
+    if not descendants.region.assume(
+        workspace.rows_can_be_stored(call.group.width, call.linear.dtype.itemsize, budget)
+    ):
+        return "the workspace is too small for a chunk of whole rows"
+    found = uses.objective(descendants, call.outputs)
+    return (isinstance(found, str) and uses.objective_beside_metrics(descendants, call.outputs)) or found
+
+
+def _keeping(call: LossCall, uses: Uses) -> list[Keeps]:
+    """What the forward could leave for the backward, least memory first."""
+    dense, budget = call.dense_outputs, workspace_bytes(call.settings.workspace)
+    fits = workspace.rows_can_be_stored(call.group.width, call.linear.dtype.itemsize, budget)
+    if call.linear.dtype == torch.float16 or call.trained.scalars or not call.descendants.region.assume(fits):
+        return [Keeps()]
+    if dense and not uses.are_metrics(call.descendants, dense, call.outputs):
+        return [Keeps()]
+    if call.trained == Trained(x=True) and not dense and not call.is_checkpointed:
+        return [Keeps(input_gradient=True)]
+    return [Keeps(exponentials=True), *[Keeps(exponentials=True, all_rows=True)] * (budget >= DEFAULT_WORKSPACE)]
+
+
+def _ways(card: Card | None, call: LossCall, uses: Uses, stays: str | None) -> list[tuple[LossCall, str | None]]:
+    """To get the gradients, best first. Each comes with the reason, if any, why there is no objective."""
+    if not any(call.trained):
+        return [(call, None)]
+    found = _objective(call, uses, stays)
+    later = [(replace(call, keeps=keeps), found if isinstance(found, str) else None) for keeps in _keeping(call, uses)]
+    if isinstance(found, str):
+        return later
+    early = replace(call, objective=found)
+    if cost.defers_better(card, early, later[0][0]):
+        return [(later[0][0], "all rows are one chunk, and that spares scaling the gradients"), (early, None)]
+    return [(early, None), *later]
+
+
 @dataclass
 class LinearLogsumexp(Candidate):
     """One group of statistics, which one op computes."""
@@ -79,13 +125,15 @@ class LinearLogsumexp(Candidate):
     follows_grad_mode = True
 
     call: LossCall
-    recomputes: str | None  # why there is no objective
+    defers: str | None  # why there is no objective
     repeated: str | None  # why the product is computed more than once
     stays: bool  # whether the graph still holds the logits
 
     @classmethod
-    def of_product(cls, linear: Linear, readings: list[Descendants], settings: Settings) -> Iterator["LinearLogsumexp"]:
-        uses, product, budget = Uses(readings), readings[0].product, workspace_bytes(settings.workspace)
+    def of_product(
+        cls, linear: Linear, readings: list[Descendants], settings: Settings, card: Card | None
+    ) -> Iterator["LinearLogsumexp"]:
+        uses, product = Uses(readings), readings[0].product
         returned = None if sharding.ranks(linear) else uses.only_returned(readings[0])
         writers = [key for key in uses.outputs if returned and key[0] is readings[0] and _can_write(*key, returned)]
         needs_link = returned and writers and fake(returned).requires_grad
@@ -97,34 +145,18 @@ class LinearLogsumexp(Candidate):
             repeated = "the logits are reduced along both axes or under several transforms"
         for (descendants, group), outputs in uses.outputs.items():
             own = returned if [(descendants, group)] == writers[:1] and not stays else None
-            call = LossCall(linear, descendants, group, outputs, None, own, settings)
-            found: Objective | str | None
-            if not any(call.trained):
-                found = None
-            elif call.ranks:
-                found = "the vocabulary is sharded, so no rank knows a row's sum in the forward"
-            elif stays or not product.graph.output_node().meta[FINAL]:
-                found = repeated if stays else "the loss is checkpointed"
-            elif not descendants.region.assume(workspace.rows_can_be_kept(group.width, linear.dtype.itemsize, budget)):
-                found = "the workspace is too small for a chunk of whole rows"
-            else:
-                found = uses.objective(descendants, outputs)
-            if found is None or isinstance(found, str):
-                yield cls._of(call, found, repeated, stays)
-            else:
-                yield cls._of(replace(call, objective=found), None, repeated, stays)
+            call = LossCall(linear, descendants, group, outputs, own, settings)
+            for way, defers in _ways(card, call, uses, repeated if stays else None):
+                yield cls._of(way, defers, repeated, stays)
 
     @classmethod
-    def _of(cls, call: LossCall, recomputes: str | None, repeated: str | None, stays: bool) -> "LinearLogsumexp":
+    def _of(cls, call: LossCall, defers: str | None, repeated: str | None, stays: bool) -> "LinearLogsumexp":
         region, descendants = Region(), call.descendants
         match_linear(region, descendants.product)
         region |= descendants.region
         tail = () if call.objective is None else call.objective.tail
         region.nodes |= ancestors(descendants, [*call.outputs, *filter(None, [call.returned]), *tail])
-        return cls(normalised(descendants, call.outputs)[0], call.inputs, region, call, recomputes, repeated, stays)
-
-    def recomputing(self) -> "LinearLogsumexp":
-        return self._of(replace(self.call, objective=None), None, self.repeated, self.stays)
+        return cls(normalised(descendants, call.outputs)[0], call.inputs, region, call, defers, repeated, stays)
 
     @property
     def outputs(self) -> Sequence[fx.Node]:
@@ -149,9 +181,8 @@ class LinearLogsumexp(Candidate):
         dtype = self.call.linear.dtype
         return self.lossy_cast(dtype) if dtype in devices.DTYPES else f"{dtype} is left to stock Inductor"
 
-    def unprofitable(self) -> str | None:
-        recomputes = self.recomputes or self.passed_over
-        return cost.reason_to_decline(self.call, self.region, recomputes, self.repeated, not self.stays)
+    def unprofitable(self, judge: Judge) -> str | None:
+        return cost.reason_to_decline(judge, self.call, self.region, self.defers, self.repeated, self.stays)
 
     def replace(self, graph: Builder) -> Replacement:
         return self.call.replacement(graph)
@@ -160,13 +191,18 @@ class LinearLogsumexp(Candidate):
         return 0 if self.stays else cost.saved_bytes(self.call)
 
     @property
+    def dtype(self) -> torch.dtype:
+        return self.call.linear.dtype
+
+    @property
     def subject(self) -> fx.Node:
         return self.call.descendants.product
 
     def describe(self) -> str:
         call, linear, group = self.call, self.call.linear, self.call.group
+        x, weight = (summary(factor, linear.dtype) for factor in (linear.x, linear.weight))
         what = "cross-entropy" if call.uses(LOG_P, PICKED) else "logsumexp"
-        notes = [f"{what} of {summary(linear.x)} @ {summary(linear.weight)}" + ("" if linear.transposed else ".T")]
+        notes = [f"{what} of {x} @ {weight}" + ("" if linear.transposed else ".T")]
         notes += ["over the rows"] * call.flipped + ["bias"] * (group.columns.bias is not None)
         notes += [f"sharded over {call.ranks} ranks"] * bool(call.ranks)
         if group.transform != PRODUCT:
@@ -174,31 +210,40 @@ class LinearLogsumexp(Candidate):
         notes += map(str, call.extras)
         if call.returned:
             notes.append("logits written" if call.writes_logits else "logits dropped")
-        if any(call.trained):
-            recomputed = f"logits recomputed in the backward: {self.recomputes or self.passed_over}"
-            notes.append("gradients in the forward" if call.objective else recomputed)
+        notes += ["masked rows skipped"] * (call.descendants.applies_masks and ONE not in call.needs)
+        if call.objective or call.keeps.input_gradient:
+            notes.append("gradients in the forward")
+        elif any(call.trained):
+            kept = "exponentials kept for the backward" + " within the workspace" * (not call.keeps.all_rows)
+            way = kept if call.keeps.exponentials else "logits recomputed in the backward"
+            notes.append(f"{way}: {self.defers or self.passed_over}")
         return ", ".join(notes)
 
 
-def _analysis(product: fx.Node, settings: Settings) -> tuple[list[Descendants], list[LinearLogsumexp]] | str:
+def _analysis(
+    product: fx.Node, settings: Settings, card: Card | None
+) -> tuple[list[Descendants], list[LinearLogsumexp]] | str:
     if isinstance(linear := _head_of(product), str):
         return linear
-    readings = _readings(product, linear)
-    return readings, list(LinearLogsumexp.of_product(linear, readings, settings))
+    readings, masking = _readings(product, linear, applies_masks=False), []
+    if any(descendants.masks for descendants in readings):
+        masking = list(
+            LinearLogsumexp.of_product(linear, _readings(product, linear, applies_masks=True), settings, card)
+        )
+    skipping = [it for it in masking if ONE not in it.call.needs and it.call.descendants.masks & {*it.outputs}]
+    return readings, [*skipping, *LinearLogsumexp.of_product(linear, readings, settings, card)]
 
 
 @LOSS.rule(*NORMALISERS, _private.SOFTMAX, aten.amax.default, aten.max.dim)  # The last are for sums written by hand.
 def find(search: Search, anchor: fx.Node) -> Iterator[Candidate | NoMatch]:
     reason = None
     for path in paths_to(source_of(anchor), is_product):
-        if isinstance(found := search.once(_analysis, path[0], search.settings), str):
+        if isinstance(found := search.once(_analysis, path[0], search.settings, search.card_of(path[0])), str):
             reason = reason or found
             continue
         readings, candidates = found
-        for best in (candidate for candidate in candidates if anchor in candidate.region.nodes):
-            yield best
-            if best.call.objective is not None:
-                yield best.recomputing()
+        if own := [candidate for candidate in candidates if anchor in candidate.region.nodes]:
+            yield from (candidate for candidate in own if candidate.call.key == own[0].call.key)
             return
         reason = reason or _obstacle(readings, [*path, anchor])
     if reason is not None and anchor.target in NORMALISERS:

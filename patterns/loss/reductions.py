@@ -175,7 +175,10 @@ def _argmax(context: Context, node: fx.Node, logits: Logits) -> Rows:
 
 
 def _sum(context: Context, node: fx.Node, logits: Logits) -> Rows:
-    logits, group = context.along(node, logits, node.args[1])
+    """Over the columns, or over everything."""
+    shape, dims = fake(source_of(node)).shape, node.args[1] if len(node.args) > 1 else None
+    whole = len(shape) > 1 and (not dims or len(dims) == len(shape))  # type: ignore[arg-type]
+    logits, group = context.along(node, logits, logits.axis if whole else dims)
 
     def split(y: Expr) -> Expr:
         if y.op != "exp" or not y.has(ENTRY, LOG_SOFTMAX):
@@ -197,7 +200,12 @@ def _sum(context: Context, node: fx.Node, logits: Logits) -> Rows:
     formula = folded(functools.reduce(operator.add, (sums[powers] * factor for powers, factor in polynomial.items())))
     if formula.has(WEIGHTED):
         group.share("class_weight", None)
-    return context.rows(logits, formula / width if node.target is aten.mean.dim else formula)
+    if node.target in (aten.mean.dim, aten.mean.default):
+        formula /= context.number(math.prod(shape)) if whole else width
+    rows = context.rows(logits, formula)
+    if not whole:
+        return rows
+    return replace(context.total(rows), offset=context.terms.symbol("zero", lambda graph: graph.full((), 0.0)))
 
 
 def _at_index(logits: Logits) -> Expr:
@@ -312,7 +320,9 @@ REDUCTIONS: dict[Any, Callable[[Context, fx.Node, Logits], Any]] = {
     aten.argmax.default: _argmax,
     aten.max.dim: lambda *arguments: (_maximum(*arguments), _argmax(*arguments)),
     aten.sum.dim_IntList: _sum,
+    aten.sum.default: _sum,
     aten.mean.dim: _sum,
+    aten.mean.default: _sum,
     aten.gather.default: _gather,
     aten.index.Tensor: _index,
     aten.nll_loss_forward.default: _nll_loss,

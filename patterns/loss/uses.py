@@ -7,12 +7,13 @@ from typing import Any
 from torch import fx
 
 from ...kernels.formula.expr import Expr
+from ...kernels.formula.gradient import is_curved
 from ..core import pointwise
 from ..core.calls import FINAL, STALE, call_of, opaque
 from ..core.graph import aten, fake, is_spare, is_visible, known_equal
 from . import sharding
 from .descendants import Descendants
-from .logits import ARGMAX, ENTROPY, LOG_P, LOG_SUM, PEAK, STATISTICS, Group, Logits, Rows
+from .logits import ARGMAX, ENTROPY, LOG_P, LOG_SUM, PEAK, PICKED, STATISTICS, WEIGHTED, Group, Logits, Rows
 
 
 def users_of(node: fx.Node) -> Iterator[fx.Node]:
@@ -28,15 +29,19 @@ def normalised(descendants: Descendants, nodes: Iterable[fx.Node]) -> list[fx.No
 
 
 def _outputs(descendants: Descendants) -> dict[Group, list[fx.Node]]:
-    """The first tensors of rows that the program has and the statistics can give, for the groups with a softmax."""
+    """The first tensors of rows that the program has and the statistics can give, for the groups with a softmax.
+
+    One that applies a mask counts too. It may leave those before it without a user.
+    """
     outputs: dict[Group, list[fx.Node]] = {}
     settled: set[fx.Node] = set()
     for node, rows in descendants.values.items():
         if not isinstance(rows, Rows):
             continue
-        if settled.issuperset(given for given in node.all_input_nodes if given in descendants.values):
+        if follows := settled.issuperset(given for given in node.all_input_nodes if given in descendants.values):
             settled.add(node)
-        elif is_visible(node) and not call_of(node).writes and rows.is_whole and sharding.is_whole(node):
+        wanted = not follows or (descendants.applies_masks and node in descendants.masks)
+        if wanted and is_visible(node) and not call_of(node).writes and rows.is_whole and sharding.is_whole(node):
             settled.add(node)
             outputs.setdefault(rows.group, []).append(node)
     return {group: nodes for group, nodes in outputs.items() if normalised(descendants, nodes)}
@@ -52,6 +57,7 @@ class Objective:
     node: fx.Node  # the scalar
     formula: Expr  # its gradient is that of this formula's sum over the rows
     tail: set[fx.Node]  # from the outputs to the scalar
+    has_metrics: bool = False  # whether other results could pass a gradient too
 
 
 class Uses:
@@ -119,6 +125,51 @@ class Uses:
                 return Objective(node, formula, tail)
             waiting |= self._receives_gradient_from(descendants, node)
         return "the loss is not a sum of terms that each depend on one row"
+
+    def _reach(self, descendants: Descendants, nodes: Iterable[fx.Node]) -> set[fx.Node]:
+        """The nodes, and all that may send them a gradient."""
+        found, pending = set(), list(nodes)
+        while pending:
+            if (node := pending.pop()) not in found and node.op != "output":
+                found.add(node)
+                pending += self._receives_gradient_from(descendants, node)
+        return found
+
+    def are_metrics(self, descendants: Descendants, nodes: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> bool:
+        """Whether some of the outputs look only logged: they never meet the others, which are returned first."""
+        others = [node for node in outputs if node not in nodes and descendants.values[node].differentiable]
+        own, main = self._reach(descendants, nodes), self._reach(descendants, others)
+        return own.isdisjoint(main) and _first_returned(descendants, own | main) in main
+
+    def objective_beside_metrics(self, descendants: Descendants, outputs: Sequence[fx.Node]) -> Objective | None:
+        """A loss that is returned first, where the other results are its parts or look only logged.
+
+        Should one of them get a gradient after all, the backward takes three more GEMMs. So no other log-probability
+        counts as logged, nor a penalty on the logsumexp.
+        """
+        values = descendants.values
+        reach = self._reach(descendants, sources := [node for node in outputs if values[node].differentiable])
+        for node in sorted(reach & self._known):
+            if not is_visible(node) or call_of(node).writes or not known_equal(fake(node).numel(), 1):
+                continue
+            formula, after = descendants.total(values[node]).formula, self._reach(descendants, [node])
+            tail = {it for it in reach & self._known if node in self._reach(descendants, [it])}
+            exits = {user for it in tail - {node} for user in self._receives_gradient_from(descendants, it)} - tail
+            aside = self._reach(descendants, exits | (set(sources) - tail))
+            terms = (
+                source for term in descendants.terms.used_in(formula) for source in descendants.terms[term].sources
+            )
+            fits = formula.has(LOG_P, PICKED) and not formula.has(ARGMAX, PEAK, WEIGHTED) and after.isdisjoint(aside)
+            fits = fits and not any(fake(source).requires_grad for source in terms)
+            fits = fits and not any(values[it].formula.has(LOG_P, PICKED) for it in set(sources) - tail)
+            fits = fits and all(it in self._known and not is_curved(values[it].formula, [LOG_SUM]) for it in aside)
+            if fits and _first_returned(descendants, reach) in after:
+                return Objective(node, formula, tail, has_metrics=True)
+        return None
+
+
+def _first_returned(descendants: Descendants, nodes: set[fx.Node]) -> fx.Node | None:
+    return next((node for node in descendants.product.graph.output_node().all_input_nodes if node in nodes), None)
 
 
 def ancestors(descendants: Descendants, nodes: Iterable[fx.Node]) -> set[fx.Node]:

@@ -17,10 +17,12 @@ from ...ops._mlp.mlp import mlp
 from ..core.candidate import Builder, Candidate, Replacement
 from ..core.cost import goes_to_memory
 from ..core.graph import PRODUCTS, bytes_in, fake, is_visible, size_hint, summary
+from ..core.judge import Judge
 from ..core.linear import Linear
 from ..core.region import Region
 from ..core.rule import RulePass, Search
 from . import cost
+from .estimates import MANY_ROWS
 from .gate import gates_at
 from .projections import Derived, Operand, Projections
 
@@ -38,7 +40,6 @@ class Mlp(Candidate):
     last: fx.Node  # of the elementwise part
     hidden: Derived  # its value
     down: Linear | None
-    peers: list[fx.Node]  # the `last` of each MLP in the graph
 
     def joined_to(self, result: fx.Node, projected: Derived) -> "Mlp | None":
         down, region = projected.first.linear, projected.region | self.region
@@ -87,11 +88,9 @@ class Mlp(Candidate):
             return f"the dtypes differ: {summary(self.up.product)} gives {summary(self.output)}"
         return self.lossy_cast(dtype)
 
-    def unprofitable(self) -> str | None:
+    def unprofitable(self, judge: Judge) -> str | None:
         layers = cost.Layers(self.up, len(self.operands), self.linears, self.down, self.last)
-        return cost.reason_to_decline(
-            self, layers, self.spec.formula, len(self.vectors), self.settings, len(self.peers)
-        )
+        return cost.reason_to_decline(judge, self, layers, self.spec.formula, len(self.vectors))
 
     def replace(self, graph: Builder) -> Replacement:
         first, rows, width = self.up.linear, size_hint(self.up.rows), size_hint(self.up.width)
@@ -103,7 +102,7 @@ class Mlp(Candidate):
             columns = graph.number(self.up.width)
             up = up._replace(vectors=torch.stack([vector.reshape(-1).expand(columns) for vector in vectors]))
         down, bias = (None, None) if self.down is None else self.down.parameters(graph)
-        joined = rows is not None and width is not None and rows >= cost.MANY_ROWS * width
+        joined = rows is not None and width is not None and rows >= MANY_ROWS * width
         result = mlp(up, down, bias, self.spec, recompute=self.settings.recompute_mlp, joined=joined)
         return Replacement({self.output: result})
 
@@ -124,22 +123,22 @@ class Mlp(Candidate):
         return one * (fake(self.down.weight).requires_grad + len(self.operands) * self.settings.recompute_mlp)
 
     @property
+    def dtype(self) -> torch.dtype:
+        return self.up.linear.dtype
+
+    @property
     def subject(self) -> fx.Node:
         return self.last
 
     def describe(self) -> str:
         gemms = "the up projection" + "s" * (len(self.linears) - 1) + (" and the down projection" if self.down else "")
-        return f"{in_words(self.formula)} on {summary(self.last)}, with {gemms}"
-
-
-def _no_mlps() -> list[fx.Node]:
-    return []
+        return f"{in_words(self.formula)} on {summary(self.last, self.dtype)}, with {gemms}"
 
 
 @MLP.rule(*PRODUCTS)
 def find(search: Search, product: fx.Node) -> Iterator[Candidate]:
     """The anchor is the last up projection. In a deeper network, a layer thus joins the activation after it."""
-    projections, peers = search.once(Projections, search.graph), search.once(_no_mlps)
+    projections = search.once(Projections, search.graph)
     for node in reversed(projections.after[product]):
         hidden = projections.values[node]
         if not is_visible(node) or search.claimed & hidden.region.nodes or hidden.region.is_read_before(node):
@@ -148,14 +147,11 @@ def find(search: Search, product: fx.Node) -> Iterator[Candidate]:
             continue
         linears = [operand.linear for operand in hidden.operands]
         inputs = (given for linear in linears for given in (linear.x, linear.weight, linear.bias) if given is not None)
-        alone = Mlp(
-            node, (*inputs, *hidden.vectors), hidden.region | Region(), search.settings, node, hidden, None, peers
-        )
+        alone = Mlp(node, (*inputs, *hidden.vectors), hidden.region | Region(), search.settings, node, hidden, None)
         result, joined = projections.results.get(node), None
         if result is not None and result not in search.claimed and len(node.users) == 1:
             joined = alone.joined_to(result, projections.values[result])
         if joined or (fake(node).dtype == hidden.first.linear.dtype and (alone.is_gated or goes_to_memory(node))):
-            peers.append(node)
             yield from filter(None, (joined, alone))
             gates = (gates_at(part, projected=True) for part in sorted(hidden.region.nodes, reverse=True))
             yield from next(filter(None, gates), ())

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from ...kernels.formula.expr import Expr
-from ..core.cost import all_of
 from ..core.graph import PRODUCTS, fake, is_visible, known_equal
 from ..core.lift import Lifted, Lifter, follow, leaf_of
 from ..core.linear import Linear, is_row_vector, match_linear
@@ -82,7 +81,7 @@ def _part(whole: Operand, view: View, region: Region) -> Operand | None:
         return None
     for packing, own_step, second in (("halves", 1, width), ("interleaved", 2, 1)):
         for part in (0, 1):
-            fits = all_of(2 * width == whole.columns, step == own_step, starts[last] == part * second)
+            fits = (2 * width == whole.columns) & (step == own_step) & (starts[last] == part * second)
             if Region().assume(fits) and region.assume(fits):
                 return whole._replace(packing=packing, part=part)
     return None

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from ...kernels.launch import devices
 from ...kernels.sinkhorn.spec import Operands, Side, Spec, fits_on_chip
 from ...ops._sinkhorn import normalised, run
 from ..core.candidate import Builder, Candidate, Replacement
 from ..core.graph import fake, is_visible, size_hint, summary
+from ..core.judge import Judge
 from ..core.region import Region
 from ..core.rule import RulePass, Search
 from ..core.steps import Axes, own_axes
@@ -110,12 +110,11 @@ class Sinkhorn(Candidate):
             return "the size of the matrices depends on data"
         return None
 
-    def unprofitable(self) -> str | None:
+    def unprofitable(self, judge: Judge) -> str | None:
         spec, sides = self._spec(), [size_hint(side) or 1 for side in self._sides]
         columns, rows = sides if spec.first_dim == -1 else sides[::-1]
-        matrices = fake(self.entrance)
-        device = devices.describe(matrices.device)
-        return cost.reason_to_decline(device, self.region, spec, matrices.numel(), rows, columns, self.needs_grad)
+        entries = fake(self.entrance).numel()
+        return cost.reason_to_decline(judge, self.region, spec, entries, rows, columns, self.needs_grad)
 
     def _vector(self, graph: Builder, factors: Sequence[Factor], step: Step) -> Any:
         """Factors as one tensor, with the axes that a half-step's sums have."""

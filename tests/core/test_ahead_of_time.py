@@ -7,8 +7,8 @@ from support import python
 KERNELS = {
     *("gate_elements", "gate_tiles", "gate_gradient_tiles", "sinkhorn_forward", "sinkhorn_backward"),
     *("sinkhorn_begin", "sinkhorn_sweeps", "sinkhorn_gradient", "sinkhorn_read_out"),
-    *("statistics_tiles", "gradient_tiles", "input_gradient_parts", "weight_gradient_tiles"),
-    *("order_rows", "gather_rows", "finish_rows", "input_gradient_rows", "bias_gradient"),
+    *("statistics_tiles", "gradient_tiles", "gradient_products"),
+    *("order_rows", "gather_rows", "finish_rows", "fit_fp16", "bias_gradient"),
 }
 # The KiB of shared memory that a program may have, and the matrix products' (instruction, TMA). On NVIDIA's cards, fp32
 # must stay off the tensor cores unless TF32 is allowed. AMD's take it unrounded.
@@ -32,7 +32,7 @@ def test_every_kernel_compiles(target):
         assert kernel["shared"] <= shared << 10 and kernel["threads"] <= 1024, kernel
         assert not kernel["fp64"], kernel
         assert not (kernel["scattered"] and kernel["kernel"].startswith("sinkhorn")), kernel
-    for name in (name for name in KERNELS if name.endswith(("_tiles", "_parts"))):
+    for name in (name for name in KERNELS if name.endswith(("_tiles", "_products"))):
         paths = {(kernel["mma"], kernel["tma"]) for kernel in compiled if kernel["kernel"] == name}
         assert paths == products | ({(None, False)} if name == "gradient_tiles" else set())  # a pass with no product
     if target.startswith("sm_"):

@@ -13,7 +13,8 @@ from torch._inductor.utils import run_and_get_code
 
 import inductor_ext
 from inductor_ext import ops
-from inductor_ext.patterns.core.candidate import Candidate
+from inductor_ext._compiler.judges import Judges
+from inductor_ext.patterns.core import cards
 from inductor_ext.patterns.mlp.gate import Gate
 
 pytestmark = pytest.mark.every_release
@@ -186,7 +187,7 @@ def test_a_lowered_gate_fuses_with_its_neighbours_as_stock_does():
 
 @pytest.mark.parametrize(("activation", "rewritten"), [(F.silu, True), (F.gelu, False)])
 def test_a_gate_before_a_pad_takes_no_more_kernels_than_stock(activation, rewritten, monkeypatch):
-    monkeypatch.setattr(Candidate, "on_gpu", True)
+    monkeypatch.setattr(Judges, "card_of", lambda self, node: cards.named("h100"))
 
     def fn(a, b):
         return F.pad(activation(a) * b, (0, 0, 0, 7))

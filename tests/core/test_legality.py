@@ -277,9 +277,13 @@ def test_a_tensor_subclass_is_declined(fn):
     assert "not TwoTensor" in report.declined[0].reason
 
 
-def test_other_devices_are_declined():
-    report = FORCED.explain(lambda a: F.gelu(a) * a, torch.ones(3, device="meta"))
-    assert [declined.reason for declined in report.declined] == ["device meta is left to stock Inductor"]
+def test_meta_tensors_are_explained_but_not_rewritten():
+    def fn(a):
+        return F.gelu(a) * a
+
+    assert len(FORCED.explain(fn, meta := torch.ones(3, device="meta")).rewrites) == 1
+    torch.compile(fn, backend=(done := Probe()))(meta)
+    assert [declined.reason for declined in done.declined] == ["does not pay: meta tensors are left to stock Inductor"]
 
 
 @pytest.mark.parametrize("setting", ["slope", "eps", "cap"])

@@ -131,11 +131,11 @@ def test_plans_tell_alignments_apart(offsets, device):
     assert make_plan.cache_info().misses == 2 * len({offset % 4 for offset in offsets})
 
 
-def test_a_loss_takes_six_launches_a_chunk_and_calls_pytorch_for_nothing():
+def test_a_loss_takes_few_launches_a_chunk_and_calls_pytorch_for_nothing():
     x, w, y = normal(256, 8, dtype=torch.bfloat16), normal(40, 8, dtype=torch.bfloat16), labels(256, classes=40)
     head = Head(x, w, active=y > 0, pick=y, terms=torch.ones(1, 256, device=DEVICE))
     plan = plan_for(statistics.FORWARD.plan, head, Spec(objective="t0*log_p", trained=Trained(x=True, weight=True)), 1)
-    assert len(plan.steps) == len(plan.launches) == 1 + 2 * 6
+    assert len(plan.steps) == len(plan.launches) == 1 + 2 * 4
 
 
 def test_a_spec_as_text():

@@ -56,7 +56,7 @@ def compiled_by_thread():
 def keys(order):
     from inductor_ext.kernels.loss import epilogues, gradients, rows
 
-    kernels = [epilogues.statistics_tiles, gradients.weight_gradient_tiles, rows.finish_rows][::order]
+    kernels = [epilogues.statistics_tiles, gradients.gradient_products, rows.finish_rows][::order]
     for kernel in kernels:
         steps._hash_callees_first(kernel)
     return sorted(kernel.cache_key for kernel in kernels)

@@ -36,7 +36,8 @@ PLACES = {
     "gate": ("gate", lambda f, x, w, y: f(x * 10) * x.flip(0)),
     "mlp": ("gate", lambda f, x, w, y: (f(x @ w.T) * (x @ w.flip(0).T)) @ w),
     "logits": ("logsumexp", lambda f, x, w, y: F.cross_entropy(f(x @ w.T), y)),
-    "recomputed logits": ("logsumexp", lambda f, x, w, y: f(x @ w.T).logsumexp(-1)),
+    "kept logits": ("logsumexp", lambda f, x, w, y: f(x @ w.T).logsumexp(-1)),
+    "recomputed logits": ("logsumexp", lambda f, x, w, y: ((z := f(x @ w.T)).softmax(-1) * z.log_softmax(-1)).sum(-1)),
     "objective": ("logsumexp", lambda f, x, w, y: f(per_token(x, w, y) - 20).mean()),
     "returned logits": ("logsumexp", lambda f, x, w, y: (F.cross_entropy(z := x @ w.T, y).detach(), f(z))),
 }
@@ -53,7 +54,7 @@ def test_everywhere(fn, place):
     done = probe(lambda *given: program(fn, *given), *head())
     assert family in done.families
     if family == "logsumexp":
-        words = {"recomputed logits": "recomputed", "returned logits": "written"}.get(place, "in the forward")
+        words = place.split()[0].replace("returned", "written") if " " in place else "in the forward"
         assert words in done.rewrites[0].detail
 
 

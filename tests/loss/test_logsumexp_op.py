@@ -291,7 +291,7 @@ def test_opcheck(dtype, device):
     arguments = x.view(2, 3, 8).detach(), w, bias, scalars, pick > 3, pick, None, terms, spec, 1
     torch.library.opcheck(op, arguments)
     tables = normal(2, 6, 6, device=device, grad=False)
-    arguments = x.detach(), w.detach(), bias.detach(), None, None, pick, None, *tables
+    arguments = x.detach(), w.detach(), bias.detach(), None, None, pick, None, *tables, None, None
     backward = torch.ops.inductor_ext.linear_statistics_backward.default
     torch.library.opcheck(backward, (*arguments, "transform=u; trained.x; trained.bias", 1))
 

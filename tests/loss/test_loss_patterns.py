@@ -187,7 +187,7 @@ def test_a_scalar_loss(fn, run):
 @each(PER_ROW)
 def test_gradients_for_each_row(fn, run):
     assert_one_op(done := run(fn))
-    assert done.ops.count(BACKWARD) == 1
+    assert done.ops.count(BACKWARD) == ("gradients in the forward" not in done.rewrites[0].detail)
 
 
 def test_both_directions_of_a_contrastive_loss(run):

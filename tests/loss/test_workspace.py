@@ -9,24 +9,29 @@ from inductor_ext._settings import DEFAULT_WORKSPACE, SMALLEST_WORKSPACE
 from inductor_ext.kernels.launch import devices
 from inductor_ext.kernels.launch.plan import plan_for
 from inductor_ext.kernels.loss import chunks, tiling
-from inductor_ext.kernels.loss.plan import typical_plan
-from inductor_ext.kernels.loss.spec import Extras, Gradients, Head, Results, Spec, Trained, gradient_buffers
+from inductor_ext.kernels.loss.spec import Extras, Gradients, Head, Keeps, Results, Spec, Trained, gradient_buffers
 from inductor_ext.ops._loss.statistics import BACKWARD, FORWARD
+from inductor_ext.patterns.core import cards
+from inductor_ext.patterns.loss import estimates
 
 MIB = 1 << 20
-H100 = devices.Device(132, hopper=True)
 FACTORS = Trained(x=True, weight=True)
 TRAINING = Spec(objective="t0*log_p", trained=FACTORS)
 
 
-def weigh(sizes, budget, trained=FACTORS, in_forward=True):
+def plans(sizes, budget, spec, trained=FACTORS):
     rows, depth, vocabulary = sizes
-    return typical_plan(H100, (rows, vocabulary, depth), torch.bfloat16, trained, in_forward, budget).workspace_bytes
+    loss = estimates.Loss(vocabulary, depth, torch.bfloat16, spec, trained, terms=1)
+    return list(filter(None, estimates.plans(cards.named("h100"), loss, rows, budget)))
+
+
+def weigh(sizes, budget, trained=FACTORS, in_forward=True):
+    return plans(sizes, budget, TRAINING if in_forward else Spec(), trained)[-1].workspace_bytes
 
 
 def forward(head, spec, budget):
     outputs = FORWARD.run(head, spec, budget)
-    return Results(*outputs[:5]), Gradients(*outputs[5:])
+    return Results(*outputs[:-4]), Gradients(*outputs[-4:])
 
 
 HEADS = [(8192, 2304, 256000), (8192, 4096, 128256), (8192, 896, 151936), (16384, 768, 50257)]
@@ -42,9 +47,22 @@ def test_the_workspace_keeps_to_its_budget(sizes, factor):
     assert weigh(sizes, SMALLEST_WORKSPACE, in_forward=False) <= SMALLEST_WORKSPACE
 
 
+@pytest.mark.parametrize("sizes", [*HEADS, (65536, 2048, 32000)])
+@pytest.mark.parametrize("budget", [512 * MIB, DEFAULT_WORKSPACE])
+def test_what_is_kept_counts_towards_the_budget(sizes, budget):
+    first, second = plans(sizes, budget, Spec(keeps=Keeps(exponentials=True)))
+    shape, _ = first.buffers[Results(*first.results[:-4]).exponentials]
+    assert budget / 2 < 2 * shape[0] * shape[1] <= budget - max(first.workspace_bytes, second.workspace_bytes)
+
+
+def test_a_chunk_takes_three_launches():
+    (plan,) = plans((8192, 2048, 128256), DEFAULT_WORKSPACE, TRAINING)
+    assert len(plan.steps) == 2 + 3 * 5
+
+
 def test_memory_that_buys_nothing_is_left_alone():
-    assert all(weigh(sizes, DEFAULT_WORKSPACE) <= 512 * MIB for sizes in HEADS[2:])
-    assert all(weigh(sizes, DEFAULT_WORKSPACE, in_forward=False) <= 128 * MIB for sizes in HEADS)
+    assert all(weigh(sizes, DEFAULT_WORKSPACE) <= (480 + 64) * MIB for sizes in HEADS[2:])  # a chunk, and x
+    assert all(weigh(sizes, DEFAULT_WORKSPACE, in_forward=False) <= 256 * MIB for sizes in HEADS)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -75,7 +93,7 @@ def test_the_smallest_chunks(rows, active, depth, monkeypatch):
         want, want_grads = forward(head, spec, MIB)
     assert error(got.statistics, want.statistics) < 1e-5 and error(got.logits, want.logits) < 1e-3
     upstream = torch.zeros_like(want.statistics).index_copy(0, torch.tensor([3], device=DEVICE), terms)
-    again = BACKWARD.run((*head, got.statistics, upstream), Spec(trained=spec.trained), 1)
+    again = BACKWARD.run((*head, got.statistics, upstream, None, None), Spec(trained=spec.trained), 1)
     for grads in (got_grads, again):
         assert all(error(a, b) < 5e-3 for a, b in zip(grads[:3], want_grads, strict=False))
 
@@ -101,9 +119,12 @@ def test_a_partial_wave_of_tiles_is_shared_out(tiles, depth, height):
             tiling.configs(plan.device, head, Spec()),
             gradient_buffers(head, Spec(trained=Trained(x=True))),
         )
-        assert configs.grad_x.tile.rows == height or not plan.device.hopper
-        sums = chunks.GradientSums(plan, head, configs, buffers, *grad.shape)
-        sums.add(next(chunks.chunks(plan, head, len(grad))), grad, 0, parts, None)
+        assert configs.gradients.tile.rows == height or not plan.device.hopper
+        sums = chunks.GradientSums(plan, head, configs.gradients, buffers, 1)
+        every = chunks.Chunks(plan, head, len(grad), 0, configs.gradients.programs)
+        for chunk in [*every.of(None, [len(grad)], lambda chunk: None)] * 2:  # The second finds the counters cleared.
+            plan.zero(sums.gradients.x)
+            sums.add(chunk, grad, range(len(head.weight)), (parts, every.arrivals), None)
         return [sums.gradients.x]
 
     x, w = (normal(rows, depth, dtype=torch.bfloat16, grad=False) for rows in (tiles * height - 5, 4200))

@@ -93,7 +93,8 @@ def pose_as(name):
     target = GPUTarget("hip", name, 64) if amd else GPUTarget("cuda", int(name.removeprefix("sm_")), 32)
     triton.runtime.driver.set_active(driver := AbsentDriver(target))
     numerics.INLINE_PTX, gradient.AMD = tl.constexpr(not amd), tl.constexpr(amd)
-    device = devices.Device(100, hopper=name == "sm_90", cooperative=not amd, amd=amd, lanes=target.warp_size)
+    shared = {"sm_80": 163, "sm_90": 227, "sm_100": 227}.get(name, 64 if amd else 99) << 10
+    device = devices.Device(100, name == "sm_90", shared, cooperative=not amd, amd=amd, lanes=target.warp_size)
     devices.describe = lambda _: device
     return driver
 
@@ -111,7 +112,7 @@ def compiled(kernel, tensors, *constants):
                 "kernel": binary.name,
                 "shared": binary.metadata.shared,
                 "threads": binary.metadata.num_warps * plan.device.lanes,
-                "access": dict(zip(launch.kernel.arg_names, launch.arguments, strict=True)).get("ACCESS"),
+                "access": launch.named.get("ACCESS"),
                 "scattered": has_scattered_threads(binary),
             }
             facts |= (amd_facts if plan.device.amd else nvidia_facts)(binary, launch.options)
@@ -187,7 +188,12 @@ def compile_losses(thorough):
         table, *_ = compiled(statistics.FORWARD, head, spec, 1)
         if not spec.logits:
             recomputed = spec._replace(objective="", trained=loss.Trained(scalars=True))
-            compiled(statistics.BACKWARD, (*head, table, table), recomputed, 1)
+            compiled(statistics.BACKWARD, (*head, table, table, None, None), recomputed, 1)
+    x, w = (torch.zeros(rows, 2048, dtype=torch.bfloat16) for rows in (130, 528))
+    head, kept = loss.Head(x, w, None, None, None, ones[0].long()), loss.Spec(keeps=loss.Keeps(exponentials=True))
+    results = loss.Results(*compiled(statistics.FORWARD, head, kept, 1 << 27)[: len(loss.Results._fields)])
+    known = results.statistics, results.statistics, results.exponentials, results.factors
+    compiled(statistics.BACKWARD, (*head, *known), kept._replace(trained=factors), 1 << 27)
     if thorough:  # returned logits whose rows are not aligned
         x, w = (torch.zeros(rows, 768, dtype=torch.bfloat16) for rows in (130, 529))
         head = loss.Head(x, w, None, None, ones[0] > 0, ones[0].long(), None, ones)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..._settings import workspace_bytes
-from ...kernels.loss.spec import Extras, Head, Results, Spec, Trained
-from ...kernels.loss.workspace import rows_can_be_kept
+from ...kernels.loss.spec import Extras, Head, Keeps, Results, Spec, Trained
+from ...kernels.loss.workspace import rows_can_be_stored
 from .._checks import (
     check_device,
     check_floating,
@@ -86,6 +86,18 @@ def _subset(op: str, head: Head, rows: Tensor | None) -> Head:
     return head._replace(x=head.x.reshape(math.prod(head.x.shape[:-1]), head.x.shape[-1])[rows.long()])
 
 
+def _trained(head: Head) -> Trained:
+    return Trained(*[torch.is_grad_enabled() and t is not None and t.requires_grad for t in head[:4]])
+
+
+def _for_a_frozen_head(head: Head, spec: Spec, budget: int) -> Spec:
+    """If only `x` is trained, the forward can do the backward's one GEMM, which then need not recompute the logits."""
+    trained, fits = _trained(head), rows_can_be_stored(head.weight.shape[0], head.x.element_size(), budget)
+    if not trained.x or any(trained[1:]) or spec.extras.weighted or head.x.dtype == torch.float16 or not fits:
+        return spec
+    return spec._replace(trained=trained, keeps=Keeps(input_gradient=True))
+
+
 def _with_mean_logits(result: Tensor, head: Head, outputs: Results) -> tuple[Tensor, Tensor]:
     return result, outputs.column_sums / (math.prod(head.x.shape[:-1]) if head.active is None else head.active.sum())
 
@@ -112,7 +124,8 @@ def linear_logsumexp(
     op = "linear_logsumexp"
     head, spec = _head(op, x, weight, bias, softcap)
     head, spec = _subset(op, head, rows), spec._replace(extras=Extras(column_sums=bool(return_mean_logits)))
-    outputs = linear_statistics(head, spec, workspace_bytes(workspace))
+    budget = workspace_bytes(workspace)
+    outputs = linear_statistics(head, _for_a_frozen_head(head, spec, budget), budget)
     top, log_sum, *_ = outputs.statistics
     result = (top + log_sum).view(head.x.shape[:-1])
     return _with_mean_logits(result, head, outputs) if return_mean_logits else result
@@ -178,9 +191,10 @@ def linear_cross_entropy(
     if z_loss:
         objective += " + t3*(top + log_sum)**2"
     spec = spec._replace(extras=extras)
-    trained = Trained(*[t is not None and t.requires_grad for t in (head.x, head.weight, head.bias, head.scalars)])
-    keeps = rows_can_be_kept(vocabulary, head.x.element_size(), budget)
-    if reduction != "none" and any(trained) and torch.is_grad_enabled() and keeps:
+    trained, fits = _trained(head), rows_can_be_stored(vocabulary, head.x.element_size(), budget)
+    if reduction == "none" or not any(trained) or not fits:
+        spec = _for_a_frozen_head(head, spec, budget)
+    else:
         spec = spec._replace(objective=objective, trained=trained)
         terms = factors.log_p, factors.logsumexp, factors.weighted, factors.share * z_loss
         head = head._replace(terms=torch.stack(terms))

@@ -13,6 +13,10 @@ from .up import mlp_up, mlp_up_backward
 SMALL_WEIGHT = 1 << 22  # Up to so many entries, the GEMM for one weight's gradient has too few tiles to fill the GPU.
 
 
+def _without_autocast(tensor: Tensor) -> torch.autocast:
+    return torch.autocast("cuda" if tensor.is_cuda else "cpu", enabled=False)  # Meta tensors have none.
+
+
 def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """In the weight's layout, as autograd would have it."""
     return (x.t() @ grad).t() if weight.t().is_contiguous() else grad.t() @ x
@@ -62,7 +66,7 @@ class _Mlp(torch.autograd.Function):
         *tensors, down, saved = ctx.saved_tensors
         up, needed, (wants_down, wants_bias) = Up(*tensors), Up(*ctx.needs_input_grad[:6]), ctx.needs_input_grad[6:8]
         wanted = wants_down and not ctx.recompute, bool(needed.bias or needed.other_bias or needed.vectors)
-        with torch.autocast(grad.device.type, enabled=False):
+        with _without_autocast(grad):
             hidden, saved = mlp_up(*up, ctx.spec, True) if ctx.recompute else (None, saved)
             packed, again, sums = mlp_up_backward(grad, down, saved, up.vectors, ctx.spec, *wanted)
             grad_down = _weight_gradient(grad, again if hidden is None else hidden, down) if wants_down else None
@@ -73,7 +77,7 @@ class _Mlp(torch.autograd.Function):
 def _mlp(x: Tensor, *rest: Any) -> Tensor:
     x = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     up, (down, down_bias, spec, _, _) = Up(x, *rest[:5]), rest[5:]
-    with torch.autocast(x.device.type, enabled=False):
+    with _without_autocast(x):
         if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in up):
             result: Tensor = _Mlp.apply(up.x, *rest)
             return result

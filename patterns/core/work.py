@@ -1,0 +1,82 @@
+"""What a piece of a graph costs, from its FLOPs, bytes and launches. `docs/costs.md` says how this was fitted."""
+
+from typing import Literal, NamedTuple
+
+import torch
+
+from ...kernels.gemm import GemmConfig
+from ...kernels.sizes import round_up
+from .cards import Card
+from .profiles import Profile
+
+Unit = Literal["half", "tf32", "fp32", "fused_half", "fused_tf32", "fused_fp32"]  # a field of a `Profile`
+
+LAUNCH = 3e-6  # seconds for which even an empty kernel holds the GPU
+CUBLAS_STALLS = 0.2  # see `Kernel.stalls`
+UNALIGNED = 4.0  # how much longer a fused GEMM takes if it must load its operands an element at a time
+
+# The seconds of a slow host.
+HOST_GRAPH, HOST_BACKWARD = 50e-6, 200e-6  # to enter a compiled graph, and its backward
+HOST_KERNEL = 15e-6  # for a launch by Inductor's code
+HOST_OP, HOST_STEP = 60e-6, 25e-6  # for a call of one of the ops, and for each step of its plan
+
+
+class Kernel(NamedTuple):
+    bytes: float
+    flops: float = 0  # with the padding of tiles, and an epilogue as the products that would take as long
+    unit: Unit = "half"
+    stalls: float = 0  # the share of the traffic that the arithmetic does not hide
+    waits: float = 0  # seconds, as at barriers
+
+    def seconds(self, profile: Profile) -> float:
+        traffic, rate = self.bytes / profile.bandwidth, float(getattr(profile, self.unit))
+        return max(self.flops / rate + self.stalls * traffic, traffic) + self.waits + LAUNCH
+
+
+class Work(NamedTuple):
+    kernels: tuple[Kernel, ...] = ()
+    host: float = 0  # seconds
+    peak_bytes: int = 0  # besides what every implementation holds
+
+    @staticmethod
+    def of_inductor(*kernels: Kernel, peak_bytes: int = 0) -> "Work":
+        return Work(kernels, HOST_KERNEL * len(kernels), peak_bytes)
+
+    @staticmethod
+    def of_op(*kernels: Kernel, peak_bytes: int = 0) -> "Work":
+        return Work(kernels, HOST_OP + HOST_STEP * len(kernels), peak_bytes)
+
+    def then(self, *others: "Work") -> "Work":
+        kernels, hosts, peaks = zip(self, *others, strict=True)
+        return Work(sum(kernels, ()), sum(hosts), max(peaks))
+
+    def seconds(self, profile: Profile) -> float:
+        """On the GPU."""
+        return sum(kernel.seconds(profile) for kernel in self.kernels)
+
+
+def _unit(card: Card, dtype: torch.dtype, fused: bool) -> Unit:
+    if dtype != torch.float32:
+        return "fused_half" if fused else "half"
+    if card.device.tf32:
+        return "fused_tf32" if fused else "tf32"
+    return "fused_fp32" if fused else "fp32"
+
+
+def cublas(card: Card, dtype: torch.dtype, rows: int, columns: int, depth: int) -> Kernel:
+    traffic = (rows * depth + columns * depth + rows * columns) * dtype.itemsize
+    return Kernel(
+        traffic, 2 * round_up(rows, 64) * round_up(columns, 64) * depth, _unit(card, dtype, False), CUBLAS_STALLS
+    )
+
+
+def fused(
+    card: Card, dtype: torch.dtype, config: GemmConfig, tiles: float, depth: float, traffic: float, stalls: float
+) -> Kernel:
+    """`depth` includes the epilogue's worth."""
+    return Kernel(traffic, 2 * tiles * config.tile.rows * config.tile.columns * depth, _unit(card, dtype, True), stalls)
+
+
+def in_waves(card: Card, tiles: int) -> int:
+    """The tiles that would take as long, with every SM busy to the end."""
+    return round_up(tiles, card.device.sm_count)

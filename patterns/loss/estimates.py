@@ -1,0 +1,181 @@
+"""The work of a loss: stock's from the passes that Inductor makes, and the op's from its plans."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from ...kernels.formula.programs import operations_in
+from ...kernels.gemm import GemmConfig
+from ...kernels.launch.plan import Plan, TensorMeta, make_plan
+from ...kernels.launch.steps import Launch
+from ...kernels.loss import plan as planners
+from ...kernels.loss.spec import STATISTICS, Head, Known, Results, Spec, Trained
+from ...kernels.sizes import ceil_div, round_up
+from ..core import work
+from ..core.cards import Card
+from ..core.work import Kernel, Work
+
+# Stock's passes over the logits, besides its GEMMs, as multiples of the time that reading them once takes at least.
+REDUCE, GRADIENT = 1.5, 2.2
+FOR_TRANSFORM, FOR_EXTRA, FOR_DENSE, FOR_RAGGED = 0.5, 0.5, 1.0, 1.0  # in each direction, on top of those
+FOR_SCATTER = 3.0  # of the dense gradient of an index, in its own dtype
+FOR_RETURNED = 3.0  # of the dense zero gradient
+
+# An epilogue, as the depth whose products take as long.
+STATISTICS_DEPTH, STEP_DEPTH, EXTRA_DEPTH = 70.0, 10.0, 60.0  # each step of the transform, and each extra statistic
+GRADIENT_DEPTH, SUM_DEPTH = 100.0, 50.0
+STORE_STALLS, LOGITS_STALLS, SUM_STALLS = 0.4, 0.8, 0.3
+PASS = 1.2  # the pass over stored products, as a multiple of its traffic
+
+
+class Loss(NamedTuple):
+    """All that the estimates depend on, but for the number of rows."""
+
+    columns: int
+    depth: int
+    dtype: torch.dtype
+    spec: Spec
+    trained: Trained
+    bias: bool = False
+    scalars: int = 0
+    terms: int = 0
+    aligned: bool = True
+    dense: bool = False  # whether a statistic's gradient is more than a multiple of the softmax and one entry
+    scattered: int = 0  # the element size of the logits that an index picks from, other than in `nll_loss`
+    returned: bool = False
+    checkpointed: bool = False
+    sums_outside: bool = False
+
+    def logits_bytes(self, rows: int) -> int:
+        return rows * self.columns * self.dtype.itemsize
+
+
+def stock(card: Card, loss: Loss, rows: int) -> Work:
+    logits, (columns, depth, dtype, spec, trained, *_) = loss.logits_bytes(rows), loss
+    more = FOR_TRANSFORM * (spec.transform.count("(") > 0) + FOR_RAGGED * (columns * dtype.itemsize % 16 != 0)
+    passes = REDUCE + more + FOR_EXTRA * (sum(spec.extras) + loss.sums_outside)
+    kernels = [work.cublas(card, dtype, rows, columns, depth), Kernel(passes * logits), Kernel(0)]
+    if not any(trained):
+        return Work.of_inductor(*kernels, peak_bytes=logits)
+    scattered = logits * loss.scattered // dtype.itemsize
+    passes = GRADIENT + more + FOR_DENSE * (loss.dense + trained.bias) + FOR_RETURNED * loss.returned
+    kernels = [*kernels * (1 + loss.checkpointed), Kernel(passes * logits + FOR_SCATTER * scattered), Kernel(0)]
+    kernels += [work.cublas(card, dtype, rows, depth, columns)] * trained.x
+    kernels += [work.cublas(card, dtype, columns, depth, rows)] * trained.weight
+    return Work.of_inductor(*kernels, peak_bytes=logits * (3 if loss.returned else 1) + scattered)
+
+
+def _meta(dtype: torch.dtype, *shape: int) -> TensorMeta:
+    return TensorMeta(shape, (*shape[1:], 1), dtype, torch.device("meta"), 0)
+
+
+def _planned(plan: Any, tensors: Any, spec: Spec, budget: int) -> Any:
+    head, rest = Head(*tensors[: len(Head._fields)]), tensors[len(Head._fields) :]
+    return (
+        planners.backward(plan, head, Known(*rest), spec, budget)
+        if rest
+        else planners.forward(plan, head, spec, budget)
+    )
+
+
+@functools.lru_cache(64)
+def plans(card: Card, loss: Loss, rows: int, budget: int) -> tuple[Plan, Plan | None]:
+    """The forward's, and the backward's if that calls an op."""
+    spec, fp32 = loss.spec, functools.partial(_meta, torch.float32)
+    head: Any = (
+        _meta(loss.dtype, rows, loss.depth),
+        _meta(loss.dtype, loss.columns, loss.depth)._replace(misalignment=0 if loss.aligned else loss.dtype.itemsize),
+        fp32(loss.columns) if loss.bias else None,
+        fp32(loss.scalars) if loss.scalars else None,
+        *(_meta(torch.bool, rows), _meta(torch.int64, rows), None),
+    )
+    forward = make_plan(_planned, card.device, (*head, fp32(loss.terms, rows) if loss.terms else None), spec, budget)
+    if not any(loss.trained) or spec.keeps.input_gradient or (spec.objective and not spec.metrics):
+        return forward, None
+    results, table = Results(*forward.results[: len(Results._fields)]), fp32(len(STATISTICS), rows)
+    kept = [at and _meta(forward.buffers[at].dtype, *forward.buffers[at].shape) for at in results[-2:]]
+    spec = spec._replace(objective="", trained=loss.trained)
+    return forward, make_plan(_planned, card.device, (*head, None, table, table, *kept), spec, budget)
+
+
+def _config(launch: Launch) -> GemmConfig:
+    return GemmConfig(launch.named["TILE"], 0, 0, launch.programs, tma=False)
+
+
+def _products(card: Card, loss: Loss, launch: Launch, active: int) -> Iterator[Kernel]:
+    """Of a launch of one of the GEMMs, for a chunk with so many active rows."""
+    given, config, size, extras = launch.named, _config(launch), loss.dtype.itemsize, sum(loss.spec.extras)
+    slow, depth = 1 if loss.aligned else work.UNALIGNED, round_up(loss.depth, config.tile.depth)
+    if "TRANSFORM" in given:
+        columns, rows = given["sizes"][0], given.get("all_rows") or active
+        block, weight = active * columns * size, columns * depth * size * bool(rows)
+        if given["x"] is None:
+            yield Kernel(2 * PASS * block)
+            return
+        steps = len(operations_in(given["TRANSFORM"])) + loss.bias
+        epilogue = (
+            (STATISTICS_DEPTH if "STORES" in given else GRADIENT_DEPTH) + STEP_DEPTH * steps + EXTRA_DEPTH * extras
+        )
+        stored = block * any(given.get("STORES", [True]))
+        shown = 0 if given.get("logits") is None else rows * columns * given["logits"].itemsize
+        shown *= 1 if columns % 8 == 0 else 2
+        traffic = weight + stored + shown
+        stalls = (STORE_STALLS * stored + LOGITS_STALLS * shown) / max(traffic, 1)
+        tiles = work.in_waves(card, config.tiles(rows, columns))
+        yield work.fused(card, loss.dtype, config, tiles, depth * slow + epilogue, traffic, stalls)
+        return
+    columns, out = given["vocabulary"], given["out"]
+    if given["grad"] is not None and active:
+        traffic = (active + depth) * columns * size
+        tiles = config.tiles(active, depth)
+        yield work.fused(card, loss.dtype, config, tiles, columns * slow, traffic, 0)
+        yield Kernel(12 * active * depth, waits=-work.LAUNCH)
+    if out is not None and (active or not given["ADDS_TO_WEIGHT"]):
+        written = columns * depth * getattr(out, "matrix", out).itemsize * (1 + given["ADDS_TO_WEIGHT"])
+        traffic, tiles = written + active * columns * size, work.in_waves(card, config.tiles(columns, depth))
+        steps = round_up(active, config.tile.depth) + SUM_DEPTH
+        yield work.fused(card, loss.dtype, config, tiles, steps, traffic, SUM_STALLS * written / traffic)
+
+
+def _work(card: Card, loss: Loss, plan: Plan, counts: list[int]) -> Work:
+    """`counts` has the active rows of each pass over the chunks."""
+    kernels, remaining, found = [], iter(counts), 0
+    for step in plan.steps:
+        given = step.named if isinstance(step, Launch) else {}
+        found = next(remaining) if "found" in given else found
+        active = min(max(found - given["chunk"].start, 0), given["chunk"].height) if "chunk" in given else 0
+        if "TILE" in given:
+            kernels += list(_products(card, loss, step, active)) or [Kernel(0)]  # type: ignore[arg-type]
+        else:  # Those for each row are bound by latency. The bias's gradient is a pass.
+            width = loss.columns if "grad" in given else 4 * loss.depth + ceil_div(loss.columns, 16)
+            kernels.append(Kernel(active * width * loss.dtype.itemsize))
+    held = sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in plan.buffers.values())
+    gradient = loss.columns * loss.depth * loss.dtype.itemsize  # Stock has that too.
+    held -= gradient * (plan.results[-3] is not None)
+    return Work(tuple(kernels), work.HOST_OP + work.HOST_STEP * len(plan.steps), held)
+
+
+def fused(card: Card, loss: Loss, rows: int, active: int, budget: int) -> Work:
+    (forward, backward), spec, size = plans(card, loss, rows, budget), loss.spec, loss.dtype.itemsize
+    weight = loss.columns * loss.depth
+    total = _work(card, loss, forward, [active]).then(Work.of_inductor(Kernel(0), Kernel(0), Kernel(0)))
+    total = total.then(*[total] * (loss.checkpointed and any(loss.trained)))
+    total = total.then(Work.of_inductor(*[Kernel(weight * size)] * loss.sums_outside))
+    if backward is not None:
+        at = Results(*forward.results[: len(Results._fields)]).exponentials
+        kept = 0 if at is None else forward.buffers[at].shape[0]
+        counts = [min(active, kept), max(active - kept, 0)] if kept else [0 if spec.objective else active]
+        second = _work(card, loss, backward, counts)
+        second = second._replace(
+            peak_bytes=second.peak_bytes + loss.logits_bytes(kept) + loss.logits_bytes(rows) * bool(spec.logits)
+        )
+        total = total.then(second, Work.of_inductor(Kernel(0)))
+    for plan in filter(None, (forward, backward)):
+        if (at := plan.results[-3]) is not None:  # The weight's gradient is rounded if it is fp32, and may be scaled.
+            wide, early = plan.buffers[at].dtype.itemsize, plan is forward
+            if wide > size and not (early and loss.dtype == torch.float16):
+                total, wide = total.then(Work.of_inductor(Kernel(weight * (wide + size)))), size
+            total = total.then(Work.of_inductor(*[Kernel(weight * (wide + size))] * early))
+    return total.then(Work.of_inductor(*[Kernel(rows * loss.depth * (4 + size))] * spec.trained.x))

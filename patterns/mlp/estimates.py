@@ -1,0 +1,115 @@
+"""The work of an MLP, as stock runs it and with the gate in its GEMMs."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from ...kernels.formula.activations import programs_of
+from ...kernels.formula.programs import operations_in
+from ...kernels.mlp import tiling
+from ...kernels.sizes import round_up
+from ..core import work
+from ..core.cards import Card
+from ..core.judge import Estimate
+from ..core.work import Kernel, Work
+
+MANY_ROWS = 8  # times the width. From there, joining two weights moves less than adding two input gradients does.
+GRAIN = 32  # Sides that are multiples of this are read and written in whole sectors.
+
+# About how many instructions a step of a 16-bit program takes, if not one.
+INSTRUCTIONS = {"abs": 0, "neg": 0, "exp": 2, "exp2": 2, "tanh": 2, "sqrt": 3, "div": 3, "sigmoid": 5, "expm1": 12}
+INSTRUCTIONS |= {"erfc": 20, "log": 25, "log2": 25, "erf": 25, "log1p": 32, "pow": 32, "atan": 32, "asinh": 45}
+INSTRUCTIONS |= {"sin": 60, "cos": 60}
+
+PASS, PACKED_PASS, BIAS_PASS = 1.05, 1.3, 1.0  # stock's pointwise kernels, as multiples of their traffic
+# An epilogue, as the depth whose products take as long: for storing, and for each instruction.
+FORWARD_DEPTH, BACKWARD_DEPTH, INSTRUCTION_DEPTH = 20.0, 50.0, 8.0
+FORWARD_STALLS, BACKWARD_STALLS = 0.3, 0.7
+UNSTACKED, NARROW_TILE, RAGGED = 1.2, 1.05, 1.2  # how much longer a product then takes
+
+
+class Mlp(NamedTuple):
+    """All that the estimates depend on, but for the number of rows."""
+
+    depth: int
+    width: int
+    result: int  # the down projection's width, or 0 if it is not joined
+    dtype: torch.dtype
+    operands: int
+    weights: int  # of the up projections
+    formula: str
+    vectors: int
+    trains: bool
+    trained_x: bool
+    trained_up: bool
+    trained_down: bool
+    biased: bool
+    stacked: bool  # whether one product can read both weights
+    aligned: bool
+    fuses_onward: bool  # whether stock would fuse the gate into what reads it
+    checkpointed: bool
+    selective: bool  # whether stock may save the products, where the op computes them again
+
+
+@functools.cache
+def _instructions(formula: str, operands: int, vectors: int) -> tuple[int, ...]:
+    """Of the forward, and of the backward."""
+    programs = programs_of(formula, True, operands, vectors)
+    return tuple(
+        sum(INSTRUCTIONS.get(name, 1) for name in operations_in(it)) for it in (programs.forward, programs.backward)
+    )
+
+
+def _fused(card: Card, mlp: Mlp, rows: int) -> tuple[Kernel, Kernel]:
+    """The forward's kernel and the backward's."""
+    x = torch.empty((8, round_up(mlp.depth, 8)), dtype=mlp.dtype, device="meta")
+    one, count = rows * mlp.width * mlp.dtype.itemsize, mlp.operands
+    slow = (1 if mlp.aligned else work.UNALIGNED) * (RAGGED if mlp.width % GRAIN or mlp.depth % GRAIN else 1)
+    forward, backward = (INSTRUCTION_DEPTH * it for it in _instructions(mlp.formula, count, mlp.vectors))
+
+    config = tiling.forward(card.device, x, [x] * count, stacked=count == 2 and mlp.stacked)
+    factor = slow * (UNSTACKED if count == 2 and not mlp.stacked else NARROW_TILE if config.tile.columns < 256 else 1)
+    depth = round_up(mlp.depth, config.tile.depth) * factor + FORWARD_DEPTH + forward / count
+    traffic = one * (1 + count * mlp.trains) + (rows + count * mlp.width) * mlp.depth * mlp.dtype.itemsize
+    tiles = work.in_waves(card, config.tiles(rows, count * mlp.width))
+    first = work.fused(card, mlp.dtype, config, tiles, depth, traffic, FORWARD_STALLS)
+
+    traffic = one * (2 * count + mlp.trained_down) + (rows + mlp.width) * mlp.result * mlp.dtype.itemsize
+    if not mlp.result:
+        return first, Kernel(PACKED_PASS * (traffic + one))
+    grad = x.new_empty((8, round_up(mlp.result, 8)))
+    config, _ = tiling.backward(card.device, grad, grad, mlp.biased)
+    factor = slow * (NARROW_TILE if config.tile.columns < 256 else 1)
+    depth = round_up(mlp.result, config.tile.depth) * factor + BACKWARD_DEPTH + backward
+    tiles = work.in_waves(card, config.tiles(rows, mlp.width))
+    return first, work.fused(card, mlp.dtype, config, tiles, depth, traffic, BACKWARD_STALLS)
+
+
+@functools.lru_cache(256)
+def estimate(card: Card, mlp: Mlp, rows: int) -> Estimate:
+    gemm, size = functools.partial(work.cublas, card, mlp.dtype), mlp.dtype.itemsize
+    one, count, each = rows * mlp.width * size, mlp.operands, mlp.operands * mlp.width // mlp.weights
+    first, second = _fused(card, mlp, rows)
+    down = [gemm(rows, mlp.result, mlp.width)] * bool(mlp.result)
+    ups, gate = [gemm(rows, each, mlp.depth)] * mlp.weights, Kernel(PASS * one * (count + 1 - 2 * mlp.fuses_onward))
+    stock, ours = Work.of_inductor(*ups, gate, *down), Work.of_op(first).then(Work.of_inductor(*down))
+    held = count * one, 0
+    if mlp.trains:
+        if mlp.checkpointed:
+            stock, ours = stock.then(Work.of_inductor(*ups * (not mlp.selective), gate)), ours.then(Work.of_op(first))
+        common = [gemm(mlp.result, mlp.width, rows)] * mlp.trained_down
+        common += [gemm(each, mlp.depth, rows)] * (mlp.weights * mlp.trained_up)
+        apart = [
+            *[gemm(rows, mlp.depth, each)] * mlp.weights,
+            *[Kernel(3 * rows * mlp.depth * size)] * (mlp.weights - 1),
+        ]
+        together = [gemm(rows, mlp.depth, count * mlp.width)] if rows >= MANY_ROWS * mlp.width else apart
+        passes = (2 * count + 1 - 2 * mlp.fuses_onward) * (PACKED_PASS if count > mlp.weights else PASS)
+        passes += BIAS_PASS * count * mlp.biased
+        hidden = [gemm(rows, mlp.width, mlp.result)] * bool(mlp.result)
+        stock = stock.then(Work.of_inductor(*hidden, Kernel(passes * one), *common, *apart * mlp.trained_x))
+        ours = ours.then(Work.of_op(second), Work.of_inductor(*common, *together * mlp.trained_x))
+        held = (count + mlp.trained_down) * one, count * one
+    ours = ours._replace(peak_bytes=held[1])
+    return Estimate(stock._replace(peak_bytes=held[0]), ours, ours, mlp.trains)
