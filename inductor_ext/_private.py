@@ -284,6 +284,17 @@ def stock_inductor(mode: str | None, options: Mapping[str, Any] | None, name: st
     return inductor
 
 
+def composite_kernel(op: Any) -> Callable[..., Any] | None:
+    """The C++ that computes an op from others, if it has such."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    has = op.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    return functools.partial(op._op_dk, key) if has else None
+
+
+def uses_cuda_graphs(inductor: Any) -> bool:
+    return bool(inductor.config.get("triton.cudagraphs", inductor_config.triton.cudagraphs))
+
+
 def salt_caches(inductor: Any, salt: str) -> None:
     """Make `salt` part of the keys of Inductor's and AOTAutograd's caches, for this one compiler."""
     setting = "unsafe_marked_cacheable_functions"

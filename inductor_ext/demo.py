@@ -37,7 +37,7 @@ class Block(nn.Module):
             z = z.log_softmax(-1).log_softmax(-2)
         mixed: Tensor = (z.exp().unsqueeze(-1) * streams.unsqueeze(-3)).sum(-2)
         update = self.down(F.gelu(self.gate(x)) * self.up(x))
-        return torch.add(mixed, update.unsqueeze(-2))
+        return torch.add(mixed, update.unsqueeze(-2)).to(streams.dtype)
 
 
 class Model(nn.Module):
@@ -95,6 +95,15 @@ def train(model: Model, backend: str | inductor_ext.Backend, tokens: Tensor, tar
     return Run(losses, gradient, seconds[0], 1e3 * statistics.median(seconds[1:]), peak_mib)
 
 
+def on_an_h100() -> inductor_ext.Report:
+    with torch.device("meta"):
+        model, tokens = (
+            Model(vocabulary=128256, width=2048, iterations=20).bfloat16(),
+            torch.zeros(8192, dtype=torch.long),
+        )
+    return inductor_ext.Backend(gpu="h100").explain(model, tokens, tokens)
+
+
 def main() -> None:
     torch.manual_seed(0)
     warnings.filterwarnings("ignore", r"\s*Online softmax")  # Stock Inductor's, on every Sinkhorn step.
@@ -113,6 +122,8 @@ def main() -> None:
         reports = [backend.explain(model, tokens, targets) for backend in (inductor_ext.backend, forced)]
     print(f"\nBy default, only what is known to pay is rewritten:\n{reports[0]}")
     print(f"\nWith Backend(force=True), everything is:\n{reports[1]}")
+    if device == "cpu":
+        print(f'\nBackend(gpu="h100") says what an H100 would do at full size, from meta tensors:\n{on_an_h100()}')
 
     exact = copy.deepcopy(model).double()
     exact(tokens, targets).backward()

@@ -82,6 +82,19 @@ def load_block(matrix: tl.tuple, row: int, column: int, ROWS: tl.constexpr, COLU
 
 
 @triton.jit
+def _load_transposed(matrix: tl.tuple, row: int, column: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Triton does not copy asynchronously what a pointer loads by columns and a product then takes transposed."""
+    source, layout = matrix
+    if len(layout) > 1:
+        block = load_block(
+            (source, (layout.columns, layout.rows, layout.column_stride, layout.row_stride)), column, row, COLUMNS, ROWS
+        )
+    else:
+        block = load_block(matrix, row, column, ROWS, COLUMNS).T
+    return block
+
+
+@triton.jit
 def strips(block: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     """A block's columns, `WIDTH` at a time. An epilogue that takes them in turn needs fewer registers."""
     if block.shape[1] > WIDTH:
@@ -139,10 +152,10 @@ def _multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION
     if INTERPRETED or PRECISION == "tf32":  # The interpreter multiplies bf16 as integers.
         left, right = widen(left, PRECISION), widen(right, PRECISION)
     if INTERPRETED:  # In fp32, BLAS rounds an entry by its place in the tile, which a GPU does not.
-        exact = tl.dot(left.to(tl.float64), right.to(tl.float64).T, input_precision="ieee", out_dtype=tl.float64)
+        exact = tl.dot(left.to(tl.float64), right.to(tl.float64), input_precision="ieee", out_dtype=tl.float64)
         total += exact.to(tl.float32)
     else:
-        total = tl.dot(left, right.T, total, input_precision=PRECISION)
+        total = tl.dot(left, right, total, input_precision=PRECISION)
     return total
 
 
@@ -165,7 +178,7 @@ def products(
     for step in range(steps):
         left, rights, sums = load_block(a, row, (first + step) * TILE.depth, TILE.rows, TILE.depth), (), ()
         for i in tl.static_range(len(bs)):
-            rights += (load_block(bs[i], column, (first + step) * TILE.depth, COLUMNS, TILE.depth),)  # type: ignore[assignment]
+            rights += (_load_transposed(bs[i], column, (first + step) * TILE.depth, COLUMNS, TILE.depth),)  # type: ignore[assignment]
         for i in tl.static_range(len(bs)):
             sums += (_multiply_add(left, rights[i], totals[i], PRECISION),)  # type: ignore[assignment]
         totals = sums
@@ -218,12 +231,14 @@ class GemmConfig(NamedTuple):
     registers: int | None = None  # the most for a thread, so that two programs fit an SM
 
     @staticmethod
-    def portable(dtype: torch.dtype, device: Device) -> "GemmConfig":
-        """For any GPU and any strides."""
+    def portable(dtype: torch.dtype, device: Device, accumulators: int = 1) -> "GemmConfig":
+        """For any GPU and any strides. A wide tile is faster where it fits, but two accumulators then spill."""
         if dtype == torch.float32:
             precision = "tf32" if device.tf32 else "ieee"
             return GemmConfig(Tile(64, 64, 32), 4, 3, 4 * device.sm_count, tma=False, precision=precision, strip=64)
-        return GemmConfig(Tile(128, 128, 32), warps=8, stages=3, programs=2 * device.sm_count, tma=False)
+        if device.shared_memory >= 144 << 10 and accumulators == 1:
+            return GemmConfig(Tile(128, 256, 64), warps=8, stages=3, programs=device.sm_count, tma=False)
+        return GemmConfig(Tile(128, 128, 32), 4, stages=3 if device.amd else 4, programs=2 * device.sm_count, tma=False)
 
     @staticmethod
     def wide(device: Device) -> "GemmConfig":

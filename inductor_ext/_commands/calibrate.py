@@ -14,6 +14,7 @@ from .progress import progress
 SUSTAINED = (
     2.0  # seconds. A card slows down as it heats, so each load runs this long before it is timed, and as long again.
 )
+ELEMENTS = 1 << 27  # of a copy: far more than any cache holds
 ROWS, DEPTH, COLUMNS = 4096, 8192, 16384  # deep enough that the epilogues hardly count
 
 
@@ -57,7 +58,7 @@ def _gemms(name: str, dtype: torch.dtype, device: torch.device) -> tuple[float, 
 
 
 def _bandwidth(device: torch.device) -> float:
-    source, copy = torch.rand(2, 1 << 27, device=device)
+    source, copy = torch.rand(2, ELEMENTS, device=device)
     return _rate("memory", lambda: copy.copy_(source), 2 * source.nbytes, device)
 
 

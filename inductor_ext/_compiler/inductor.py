@@ -45,7 +45,7 @@ def compile_graph(
     name: str | None,
 ) -> Callable[..., Any]:
     inductor = _private.stock_inductor(mode, options, name)
-    report, finish = rewrite(graph, settings)
+    report, finish = rewrite(graph, settings, replayed=_private.uses_cuda_graphs(inductor))
     _private.trace_artifact("inductor_ext_report", "json", report.to_json)
     if report.rewrites:
         _private.trace_artifact("inductor_ext_graph", "string", lambda: graph.print_readable(print_output=False))

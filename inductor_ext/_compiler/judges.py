@@ -1,6 +1,6 @@
 """Which card each pattern of a graph is judged for."""
 
-import functools
+from collections.abc import Hashable
 
 import torch
 from torch import fx
@@ -11,7 +11,8 @@ from ..patterns.core import cards
 from ..patterns.core.candidate import Candidate
 from ..patterns.core.cards import Card
 from ..patterns.core.graph import fake
-from ..patterns.core.judge import Judge, product_seconds
+from ..patterns.core.judge import Judge, products_in
+from ..patterns.core.work import Work
 from .record import tensors_in
 from .trace import example_of
 
@@ -19,8 +20,9 @@ NO_GPU = 'the kernels need a GPU. Backend(gpu="h100").explain gives the verdicts
 
 
 class Judges:
-    def __init__(self, graph: fx.GraphModule, settings: Settings, dry_run: bool) -> None:
-        self._settings, self._dry_run, self._seconds = settings, dry_run, functools.cache(product_seconds)
+    def __init__(self, graph: fx.GraphModule, settings: Settings, dry_run: bool, replayed: bool) -> None:
+        self._settings, self._dry_run, self._replayed = settings, dry_run, replayed
+        self._products: dict[Hashable, Work] = {}
         self._named = cards.named(settings.gpu) if settings.gpu else None
         self._anywhere = self._named if dry_run else None
         tensors = tensors_in([example_of(node) for node in graph.graph.nodes])
@@ -35,12 +37,13 @@ class Judges:
         return self._cards.get(fake(node).device, self._anywhere)
 
     def unprofitable(self, graphs: tuple[fx.Graph, ...], occurrences: int, candidate: Candidate) -> str | None:
-        """`graphs` keep the GPU busy while the host calls so many `occurrences` of the candidate's family."""
+        """`graphs` run together with it, and have so many `occurrences` of its family."""
         if fake(candidate.output).is_meta and not self._dry_run:
             return "meta tensors are left to stock Inductor"
         if self._settings.force:
             return None
         if (card := self.card_of(candidate.output)) is None:
             return NO_GPU
-        seconds = sum(self._seconds(card, graph) for graph in graphs)
-        return candidate.unprofitable(Judge(card, self._settings, occurrences, seconds))
+        if (key := (card, graphs)) not in self._products:
+            self._products[key] = Work(tuple(kernel for graph in graphs for kernel in products_in(card, graph)))
+        return candidate.unprofitable(Judge(card, self._settings, self._products[key], occurrences, self._replayed))

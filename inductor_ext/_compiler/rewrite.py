@@ -118,21 +118,27 @@ def _plan(graph: fx.GraphModule, settings: Settings, judges: Judges, splices: li
                 report.rewrites.append(entry)
             else:
                 best, reason = outcome
-                report.declined.append(Declined(family, *source, reason, **_facts(best)))
+                declined = Declined(family, *source, reason, **_facts(best))
+                if best.is_worth_mentioning or settings.force or judges.card_of(best.output) is None:
+                    report.declined.append(declined)
+                else:
+                    log.debug("%s", declined)
         if node := _vmapped_floats(trace):
             report.declined.append(Declined("all", *_source(node), "what runs under vmap is left to stock Inductor"))
     return report
 
 
-def rewrite(graph: fx.GraphModule, settings: Settings, *, dry_run: bool = False) -> tuple[Report, Finish]:
-    """Edit `graph` in place, or with `dry_run` only report what the edits would be.
+def rewrite(
+    graph: fx.GraphModule, settings: Settings, *, dry_run: bool = False, replayed: bool = False
+) -> tuple[Report, Finish]:
+    """Edit `graph` in place, or with `dry_run` only report what the edits would be. CUDA graphs are `replayed`.
 
     What is compiled from the edited graph must be wrapped with `outputs.finishing`.
     """
     dump = Dump(None if dry_run else settings.dump)
     dump.graph("before", graph)
     splices: list[Splice] = []
-    judges = Judges(graph, settings, dry_run)  # A damaged profile is the user's to mend, and so raises.
+    judges = Judges(graph, settings, dry_run, replayed)  # A damaged profile is the user's to mend, and so raises.
     try:
         report = _plan(graph, settings, judges, splices)
     except Exception as error:

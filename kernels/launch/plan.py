@@ -18,6 +18,7 @@ from .devices import Device
 from .steps import Call, Launch
 
 REMEMBERED = 1024  # plans
+BINDINGS = 1024  # of a plan to addresses: several for each layer of a deep model
 
 Tensors = Sequence[Tensor | None]
 
@@ -35,6 +36,9 @@ class TensorMeta(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     misalignment: int  # bytes
+
+
+_bound: dict[tuple[Any, ...], list[Any]] = {}  # a plan's launches, by its first step and its buffers' addresses
 
 
 class Plan(NamedTuple):
@@ -57,12 +61,24 @@ class Plan(NamedTuple):
         with torch.cuda.device(self.device.ordinal):
             return [launch.compile() for launch in self.launches]
 
+    def _launches_for(self, buffers: Sequence[Any]) -> list[Any]:
+        """A training step repeats its addresses. None stands for a step that would hold on to its tensors."""
+        key = (*self.steps[:1], *[0 if buffer is None else buffer.data_ptr() for buffer in buffers])
+        if (launches := _bound.get(key)) is None:
+            launches = [
+                it.bound(buffers) if type(it) is Launch and not devices.INTERPRETED else None for it in self.steps
+            ]
+            if len(_bound) >= BINDINGS:
+                _bound.clear()
+            _bound[key] = launches
+        return launches
+
     def run(self, inputs: Sequence[Any]) -> list[Tensor | None]:
         device = inputs[0].device
         buffers = [*inputs, *[torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self.buffers.values()]]
         with torch.cuda.device(self.device.ordinal):
-            for step in self.steps:
-                step.run(buffers)
+            for step, launch in zip(self.steps, self._launches_for(buffers), strict=True):
+                (launch or step.bound(buffers))()
         return [None if number is None else buffers[number] for number in self.results]
 
 

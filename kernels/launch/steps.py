@@ -25,8 +25,8 @@ class Call:
     def _bind(self) -> Binder:
         return binder(self.arguments, as_view)
 
-    def run(self, buffers: Sequence[Tensor]) -> None:
-        self.function(*self._bind(buffers))
+    def bound(self, buffers: Sequence[Tensor]) -> Callable[[], object]:
+        return functools.partial(self.function, *self._bind(buffers))
 
 
 def _hash_callees_first(function: Any) -> None:
@@ -81,6 +81,7 @@ class Launch:
             return functools.partial(_interpret, self.kernel, self.programs), binder(self.arguments, as_view)
         return self._load(self.compile()), binder(self.arguments, as_address)
 
-    def run(self, buffers: Sequence[Tensor]) -> None:
+    def bound(self, buffers: Sequence[Tensor]) -> Callable[[], object]:
+        """On a GPU it holds addresses, and no tensors."""
         launch, bind = self._launcher
-        launch(*bind(buffers))
+        return functools.partial(launch, *bind(buffers))

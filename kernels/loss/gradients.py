@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..gemm import load_block, product, store_block, tile_origin
+from ..gemm import load_block, product, store_block, strips, tile_origin
 from ..numerics import narrow
 from .table import Table, active_rows
 
@@ -35,24 +35,51 @@ def _sharing(tiles: tl.tensor, steps: int, programs: int) -> tl.tuple:
 
 
 @triton.jit
-def _put_back(
-    sums: InputGradient, pieces: tl.tuple, place: tl.tuple, order: tl.tensor, depth: int, TILE: tl.constexpr
-) -> None:
-    """Sum a tile's parts in a fixed order, scale its rows, and store them where they came from."""
-    tile, count, distance = pieces
+def _put_back(block: tl.tensor, sums: InputGradient, place: tl.tuple, order: tl.tensor, depth: int) -> None:
+    """Scale the rows, and store them where they came from."""
     first_row, first_column, rows = place
-    ROWS: tl.constexpr = 32
+    row, column = first_row + tl.arange(0, block.shape[0]), first_column + tl.arange(0, block.shape[1])[None, :]
+    if sums.scale is not None:
+        block *= tl.load(sums.scale + row, row < rows)[:, None]
+    at = sums.out + tl.load(order + row, row < rows).to(tl.int64)[:, None] * depth + column
+    tl.store(at, narrow(block, sums.out.dtype.element_ty), (row < rows)[:, None] & (column < depth))
+
+
+@triton.jit
+def _hand_in(
+    part: tl.tensor,
+    sums: InputGradient,
+    slot: tl.tensor,
+    pieces: tl.tuple,
+    place: tl.tuple,
+    order: tl.tensor,
+    depth: int,
+    ADD: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Write or add a part of a tile. The program that ends the last of them sums all, in a fixed order."""
+    tile, count, distance, whole = pieces
+    first_row, first_column, rows = place
+    ROWS: tl.constexpr = TILE.rows // 2
+    SIZE: tl.constexpr = TILE.rows * TILE.columns
     lane = tl.arange(0, TILE.columns)[None, :]
-    for first in range(0, TILE.rows, ROWS):
-        strip, total = first + tl.arange(0, ROWS)[:, None], tl.full((ROWS, TILE.columns), 0.0, tl.float32)
-        row, column = first_row + strip, first_column + lane
-        original = tl.load(order + row, row < rows).to(tl.int64)
-        scale = 1.0 if sums.scale is None else tl.load(sums.scale + row, row < rows)
-        for part in range(count):
-            at = sums.parts + (tile + part * distance).to(tl.int64) * TILE.rows * TILE.columns
-            total += tl.load(at + strip * TILE.columns + lane, cache_modifier=".cg")
-        result = narrow(total * scale, sums.out.dtype.element_ty)
-        tl.store(sums.out + original * depth + column, result, (row < rows) & (column < depth))
+    at = sums.parts + slot.to(tl.int64) * SIZE + tl.arange(0, TILE.rows)[:, None] * TILE.columns + lane
+    if ADD:
+        tl.atomic_add(at, part, sem="relaxed")  # A slot has one writer. Unlike a load, this does not wait.
+    else:
+        tl.store(at, part)
+    if sums.out is not None:
+        counter = sums.arrivals + tl.maximum(tile - whole, 0)
+        tl.debug_barrier()  # The atomic is one thread's, and publishes what all have stored.
+        arrived = tl.atomic_add(counter, (count > 1).to(tl.int32), sem="acq_rel") + 1
+        if (count == 1) | (arrived == count):
+            tl.store(counter, 0, count > 1)
+            for first in range(0, TILE.rows, ROWS):
+                strip = sums.parts + (first + tl.arange(0, ROWS)[:, None]) * TILE.columns + lane
+                total = tl.full((ROWS, TILE.columns), 0.0, tl.float32)
+                for i in range(count):
+                    total += tl.load(strip + (tile + i * distance).to(tl.int64) * SIZE, cache_modifier=".cg")
+                _put_back(total, sums, (first_row + first, first_column, rows), order, depth)
 
 
 @triton.jit
@@ -66,7 +93,7 @@ def _input_gradient(
     TILE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """Write or add `grad @ w` to the parts. The program that ends a tile's last piece finishes the tile."""
+    """Write or add `grad @ w` to the parts, or where it is complete to the result."""
     rows, vocabulary, depth, usual_steps = sizes
     me, programs = tl.program_id(0), tl.num_programs(0)
     tiles, steps = tl.cdiv(rows, TILE.rows) * tl.cdiv(depth, TILE.columns), tl.cdiv(vocabulary, TILE.depth)
@@ -83,20 +110,15 @@ def _input_gradient(
         taken = tl.where(turn < waves, steps, tl.maximum(tl.minimum(length, steps - first), 0))
         first_row, first_column = tile_origin(tile, rows, depth, TILE)
         total = product(grad, w, first_row, first_column, first, taken, TILE, PRECISION)
-        at = sums.parts + slot.to(tl.int64) * TILE.rows * TILE.columns
-        at += tl.arange(0, TILE.rows)[:, None] * TILE.columns + tl.arange(0, TILE.columns)[None, :]
-        if ADD:
-            tl.atomic_add(at, total, sem="relaxed")  # A slot has one writer. Unlike a load, this does not wait.
+        count, place = tl.where(turn < waves, 1, cuts + tl.minimum(rounds, 1)), (first_row, first_column, rows)
+        if sums.out is None or ADD:  # noqa: SIM114, as this is known while compiling and the next is not
+            _hand_in(total, sums, slot, (tile, count, shared, whole), place, order, depth, ADD, TILE)
+        elif count > 1:
+            _hand_in(total, sums, slot, (tile, count, shared, whole), place, order, depth, ADD, TILE)
         else:
-            tl.store(at, total)
-        if sums.out is not None:
-            count = tl.where(turn < waves, 1, cuts + tl.minimum(rounds, 1))
-            counter = sums.arrivals + tl.where(turn < waves, 0, tile - whole)
-            tl.debug_barrier()  # The atomic is one thread's, and publishes what all have stored.
-            arrived = tl.atomic_add(counter, (count > 1).to(tl.int32), sem="acq_rel") + 1
-            if (count == 1) | (arrived == count):
-                _put_back(sums, (tile, count, shared), (first_row, first_column, rows), order, depth, TILE)
-                tl.store(counter, 0, count > 1)
+            parts = strips(total, 64)
+            for i in tl.static_range(len(parts)):
+                _put_back(parts[i], sums, (first_row, first_column + 64 * i, rows), order, depth)
 
 
 @triton.jit(do_not_specialize=["vocabulary", "usual_steps"])

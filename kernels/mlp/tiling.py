@@ -20,7 +20,7 @@ def _two_to_an_sm(device: Device) -> GemmConfig:
 
 def forward(device: Device, x: Tensor, weights: list[Tensor], stacked: bool) -> GemmConfig:
     if not suits_tma(device, x, *weights):
-        return GemmConfig.portable(x.dtype, device)._replace(strip=32)
+        return GemmConfig.portable(x.dtype, device, len(weights))._replace(strip=32)
     if len(weights) == 2 and not stacked:  # Flattened, a loop with two accumulators waits for every product.
         return _two_to_an_sm(device)._replace(warps=4, flatten=False, registers=None)
     return _two_to_an_sm(device) if x.shape[1] <= SHALLOW and not stacked else GemmConfig.wide(device)

@@ -94,6 +94,11 @@ class Candidate(ABC):
         return self.output
 
     @property
+    def is_worth_mentioning(self) -> bool:
+        """Whether a user would miss the rewrite, if it is declined."""
+        return True
+
+    @property
     def dtype(self) -> torch.dtype:
         """Of the op's operands, after autocast."""
         return fake(self.subject).dtype

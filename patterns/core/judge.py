@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,14 +13,18 @@ from ..._settings import Settings
 from . import work
 from .calls import call_of
 from .cards import Card
-from .graph import PRODUCTS, fake, size_hint
+from .graph import PRODUCTS, fake, is_visible, size_hint, source_of
 from .region import Region
-from .work import Work
+from .work import Kernel, Work
 
-TIE = 0.02  # of a pattern's own time. Within this, memory decides.
-WORTH_RECOMPILING = 0.04  # of the whole graph's time
+# Within these shares, memory decides: of a pattern's time on the GPU, and of the whole graph's time with a slow host.
+TIE, HOST_TIE = 0.02, 0.03
+WORTH_RECOMPILING = 0.05  # of the whole graph's time
 CROWDED = 4  # Stock holds up to three tensors of the logits' size, so a quarter of the card's memory is too much.
-_DOUBLINGS = 16  # of the size, that are looked at
+
+# The rest of a graph is known by its products. With the kernels around it, each takes the host so many seconds, and the
+# GPU so many times its own time.
+HOST_PER_PRODUCT, GPU_PER_PRODUCT = 80e-6, 1.4
 
 
 class Estimate(NamedTuple):
@@ -34,126 +38,148 @@ class Estimate(NamedTuple):
 class Size(NamedTuple):
     """What the estimates are a function of."""
 
-    count: int  # in the call that is being compiled
+    amount: int  # in the call that is being compiled
     noun: str
-    measure: Any  # grows with the count, and is symbolic if any size may change
+    measure: Any  # grows with the amount, and is symbolic if any size may change
 
 
 Estimator = Callable[[int], Estimate]
 
 
-class Times(NamedTuple):
-    """Seconds, with the part of the graph that is the same in all."""
+class Rest(NamedTuple):
+    """The seconds for a pattern's share of the rest of the graph."""
 
-    stock: float
-    worst: float
-    usual: float
-    rest: float
+    host: float
+    gpu: float
+
+    def times(self, factor: float) -> "Rest":
+        return self._replace(gpu=self.gpu * factor)
 
 
-def product_seconds(card: Card, graph: fx.Graph) -> float:
-    """Of its matrix products and their gradients, in the call that is being compiled."""
-    total = 0.0
+def products_in(card: Card, graph: fx.Graph) -> list[Kernel]:
+    """With their gradients, in the call that is being compiled."""
+    kernels = []
     for node in (node for target in PRODUCTS for node in graph.find_nodes(op="call_function", target=target)):
         left, right = (fake(factor) for factor in node.args[-2:])  # type: ignore[arg-type]
         *batch, rows, depth, columns = (size_hint(size) or 0 for size in (*left.shape, right.shape[-1]))
-        result = call_of(node).node.meta.get("example_value")
-        passes = 3 if call_of(node).modes.grad and getattr(result, "requires_grad", False) else 1
-        total += passes * work.cublas(card, left.dtype, math.prod(batch) * rows, columns, depth).seconds(card.profile)
-    return total
+        passes = 1 + call_of(node).modes.grad * sum(map(_is_trained, node.all_input_nodes[-2:]))
+        kernels += [work.cublas(card, left.dtype, math.prod(batch) * rows, columns, depth)] * passes
+    return kernels
+
+
+def _is_trained(node: fx.Node) -> bool:
+    """Only a value that the program has says so."""
+    while not is_visible(node) and node.all_input_nodes:
+        node = source_of(node)
+    return bool(getattr(fake(node), "requires_grad", False))
 
 
 def _in_time_units(seconds: float) -> str:
-    return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} us"
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} us"
 
 
 @dataclass(frozen=True)
 class Judge:
     card: Card
     settings: Settings
-    occurrences: int  # of the family in the graph
-    graph_seconds: float  # for which the graph's products keep the GPU busy, and so hide the host
+    products: Work  # of the whole graph
+    occurrences: int  # of the family in the graph, which share the rest of it
+    replayed: bool  # as a CUDA graph, which costs the host nothing
 
-    def _times(self, estimate: Estimate, rest: float) -> Times:
+    def _rest(self, estimate: Estimate) -> Rest:
+        own = Work(tuple(kernel for kernel in estimate.stock.kernels if kernel.by_cublas))
+        count = len(self.products.kernels) / self.occurrences - len(own.kernels)
+        seconds = self.products.seconds(self.card.profile) / self.occurrences - own.seconds(self.card.profile)
         entry = (work.HOST_GRAPH + work.HOST_BACKWARD * estimate.trains) / self.occurrences
-        return Times(*(max(entry + it.host, rest + it.seconds(self.card.profile)) for it in estimate[:3]), rest)  # type: ignore[call-arg]
+        return Rest(entry + HOST_PER_PRODUCT * max(count, 0), GPU_PER_PRODUCT * max(seconds, 0))
 
-    def _rest(self, estimate: Estimate) -> float:
-        return max(self.graph_seconds / self.occurrences - estimate.stock.seconds(self.card.profile), 0)
+    def _on_gpu(self, estimate: Estimate) -> list[float]:
+        return [it.seconds(self.card.profile) for it in (estimate.stock, estimate.worst, estimate.usual)]
 
-    def _pays(self, estimate: Estimate, rest: float) -> bool:
-        stock, worst, usual, _ = self._times(estimate, rest)
+    def _on_clock(self, estimate: Estimate, rest: Rest) -> list[float]:
+        hosts = (0 if self.replayed else rest.host + it.host for it in (estimate.stock, estimate.worst, estimate.usual))
+        return [work.overlapped(host, rest.gpu + gpu) for host, gpu in zip(hosts, self._on_gpu(estimate), strict=True)]
+
+    def _pays(self, estimate: Estimate, rest: Rest) -> bool:
+        (stock, worst, usual), (step, worst_step, _) = self._on_gpu(estimate), self._on_clock(estimate, rest)
         gains = usual < stock or estimate.usual.peak_bytes < estimate.stock.peak_bytes
-        return estimate.needed or (gains and worst - stock <= TIE * (stock - rest))
+        ties = worst <= stock * (1 + TIE) and worst_step <= step * (1 + HOST_TIE)
+        return estimate.needed or worst_step < step or (gains and ties)
 
-    def _stands(self, taken: bool, estimate: Estimate, rest: float) -> bool:
+    def _stands(self, taken: bool, estimate: Estimate, rest: Rest) -> bool:
         """Whether a verdict is good enough at another size."""
-        stock, worst, usual, _ = self._times(estimate, rest)
+        stock, worst, usual = self._on_clock(estimate, rest)
         if taken:
             return estimate.needed or worst <= stock * (1 + WORTH_RECOMPILING)
         return not estimate.needed and (not self._pays(estimate, rest) or stock <= usual * (1 + WORTH_RECOMPILING))
 
-    def _others(self, estimator: Estimator, count: int, factor: float) -> Iterable[tuple[int, Estimate, float]]:
-        """Ever larger or smaller counts, each with its estimate and the rest of the graph, which grows with it."""
-        rest, other = self._rest(estimator(count)), count
-        for _ in range(_DOUBLINGS):
-            if (other := int(other * factor)) < 1:
-                return
-            yield other, (estimate := estimator(other)), rest * other / count
+    def _others(self, estimator: Estimator, amount: int, factor: float) -> Iterator[int]:
+        """Ever smaller amounts, or larger ones for as long as the card has room."""
+        while 1 <= (amount := int(amount * factor)) < 1 << 31:
+            yield amount
+            estimate = estimator(amount)
             if factor > 1 and (estimate.needed or CROWDED * estimate.stock.peak_bytes > self.card.memory):
                 return
 
-    def _edge(self, taken: bool, estimator: Estimator, inside: int, outside: int, rest_of_one: float) -> int:
-        while abs(outside - inside) > max(inside // 8, 1):
-            middle = (inside + outside) // 2
-            stands = self._stands(taken, estimator(middle), rest_of_one * middle)
-            inside, outside = (middle, outside) if stands else (inside, middle)
-        return inside
-
     def _guard(self, region: Region, size: Size, estimator: Estimator, taken: bool) -> None:
         """On the one range in which the verdict stands, so that sizes near a tie do not recompile."""
+
+        def stands(amount: int) -> bool:
+            return self._stands(taken, estimator(amount), rest.times(amount / size.amount))
+
         if isinstance(size.measure, int) or (measure := size_hint(size.measure)) is None:
             return
+        rest = self._rest(estimator(size.amount))
         for factor in (0.5, 2):
-            last = size.count
-            for count, estimate, rest in self._others(estimator, size.count, factor):
-                if not self._stands(taken, estimate, rest):
-                    bound = measure * self._edge(taken, estimator, last, count, rest / count) // size.count
-                    region.assume(size.measure >= bound if factor < 1 else size.measure <= bound)
-                    break
-                last = count
+            inside = size.amount
+            for outside in self._others(estimator, size.amount, factor):
+                if stands(outside):
+                    inside = outside
+                    continue
+                for _ in range(3):
+                    middle = (inside + outside) // 2
+                    inside, outside = (middle, outside) if stands(middle) else (inside, middle)
+                bound = measure * inside // size.amount
+                region.assume(size.measure >= bound if factor < 1 else size.measure <= bound)
+                break
 
     def _remedy(self, size: Size, estimator: Estimator, changes: Mapping[str, Estimator]) -> str | None:
-        rest = self._rest(estimator(size.count))
+        rest = self._rest(estimator(size.amount))
         for change, changed in changes.items():
-            if self._pays(changed(size.count), rest):
+            if self._pays(changed(size.amount), rest):
                 return f"It would pay {change}"
-        for count, estimate, scaled in itertools.islice(self._others(estimator, size.count, 2), 6):
-            if not estimate.needed and self._pays(estimate, scaled):
-                return f"It would pay with {count} {size.noun}"
+        for amount in itertools.islice(self._others(estimator, size.amount, 2), 16):
+            if not (estimate := estimator(amount)).needed and self._pays(estimate, rest.times(amount / size.amount)):
+                return f"It would pay with {amount} {size.noun}"
         return None
 
     def in_words(self, estimate: Estimate, cause: str | None, remedy: str | None = None) -> str:
         """For a rewrite that is declined."""
-        stock, worst, usual, rest = self._times(estimate, self._rest(estimate))
-        if cause is None:
-            waits = worst > rest + estimate.worst.seconds(self.card.profile)
-            cause = "the GPU would wait for the host" if waits else "the fused GEMMs lose more than the passes cost"
+        (stock, worst, usual), where = self._on_gpu(estimate), "of the GPU"
+        if worst <= stock * (1 + TIE):
+            (stock, worst, usual), where = (
+                (it.host for it in (estimate.stock, estimate.worst, estimate.usual)),
+                "of the host",
+            )
+            cause, graphs = "the op's call is slow and the GPU would wait", 'with mode="reduce-overhead"'
+            remedy = f"{remedy}, or {graphs}" if remedy else f"It would pay {graphs}"
         saved = estimate.stock.peak_bytes - estimate.usual.peak_bytes
         gains = [f"saves {in_units(saved)}"] * (saved > 0) + ["is faster if many rows are masked"] * (
             usual < stock < worst
         )
-        sentences = [f"about {_in_time_units(worst - rest)} against stock's {_in_time_units(stock - rest)}, as {cause}"]
-        sentences += filter(None, [remedy])
-        sentences += ["This GPU's rates are guessed: `inductor-ext calibrate` measures them"] * (
-            self.card.origin == "derived"
-        )
-        return ". ".join([*sentences, " and ".join(["Backend(force=True) takes it", *gains])])
+        sentences = [
+            f"about {_in_time_units(worst)} {where} against stock's {_in_time_units(stock)}, "
+            f"as {cause or 'the fused GEMMs lose more than the passes cost'}",
+            remedy,
+            "This GPU's rates are guessed: `inductor-ext calibrate` measures them" * (self.card.origin == "derived"),
+            " and ".join(["Backend(force=True) takes it", *gains]),
+        ]
+        return ". ".join(filter(None, sentences))
 
     def reason_to_decline(
         self, region: Region, size: Size, estimator: Estimator, cause: str | None, changes: Mapping[str, Estimator]
     ) -> str | None:
         """`cause` is what is known to be in the way. `changes` are those that a user could make, in words."""
-        estimate = estimator(size.count)
+        estimate = estimator(size.amount)
         self._guard(region, size, estimator, taken := self._pays(estimate, self._rest(estimate)))
         return None if taken else self.in_words(estimate, cause, self._remedy(size, estimator, changes))

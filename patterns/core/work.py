@@ -11,14 +11,15 @@ from .profiles import Profile
 
 Unit = Literal["half", "tf32", "fp32", "fused_half", "fused_tf32", "fused_fp32"]  # a field of a `Profile`
 
-LAUNCH = 3e-6  # seconds for which even an empty kernel holds the GPU
-CUBLAS_STALLS = 0.2  # see `Kernel.stalls`
+LAUNCH = 5.1e-6  # seconds for which even an empty kernel holds the GPU
+FUSED = 0.93  # how much longer a fused product takes than the profile's, which includes a loss's other kernels
+CUBLAS_STALLS = 0.083  # see `Kernel.stalls`
 UNALIGNED = 4.0  # how much longer a fused GEMM takes if it must load its operands an element at a time
 
 # The seconds of a slow host.
-HOST_GRAPH, HOST_BACKWARD = 50e-6, 200e-6  # to enter a compiled graph, and its backward
-HOST_KERNEL = 15e-6  # for a launch by Inductor's code
-HOST_OP, HOST_STEP = 60e-6, 25e-6  # for a call of one of the ops, and for each step of its plan
+HOST_GRAPH, HOST_BACKWARD = 77e-6, 650e-6  # to enter a compiled graph, and its backward
+HOST_KERNEL = 8.1e-6  # for a launch by Inductor's code
+HOST_OP, HOST_STEP = 28e-6, 64e-6  # for a call of one of the ops, and for each step of its plan
 
 
 class Kernel(NamedTuple):
@@ -27,6 +28,7 @@ class Kernel(NamedTuple):
     unit: Unit = "half"
     stalls: float = 0  # the share of the traffic that the arithmetic does not hide
     waits: float = 0  # seconds, as at barriers
+    by_cublas: bool = False
 
     def seconds(self, profile: Profile) -> float:
         traffic, rate = self.bytes / profile.bandwidth, float(getattr(profile, self.unit))
@@ -55,6 +57,11 @@ class Work(NamedTuple):
         return sum(kernel.seconds(profile) for kernel in self.kernels)
 
 
+def overlapped(host: float, gpu: float) -> float:
+    """The longer of the two. Where they are close, each sometimes waits for the other."""
+    return float((host**6 + gpu**6) ** (1 / 6))
+
+
 def _unit(card: Card, dtype: torch.dtype, fused: bool) -> Unit:
     if dtype != torch.float32:
         return "fused_half" if fused else "half"
@@ -66,7 +73,11 @@ def _unit(card: Card, dtype: torch.dtype, fused: bool) -> Unit:
 def cublas(card: Card, dtype: torch.dtype, rows: int, columns: int, depth: int) -> Kernel:
     traffic = (rows * depth + columns * depth + rows * columns) * dtype.itemsize
     return Kernel(
-        traffic, 2 * round_up(rows, 64) * round_up(columns, 64) * depth, _unit(card, dtype, False), CUBLAS_STALLS
+        traffic,
+        2 * round_up(rows, 64) * round_up(columns, 64) * depth,
+        _unit(card, dtype, False),
+        CUBLAS_STALLS,
+        by_cublas=True,
     )
 
 
@@ -74,7 +85,9 @@ def fused(
     card: Card, dtype: torch.dtype, config: GemmConfig, tiles: float, depth: float, traffic: float, stalls: float
 ) -> Kernel:
     """`depth` includes the epilogue's worth."""
-    return Kernel(traffic, 2 * tiles * config.tile.rows * config.tile.columns * depth, _unit(card, dtype, True), stalls)
+    return Kernel(
+        traffic, 2 * tiles * config.tile.rows * config.tile.columns * depth * FUSED, _unit(card, dtype, True), stalls
+    )
 
 
 def in_waves(card: Card, tiles: int) -> int:

@@ -21,6 +21,7 @@ from .call import LossCall
 from .estimates import Loss
 from .logits import Logits
 
+PLANNING = 2e-3  # seconds for a new number of rows. If data decides it, the GPU has nothing to do meanwhile.
 USUAL = 0.6  # the share of the rows that is active, where some may not be
 
 
@@ -56,8 +57,9 @@ def _estimate(card: Card, call: LossCall, loss: Loss, repeats: int, stays: bool,
     active = rows, rows if ONE in call.needs else math.ceil(USUAL * rows)
     ours = [estimates.fused(card, loss, rows, count, budget) for count in active]
     if stays:
-        rest = Work.of_inductor(*(kernel for kernel in stock.kernels if kernel.flops), peak_bytes=stock.peak_bytes)
-        ours = [it.then(rest) for it in ours]
+        ours = [it.then(estimates.products(card, loss, rows)) for it in ours]
+    if size_hint(call.sizes[0]) is None:
+        ours = [it.then(Work((Kernel(0, waits=PLANNING),))) for it in ours]
     ours = [it.then(*[it] * (repeats - 1)) for it in ours]
     logits = loss.logits_bytes(rows)
     whole = (node for node, lifted in call.descendants.values.items() if isinstance(lifted, Logits))
@@ -119,7 +121,7 @@ def defers_better(card: Card | None, early: LossCall, late: LossCall) -> bool:
     works = (
         estimates.fused(card, _described(call)[0], rows, math.ceil(USUAL * rows), budget) for call in (late, early)
     )
-    deferred, at_once = (max(it.seconds(card.profile), it.host + work.HOST_BACKWARD) for it in works)
+    deferred, at_once = (work.overlapped(it.host + work.HOST_BACKWARD, it.seconds(card.profile)) for it in works)
     return deferred < at_once
 
 

@@ -17,17 +17,18 @@ from ..core import work
 from ..core.cards import Card
 from ..core.work import Kernel, Work
 
-# Stock's passes over the logits, besides its GEMMs, as multiples of the time that reading them once takes at least.
-REDUCE, GRADIENT = 1.5, 2.2
-FOR_TRANSFORM, FOR_EXTRA, FOR_DENSE, FOR_RAGGED = 0.5, 0.5, 1.0, 1.0  # in each direction, on top of those
-FOR_SCATTER = 3.0  # of the dense gradient of an index, in its own dtype
-FOR_RETURNED = 3.0  # of the dense zero gradient
+# Stock's passes over the logits are bound by arithmetic on a card with fast memory. These are the fp32 FLOPs that
+# take as long, for each logit: in the forward and in the backward, and what adds to those.
+REDUCE, GRADIENT = 77.0, 23.0
+FOR_TRANSFORM, FOR_EXTRA, FOR_DENSE, FOR_RAGGED = 37.0, 12.0, 26.0, 61.0
+SCATTERED, RETURNED = 2.2, 0.95  # the traffic for the dense gradient of an index, and of returned logits, by its size
 
 # An epilogue, as the depth whose products take as long.
-STATISTICS_DEPTH, STEP_DEPTH, EXTRA_DEPTH = 70.0, 10.0, 60.0  # each step of the transform, and each extra statistic
-GRADIENT_DEPTH, SUM_DEPTH = 100.0, 50.0
-STORE_STALLS, LOGITS_STALLS, SUM_STALLS = 0.4, 0.8, 0.3
-PASS = 1.2  # the pass over stored products, as a multiple of its traffic
+STATISTICS_DEPTH, STEP_DEPTH, EXTRA_DEPTH = 45.0, 6.7, 62.0  # each step of the transform, and each extra statistic
+GRADIENT_DEPTH, SUM_DEPTH = 100.0, 48.0
+STORE_STALLS, LOGITS_STALLS, SUM_STALLS = 0.26, 0.89, 0.5
+WIDE_SUM = 1.7  # how much more an fp32 sum of the weight's gradient stalls than its size says
+PASS = 1.7  # the pass over stored products, as a multiple of its traffic
 
 
 class Loss(NamedTuple):
@@ -52,19 +53,29 @@ class Loss(NamedTuple):
         return rows * self.columns * self.dtype.itemsize
 
 
+def products(card: Card, loss: Loss, rows: int) -> Work:
+    """Stock's GEMMs."""
+    gemm, columns, depth = functools.partial(work.cublas, card, loss.dtype), loss.columns, loss.depth
+    kernels = [gemm(rows, columns, depth)] * (1 + (loss.checkpointed and any(loss.trained)))
+    kernels += [gemm(rows, depth, columns)] * loss.trained.x + [gemm(columns, depth, rows)] * loss.trained.weight
+    return Work.of_inductor(*kernels, peak_bytes=loss.logits_bytes(rows))
+
+
 def stock(card: Card, loss: Loss, rows: int) -> Work:
-    logits, (columns, depth, dtype, spec, trained, *_) = loss.logits_bytes(rows), loss
-    more = FOR_TRANSFORM * (spec.transform.count("(") > 0) + FOR_RAGGED * (columns * dtype.itemsize % 16 != 0)
-    passes = REDUCE + more + FOR_EXTRA * (sum(spec.extras) + loss.sums_outside)
-    kernels = [work.cublas(card, dtype, rows, columns, depth), Kernel(passes * logits), Kernel(0)]
+    logits, (columns, _, dtype, spec, trained, *_) = loss.logits_bytes(rows), loss
+    more = FOR_TRANSFORM * ("(" in spec.transform) + FOR_RAGGED * (columns * dtype.itemsize % 16 != 0)
+    flops = rows * columns * (REDUCE + more + FOR_EXTRA * (sum(spec.extras) + loss.sums_outside))
+    kernels = [Kernel(logits, flops, "fp32"), Kernel(0)]
     if not any(trained):
-        return Work.of_inductor(*kernels, peak_bytes=logits)
-    scattered = logits * loss.scattered // dtype.itemsize
-    passes = GRADIENT + more + FOR_DENSE * (loss.dense + trained.bias) + FOR_RETURNED * loss.returned
-    kernels = [*kernels * (1 + loss.checkpointed), Kernel(passes * logits + FOR_SCATTER * scattered), Kernel(0)]
-    kernels += [work.cublas(card, dtype, rows, depth, columns)] * trained.x
-    kernels += [work.cublas(card, dtype, columns, depth, rows)] * trained.weight
-    return Work.of_inductor(*kernels, peak_bytes=logits * (3 if loss.returned else 1) + scattered)
+        return products(card, loss, rows).then(Work.of_inductor(*kernels))
+    scattered, flops = (
+        logits * loss.scattered // dtype.itemsize,
+        rows * columns * (GRADIENT + more + FOR_DENSE * loss.dense),
+    )
+    kernels = [*kernels * (1 + loss.checkpointed), Kernel(2 * logits, flops, "fp32")]
+    kernels.append(Kernel(logits * (trained.bias + RETURNED * loss.returned) + SCATTERED * scattered))
+    peak = logits * (3 if loss.returned else 1) + scattered
+    return products(card, loss, rows).then(Work.of_inductor(*kernels, peak_bytes=peak))
 
 
 def _meta(dtype: torch.dtype, *shape: int) -> TensorMeta:
@@ -107,7 +118,9 @@ def _config(launch: Launch) -> GemmConfig:
 def _products(card: Card, loss: Loss, launch: Launch, active: int) -> Iterator[Kernel]:
     """Of a launch of one of the GEMMs, for a chunk with so many active rows."""
     given, config, size, extras = launch.named, _config(launch), loss.dtype.itemsize, sum(loss.spec.extras)
-    slow, depth = 1 if loss.aligned else work.UNALIGNED, round_up(loss.depth, config.tile.depth)
+    # Without TMA, a mask that does not end on a whole vector also splits the loads.
+    whole = card.device.hopper or (loss.depth % 16 == 0 and ("TRANSFORM" in given or loss.columns % 16 == 0))
+    slow, depth = 1 if loss.aligned and whole else work.UNALIGNED, round_up(loss.depth, config.tile.depth)
     if "TRANSFORM" in given:
         columns, rows = given["sizes"][0], given.get("all_rows") or active
         block, weight = active * columns * size, columns * depth * size * bool(rows)
@@ -135,8 +148,9 @@ def _products(card: Card, loss: Loss, launch: Launch, active: int) -> Iterator[K
     if out is not None and (active or not given["ADDS_TO_WEIGHT"]):
         written = columns * depth * getattr(out, "matrix", out).itemsize * (1 + given["ADDS_TO_WEIGHT"])
         traffic, tiles = written + active * columns * size, work.in_waves(card, config.tiles(columns, depth))
-        steps = round_up(active, config.tile.depth) + SUM_DEPTH
-        yield work.fused(card, loss.dtype, config, tiles, steps, traffic, SUM_STALLS * written / traffic)
+        steps = round_up(active, config.tile.depth) * slow + SUM_DEPTH
+        stalls = SUM_STALLS * written / traffic * (WIDE_SUM if getattr(out, "matrix", out).itemsize > size else 1)
+        yield work.fused(card, loss.dtype, config, tiles, steps, traffic, stalls)
 
 
 def _work(card: Card, loss: Loss, plan: Plan, counts: list[int]) -> Work:

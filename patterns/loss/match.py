@@ -15,7 +15,7 @@ from ...kernels.loss.spec import PRODUCT, Keeps, Trained
 from ..core.calls import call_of
 from ..core.candidate import Builder, Candidate, Replacement
 from ..core.cards import Card
-from ..core.graph import aten, fake, is_alias, known_equal, source_of, summary
+from ..core.graph import aten, fake, is_alias, known_equal, size_hint, source_of, summary
 from ..core.judge import Judge
 from ..core.linear import Linear, match_linear
 from ..core.region import Region
@@ -189,6 +189,12 @@ class LinearLogsumexp(Candidate):
 
     def saved_bytes(self) -> int:
         return 0 if self.stays else cost.saved_bytes(self.call)
+
+    @property
+    def is_worth_mentioning(self) -> bool:
+        """A router's or a classifier's logits are smaller than what they are computed from."""
+        _, columns, depth = (size_hint(size) or 0 for size in self.call.sizes)
+        return columns > depth
 
     @property
     def dtype(self) -> torch.dtype:

@@ -22,11 +22,11 @@ INSTRUCTIONS = {"abs": 0, "neg": 0, "exp": 2, "exp2": 2, "tanh": 2, "sqrt": 3, "
 INSTRUCTIONS |= {"erfc": 20, "log": 25, "log2": 25, "erf": 25, "log1p": 32, "pow": 32, "atan": 32, "asinh": 45}
 INSTRUCTIONS |= {"sin": 60, "cos": 60}
 
-PASS, PACKED_PASS, BIAS_PASS = 1.05, 1.3, 1.0  # stock's pointwise kernels, as multiples of their traffic
+PASS, PACKED_PASS, BIAS_PASS = 1.05, 1.31, 0.89  # stock's pointwise kernels, as multiples of their traffic
 # An epilogue, as the depth whose products take as long: for storing, and for each instruction.
-FORWARD_DEPTH, BACKWARD_DEPTH, INSTRUCTION_DEPTH = 20.0, 50.0, 8.0
-FORWARD_STALLS, BACKWARD_STALLS = 0.3, 0.7
-UNSTACKED, NARROW_TILE, RAGGED = 1.2, 1.05, 1.2  # how much longer a product then takes
+FORWARD_DEPTH, BACKWARD_DEPTH, INSTRUCTION_DEPTH = 17.0, 49.0, 5.3
+FORWARD_STALLS, BACKWARD_STALLS = 0.21, 0.51
+UNSTACKED, RAGGED = 1.19, 1.12  # how much longer a product then takes
 
 
 class Mlp(NamedTuple):
@@ -65,11 +65,12 @@ def _fused(card: Card, mlp: Mlp, rows: int) -> tuple[Kernel, Kernel]:
     """The forward's kernel and the backward's."""
     x = torch.empty((8, round_up(mlp.depth, 8)), dtype=mlp.dtype, device="meta")
     one, count = rows * mlp.width * mlp.dtype.itemsize, mlp.operands
-    slow = (1 if mlp.aligned else work.UNALIGNED) * (RAGGED if mlp.width % GRAIN or mlp.depth % GRAIN else 1)
+    whole = card.device.hopper or mlp.width % 16 == mlp.depth % 16 == 0  # Without TMA, a mask splits the loads.
+    slow = (1 if mlp.aligned and whole else work.UNALIGNED) * (RAGGED if mlp.width % GRAIN or mlp.depth % GRAIN else 1)
     forward, backward = (INSTRUCTION_DEPTH * it for it in _instructions(mlp.formula, count, mlp.vectors))
 
     config = tiling.forward(card.device, x, [x] * count, stacked=count == 2 and mlp.stacked)
-    factor = slow * (UNSTACKED if count == 2 and not mlp.stacked else NARROW_TILE if config.tile.columns < 256 else 1)
+    factor = slow * (UNSTACKED if count == 2 and not (mlp.stacked and config.tma) else 1)
     depth = round_up(mlp.depth, config.tile.depth) * factor + FORWARD_DEPTH + forward / count
     traffic = one * (1 + count * mlp.trains) + (rows + count * mlp.width) * mlp.depth * mlp.dtype.itemsize
     tiles = work.in_waves(card, config.tiles(rows, count * mlp.width))
@@ -80,8 +81,7 @@ def _fused(card: Card, mlp: Mlp, rows: int) -> tuple[Kernel, Kernel]:
         return first, Kernel(PACKED_PASS * (traffic + one))
     grad = x.new_empty((8, round_up(mlp.result, 8)))
     config, _ = tiling.backward(card.device, grad, grad, mlp.biased)
-    factor = slow * (NARROW_TILE if config.tile.columns < 256 else 1)
-    depth = round_up(mlp.result, config.tile.depth) * factor + BACKWARD_DEPTH + backward
+    depth = round_up(mlp.result, config.tile.depth) * slow + BACKWARD_DEPTH + backward
     tiles = work.in_waves(card, config.tiles(rows, mlp.width))
     return first, work.fused(card, mlp.dtype, config, tiles, depth, traffic, BACKWARD_STALLS)
 

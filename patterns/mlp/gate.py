@@ -19,14 +19,13 @@ from ...kernels.specs import stamped
 from ..core.candidate import Builder, Candidate, Replacement
 from ..core.cost import comes_from_memory, goes_to_memory
 from ..core.exposure import is_exposed
-from ..core.graph import aten, bytes_in, fake, is_spare, is_visible, known_equal, source_of, summary
-from ..core.judge import Estimate, Judge
+from ..core.graph import aten, fake, is_spare, is_visible, known_equal, source_of, summary
+from ..core.judge import Judge
 from ..core.lift import Lifted, leaf_of, lift, operands_of
 from ..core.region import Region
 from ..core.rule import RulePass, Search
 from ..core.steps import Expand
 from ..core.view import View, steps_of
-from ..core.work import Kernel, Work
 
 GATE = RulePass("gate", family="gate")
 
@@ -133,15 +132,7 @@ class Gate(Candidate):
         return [node for operand, node in operands.items() if operand not in read]
 
     def unprofitable(self, judge: Judge) -> str | None:
-        """A gate is bound by memory traffic, so the op is level with stock unless it adds some: a write and a read."""
-        if (cause := self._added_traffic()) is None:
-            return None
-        one = bytes_in(self.output)
-        stock = Work.of_inductor(Kernel(3 * one), *[Kernel(5 * one)] * self.needs_grad)
-        ours = stock.then(Work.of_inductor(Kernel(2 * one)))
-        return judge.in_words(Estimate(stock, ours, ours, self.needs_grad), cause)
-
-    def _added_traffic(self) -> str | None:
+        """A gate is bound by memory traffic, so the op is level with stock unless it adds some."""
         if self.shares_intermediates():
             return "the activation is used elsewhere too"
         if not self.needs_grad:
@@ -155,6 +146,11 @@ class Gate(Candidate):
         if not _private.known_contiguous(fake(self.output)):
             return "the gradients would be written in another layout than the operands have"
         return None
+
+    @property
+    def is_worth_mentioning(self) -> bool:
+        """At best it ties with stock."""
+        return False
 
     def replace(self, graph: Builder) -> Replacement:
         operands = [graph.tensor(node) for node in self.inputs]

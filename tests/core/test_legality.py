@@ -281,7 +281,8 @@ def test_meta_tensors_are_explained_but_not_rewritten():
     def fn(a):
         return F.gelu(a) * a
 
-    assert len(FORCED.explain(fn, meta := torch.ones(3, device="meta")).rewrites) == 1
+    meta = torch.ones(3, device="meta")
+    assert len(FORCED.explain(fn, meta).rewrites) == 1
     torch.compile(fn, backend=(done := Probe()))(meta)
     assert [declined.reason for declined in done.declined] == ["does not pay: meta tensors are left to stock Inductor"]
 

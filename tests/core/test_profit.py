@@ -1,54 +1,48 @@
-"""The shipped rules for when a rewrite pays, at real sizes. They read only shapes, so the CPU can pose as an H100."""
+"""The shipped cost model's verdicts at real sizes. They need only shapes, so the tensors are on the meta device."""
 
+import logging
+import re
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import normal, probe
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from inductor_ext import Backend
 from inductor_ext._compiler.rewrite import rewrite
 from inductor_ext._report import joined
-from inductor_ext._settings import Settings
-from inductor_ext.kernels.launch import devices
-from inductor_ext.patterns.core.candidate import Candidate
+from inductor_ext._settings import DEFAULT_WORKSPACE, GPUS, Settings
+from inductor_ext.patterns.core import cards
 
-H100 = devices.Device(132, hopper=True, memory=80 << 30, runs_triton=False)
-
-
-@pytest.fixture(autouse=True)
-def h100(monkeypatch):
-    monkeypatch.setattr(Candidate, "on_gpu", True)
-    monkeypatch.setattr(devices, "describe", lambda device: H100)
+ESTIMATES = re.compile(r"about ([\d.]+ [mu]s) of the (GPU|host) against stock's ([\d.]+ [mu]s), as .*force=True")
 
 
-def tensors(*shapes, dtype=torch.bfloat16, grad=False):
-    """Their memory is never touched."""
-    return [torch.empty(shape, dtype=dtype, requires_grad=grad) for shape in shapes]
+def tensors(*shapes, dtype=torch.bfloat16, grad=True):
+    return [torch.empty(shape, dtype=dtype, device="meta", requires_grad=grad) for shape in shapes]
 
 
-def report_of(fn, *calls, dynamic=False, **settings):
-    """No graph runs."""
+def reports_of(fn, *calls, dynamic=False, replayed=False, **settings):
+    """One for each graph."""
     reports = []
 
     def backend(graph, example_inputs):
-        reports.append(rewrite(graph, Settings(**settings), dry_run=True)[0])
-        return lambda *given: [None] * len(graph.graph.output_node().args[0])
+        reports.append(rewrite(graph, Settings(**{"gpu": "h100"} | settings), dry_run=True, replayed=replayed)[0])
+        return graph.forward
 
-    compiled = torch.compile(fn, backend=backend, dynamic=dynamic, fullgraph=True)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *given: fn(*given), backend=backend, dynamic=dynamic, fullgraph=True)
     for inputs in calls:
         compiled(*inputs)
-    return joined(reports)
+    return reports
 
 
-def assert_verdict(fn, inputs, reason, **settings):
-    report = report_of(fn, inputs, **settings)
-    if reason is None:
-        assert (len(report.rewrites), report.declined) == (1, [])
-    else:
-        (declined,) = report.declined
-        assert not report.rewrites and declined.reason.startswith("does not pay: ") and reason in declined.reason
+def verdict(fn, inputs, **settings):
+    """The one row of the report, in words."""
+    report = joined(reports_of(fn, inputs, **settings))
+    (words,) = [f"taken: {it.detail}" for it in report.rewrites] + [it.reason for it in report.declined]
+    assert ESTIMATES.search(words) or "about" not in words
+    return words
 
 
 @pytest.mark.parametrize(
@@ -65,10 +59,14 @@ def assert_verdict(fn, inputs, reason, **settings):
         (lambda x, w: (F.silu(x) * w).sin(), True, "can recompute"),
         (lambda x, w: F.silu(x.T) * w.T, True, "another layout"),
         (lambda x, w: ((g := F.silu(x)) * w, g), False, "used elsewhere"),
+        (lambda x, w: x.sigmoid() * w[:, :1], True, "broadcast"),
     ],
 )
-def test_gate(fn, grad, reason):
-    assert_verdict(fn, tensors((8, 8), (8, 8), grad=grad), reason)
+def test_a_gate_on_its_own_is_declined_without_a_row(fn, grad, reason, caplog):
+    with caplog.at_level(logging.DEBUG, "inductor_ext"):
+        (report,) = reports_of(fn, tensors((8, 8), (8, 8), grad=grad))
+    assert (len(report.rewrites), report.declined) == (reason is None, [])
+    assert (reason or "1 rewritten") in caplog.text
 
 
 def swiglu(x, gate, up, down, between=lambda h: h, activation=F.silu):
@@ -85,180 +83,210 @@ def unstacked(x, gate, up, down):
     return swiglu(x, down.T, down.T, down)
 
 
-def mlp_verdicts(fn, tokens, depth, width, grad, dtype=torch.bfloat16, **settings):
-    """Why each MLP's GEMMs are not joined, or None."""
-    shapes = (tokens, depth), (width, depth), (width, depth), (depth, width)
-    report = report_of(fn, tensors(*shapes, dtype=dtype, grad=grad), **settings)
-    alone = [rewrite.detail.partition("on its own: ")[2] or None for rewrite in report.rewrites]
-    return alone + [declined.reason.removeprefix("does not pay: ") for declined in report.declined]
+def mlp(tokens, depth, width, **options):
+    return tensors((tokens, depth), (width, depth), (width, depth), (depth, width), **options)
+
+
+JOINED, FORWARD = "and the down projection", {"grad": False}
 
 
 @pytest.mark.parametrize(
-    ("fn", "sizes", "grad", "reason"),
+    ("fn", "sizes", "options", "words"),
     [
-        (swiglu, (8192, 4096, 14336), True, None),
-        (swiglu, (8192, 4096, 14336), False, None),
-        (swiglu, (32768, 768, 1152), True, None),
-        (swiglu, (65536, 320, 1280), False, None),
-        (swiglu, (2048, 2048, 8192), False, None),
-        (swiglu, (2048, 2048, 8192), True, "2048 tokens are too few"),
-        (swiglu, (1, 4096, 14336), False, "1 tokens are too few"),
-        (swiglu, (16384, 1024, 2760), False, "multiples of 32"),
-        (swiglu, (131072, 2048, 288), False, "last tile empty"),
-        (swiglu, (16384, 16384, 16384), False, "the GEMMs dominate"),
-        (unstacked, (8192, 1024, 4096), True, None),
-        (unstacked, (8192, 1056, 8192), False, "the GEMMs dominate"),
-        (lambda x, gate, up, down: F.gelu(x @ gate.T) @ down.T, (8192, 4096, 16384), False, None),
-        (lambda x, gate, up, down: F.gelu(x @ gate.T) @ down.T, (8192, 4096, 16384), True, "the GEMMs dominate"),
-        (lambda x, gate, up, down: F.gelu(x @ gate.T) @ down.T, (16384, 1024, 4096), True, None),
-        (lambda x, gate, up, down: F.gelu(x @ gate.T), (16384, 1024, 4096), True, "saves no traffic"),
-        (partial(swiglu, activation=F.mish), (8192, 2048, 8192), True, None),
-        (partial(swiglu, activation=torch.sin), (8192, 2048, 8192), True, "takes too long"),
-        (partial(swiglu, between=F.dropout), (8192, 2048, 8192), True, "saves no traffic"),
-        (partial(swiglu, between=F.dropout), (8192, 2048, 8192), False, None),
-        (partial(checkpoint, swiglu, use_reentrant=False), (8192, 2048, 8192), True, None),
-        (selective, (8192, 2048, 8192), True, "policy may save"),
+        *((swiglu, (8192, 4096, 14336), options, JOINED) for options in ({}, FORWARD)),  # Llama 3 8B
+        (swiglu, (8192, 2304, 9216), {}, JOINED),  # Gemma 2 2B
+        (swiglu, (32768, 768, 1152), {}, JOINED),  # ModernBERT
+        (swiglu, (65536, 320, 1280), FORWARD, JOINED),  # Stable Diffusion
+        (swiglu, (2048, 768, 2048), {}, 'tokens, or with mode="reduce-overhead"'),
+        (swiglu, (1, 4096, 14336), FORWARD, "on its own: about"),
+        (swiglu, (8192, 2048, 8192), {"dtype": torch.float32}, "in fp32. It would pay in bfloat16"),
+        (swiglu, (16384, 1020, 4096), FORWARD, "It would pay with dense weights whose sides are multiples of 32"),
+        (unstacked, (8192, 4096, 14336), FORWARD, "It would pay with weights stored as [out, in]"),
+        (lambda x, gate, up, down: F.gelu(x @ gate.T) @ down.T, (32768, 1024, 4096), {}, JOINED),
+        (partial(swiglu, activation=F.mish), (8192, 2048, 8192), {}, JOINED),
+        (partial(swiglu, between=F.dropout), (8192, 2048, 8192), {}, "no down projection to join"),
+        (partial(checkpoint, swiglu, use_reentrant=False), (8192, 2048, 8192), {}, JOINED),
+        (selective, (8192, 2048, 8192), {}, "It would pay under a checkpoint without a policy"),
     ],
 )
-def test_mlp(fn, sizes, grad, reason):
-    (verdict,) = mlp_verdicts(lambda *given: fn(*given), *sizes, grad)
-    assert verdict is None if reason is None else reason in verdict
+def test_mlp(fn, sizes, options, words):
+    assert words in verdict(fn, mlp(*sizes, **options))
 
 
-def test_the_gate_of_an_mlp_that_does_not_pay_is_still_fused():
-    shapes = (4, 32), (64, 32), (64, 32), (32, 64)
-    done = probe(swiglu, *(normal(*shape, dtype=torch.bfloat16, device="cpu") for shape in shapes), force=False)
-    assert done.rewrites[0].detail.endswith("on its own: 4 tokens are too few for this width and depth")
-    assert "inductor_ext.gate.default" in done.ops
+def test_recomputing_an_mlp_saves_memory_at_any_price():
+    assert JOINED in verdict(swiglu, mlp(8192, 2048, 8192, dtype=torch.float32), recompute_mlp=True)
 
 
-def test_an_mlp_in_fp32_is_rewritten_only_to_save_memory():
-    assert "16-bit" in mlp_verdicts(swiglu, 8192, 2048, 8192, True, torch.float32)[0]
-    assert mlp_verdicts(swiglu, 8192, 2048, 8192, True, torch.float32, recompute_mlp=True) == [None]
-
-
-def test_other_work_hides_the_hosts_cost_of_an_mlp():
+def test_the_hosts_cost_is_hidden_by_other_work_or_by_cuda_graphs():
     def layer(x, *weights):
         return (x @ x.T @ x) + swiglu(x, *weights)
 
-    assert "too few" in mlp_verdicts(swiglu, 8192, 640, 2048, True)[0]
-    assert mlp_verdicts(layer, 8192, 640, 2048, True) == [None]
+    assert "of the host" in verdict(swiglu, given := mlp(16384, 512, 2048))
+    assert JOINED in verdict(layer, given) and JOINED in verdict(swiglu, given, replayed=True)
 
 
-def partition(x, w):
-    return (x @ w.T).logsumexp(-1)
+def test_a_graph_that_waits_for_the_host_gets_no_more_for_it_to_do():
+    def layers(x, *weights):
+        for _ in range(12):
+            x = x + swiglu(x @ weights[0][:768], *weights)
+        return x
+
+    small, large = (joined(reports_of(layers, mlp(tokens, 768, 2048))).rewrites for tokens in (2048, 32768))
+    assert [sum(JOINED in it.detail for it in rewrites) for rewrites in (small, large)] == [0, 12]
 
 
-def loss(x, w, **options):
-    return F.cross_entropy(F.linear(x, w), x[:, 0].long() % 9, **options)
+def head(tokens, depth, vocabulary, frozen=False, **options):
+    x, w = tensors((tokens, depth), (vocabulary, depth), **options)
+    return x, w.detach() if frozen else w, torch.empty(tokens, dtype=torch.long, device="meta")
 
 
-def smoothed(x, w):
-    return loss(x, w, label_smoothing=0.1)
+def loss(x, w, y, **options):
+    return F.cross_entropy(F.linear(x, w).float(), y, **options)
 
 
-def smoothed_and_capped(x, w):
-    return F.cross_entropy(F.linear(x, w).tanh(), x[:, 0].long() % 9, label_smoothing=0.1)
+def per_token(x, w, y):
+    return loss(x, w, y, reduction="none")
 
 
-def with_logits(x, w):
-    return (z := x @ w.T).logsumexp(-1).sum(), z
+def with_logits(x, w, y):
+    return F.cross_entropy(z := x @ w.T, y), z
 
 
-TRAIN = {"grad": True}
-GPT2, QWEN, GEMMA, LLAMA = (16384, 768, 50257), (8192, 896, 151936), (8192, 2304, 256000), (16384, 4096, 128256)
+def log_probs(x, w, y):
+    return (x @ w.T).float().log_softmax(-1).gather(1, y[:, None])[:, 0]
 
 
-def head(tokens, depth, vocabulary, **options):
-    return tensors((tokens, depth), (vocabulary, depth), **options)
+def preference(x, w, y):
+    chosen, rejected = (log_probs(x, w, y) * (y > 0)).view(2, 4, -1).sum(-1)
+    return -F.logsigmoid(chosen - rejected).mean()
 
 
-@pytest.mark.parametrize(
-    ("fn", "sizes", "options", "reason"),
-    [
-        *((loss, sizes, options, None) for sizes in (GPT2, QWEN, GEMMA, LLAMA) for options in ({}, TRAIN)),
-        (lambda x, w: partition(x.unflatten(0, (4, -1)), w), QWEN, {}, None),
-        (with_logits, GPT2, TRAIN, None),
-        (with_logits, GPT2, {}, "nothing to save"),
-        (partition, QWEN, TRAIN, "one GEMM more than stock's: the statistics"),
-        (lambda x, w: ((z := x @ w.T).logsumexp(-1), z.std()), QWEN, {}, "run twice"),
-        (partition, QWEN, {"dtype": torch.float32}, "16-bit"),
-        (partition, (8192, 900, 151936), {}, "aligned"),
-        (lambda x, w: partition(x[:, :888], w[:, 1:889]), QWEN, {}, "aligned"),
-        (lambda x, w: partition(x[:, 1:889], w[:, :888]), QWEN, {}, None),
-        (lambda x, w: (x @ w.view(896, -1)).logsumexp(-1), QWEN, {}, None),
-        (lambda x, w: (x @ w.view(768, -1)).logsumexp(-1), GPT2, {}, "aligned"),
-        (partition, (4096, 4096, 50000), {}, "4096 x 50000 logits may be too few"),
-        (partition, (4096, 256, 100000), {}, "4096 x 100000 logits may be too few"),
-        (partition, (512, 1024, 1 << 20), {}, "512 x 1048576 logits are so narrow"),
-        (partition, (1 << 20, 1024, 512), {}, "1048576 x 512 logits are so narrow"),
-        (partition, (1536, 4096, 262144), {}, "1536 x 262144 logits are so narrow"),
-        (partition, (131072, 4096, 16384), {}, "131072 x 16384 logits are so narrow"),
-        (loss, (4096, 4096, 262144), {}, None),
-        (loss, (4096, 4096, 262144), TRAIN, "4096 x 262144 logits are so narrow"),
-        (partition, (16384, 5120, 128256), {}, "depth of 5120"),
-        (smoothed, GEMMA, TRAIN, None),
-        (smoothed_and_capped, GEMMA, TRAIN, "depth of 2304"),
-        (smoothed_and_capped, QWEN, TRAIN, None),
-        (loss, GPT2, {"dtype": torch.float16, "grad": True}, "in fp16"),
-        (loss, (32768, 4096, 128256), TRAIN, "so many chunks"),
-        (partition, (40000, 896, 151936), {"dtype": torch.float32, "grad": True}, None),  # 22.6 GiB crowd the card
-        (partition, (32768, 896, 151936), {"dtype": torch.float32, "grad": True}, "one GEMM more"),
-    ],
-)
-def test_logsumexp(fn, sizes, options, reason):
-    assert_verdict(fn, head(*sizes, **options), reason)
+def with_metrics(x, w, y):
+    log_p = (z := (x @ w.T).float()).log_softmax(-1)
+    return F.nll_loss(log_p, y), -(log_p.exp() * log_p).sum(-1).mean(), z.detach().mean()
 
 
-@pytest.mark.parametrize(("workspace", "reason"), [(2 << 30, None), (3 << 30, "one GEMM more")])
-def test_logits_beyond_a_budget_that_the_user_set_are_rewritten(workspace, reason):
-    assert_verdict(partition, head(*QWEN, grad=True), reason, workspace=workspace)
+def checkpointed(*given):
+    return checkpoint(loss, *given, use_reentrant=False)
 
 
-@pytest.mark.parametrize("lengths", [(60000, 70000, 65000, 300, 500), (300, 500, 900, 60000, 70000, 400)])
-def test_dynamic_rows_recompile_only_when_the_verdict_changes(lengths):
-    calls = [(*head(rows, 768, 50257), torch.empty(rows, dtype=torch.long)) for rows in lengths]
-    report = report_of(lambda x, w, y: F.cross_entropy(x @ w.T, y), *calls, dynamic=True)
-    assert (len(report.rewrites), len(report.declined)) == (1, 1)
+GPT2, QWEN, GEMMA, LLAMA = (16384, 768, 50257), (8192, 896, 151936), (8192, 2304, 256000), (8192, 4096, 128256)
+EARLY, KEPT, HALF = "gradients in the forward", "exponentials kept for the backward", {"dtype": torch.float16}
 
 
 @pytest.mark.parametrize(
-    ("shape", "half_steps", "reason"),
+    ("fn", "sizes", "options", "words"),
     [
-        ((5, 4, 4), 10, None),
-        ((5, 4, 4), 9, "half-steps save less"),
-        ((1 << 22, 4, 4), 4, None),
-        ((1 << 20, 4, 4), 4, "half-steps save less"),
-        ((1, 300, 1000), 24, None),
-        ((1, 300, 1000), 23, "half-steps save less"),
-        ((1, 16384, 8192), 2, "do not make up for"),
-        ((1024, 65, 65), 10, "do not make up for"),
+        *((loss, sizes, {}, EARLY) for sizes in (GPT2, QWEN, GEMMA, LLAMA)),
+        *((loss, sizes, FORWARD, "taken") for sizes in (GPT2, QWEN, GEMMA, LLAMA)),
+        *((loss, (tokens, 4096, 128256), {}, "taken") for tokens in (2048, 4096, 16384, 32768)),
+        (loss, (1024, 2048, 128256), {}, "all rows are one chunk"),
+        (loss, (4096, 4096, 32000), {}, "all rows are one chunk"),
+        (loss, (65536, 5120, 151936), {}, EARLY),
+        (loss, (4096, 4096, 128256), {"frozen": True}, EARLY),
+        (per_token, LLAMA, {"frozen": True}, EARLY),
+        (per_token, LLAMA, {}, f"{KEPT}:"),
+        (log_probs, (8192, 1536, 151936), {}, f"{KEPT} within the workspace"),
+        (preference, (8192, 2048, 128256), {}, f"masked rows skipped, {KEPT} within the workspace"),
+        (with_metrics, QWEN, {}, EARLY),
+        (checkpointed, QWEN, {}, KEPT),
+        (with_logits, GPT2, {}, "logits written"),
+        (loss, GPT2, HALF, EARLY),
+        (loss, (4096, 6144, 32768), HALF, "a second pass and fp32 sums. It would pay in bfloat16"),
+        (loss, (2048, 512, 32000), {}, "the GPU would wait. It would pay with"),
+        (loss, (512, 8192, 49152), {}, "the fused GEMMs lose more than the passes cost"),
+        (lambda x, w, y: ((z := x @ w.T).logsumexp(-1), z.std()), QWEN, FORWARD, "with no other use of the logits"),
+        (loss, LLAMA, {"dtype": torch.float32}, "in fp32. It would pay in bfloat16"),
+        (loss, (8192, 900, 151936), {}, "It would pay with sides that are multiples of 8"),
+        (lambda x, w, y: loss(x[:, :888], w[:, 1:889], y), QWEN, {}, "aligned"),
+        (lambda x, w, y: loss(x[:, 1:889], w[:, :888], y), QWEN, {}, "taken"),
+        (lambda x, w, y: loss(x, w.view(896, -1).T, y), QWEN, {}, "taken"),
+        (per_token, (40000, 4096, 151936), {"dtype": torch.float32}, "taken"),  # 22.6 GiB crowd the card
+        (per_token, (32768, 4096, 151936), {"dtype": torch.float32}, "in fp32"),
     ],
 )
-def test_sinkhorn(shape, half_steps, reason):
-    def fn(z):
-        for step in range(half_steps):
-            z = z.log_softmax(-1 - step % 2)
-        return z
-
-    assert_verdict(fn, tensors(shape, grad=shape[1] == 65), reason)
+def test_loss(fn, sizes, options, words):
+    assert words in verdict(fn, head(*sizes, **options))
 
 
-def loop(z):
-    for _ in range(20):
-        z = z.log_softmax(-1).log_softmax(-2)
+def test_a_router_is_declined_without_a_row():
+    assert reports_of(lambda x, w, y: (x @ w.T).logsumexp(-1), head(8192, 2048, 64))[0].declined == []
+
+
+def test_rows_that_data_chooses():
+    def chosen(x, w, y):
+        return -log_probs(x[mask := y >= 0], w, y[mask]).sum()
+
+    with torch.fx.experimental._config.patch(meta_nonzero_assume_all_nonzero=True):
+        assert EARLY in verdict(chosen, head(*QWEN))
+
+
+def test_only_a_workspace_below_the_default_overrides_the_verdict():
+    given = head(*LLAMA, dtype=torch.float32)
+    words = [verdict(loss, given, workspace=size) for size in (None, DEFAULT_WORKSPACE, DEFAULT_WORKSPACE // 2)]
+    assert words[0] == words[1] and "does not pay" in words[0] and "taken" in words[2]
+
+
+def test_a_small_workspace_never_keeps_all_rows():
+    assert "within the workspace" in verdict(per_token, head(*LLAMA), workspace=DEFAULT_WORKSPACE // 2)
+
+
+@pytest.mark.parametrize("sizes", [GPT2, QWEN, GEMMA, LLAMA])
+@pytest.mark.parametrize("fn", [loss, with_logits, lambda x, w, y: (x @ w.T).logsumexp(-1)])
+def test_changing_lengths_keep_the_verdict_and_compile_as_often_as_stock(fn, sizes):
+    reports = reports_of(fn, *(head(rows, *sizes[1:]) for rows in (8192, 7001, 3000, 20000, 5555)), dynamic=None)
+    assert [len(report.rewrites) for report in reports] == [1, 1]
+
+
+@pytest.mark.parametrize("lengths", [(60000, 70000, 65000, 300, 500), (300, 500, 400, 60000, 70000, 400)])
+def test_a_verdict_that_has_become_costly_is_given_again(lengths):
+    reports = reports_of(loss, *(head(rows, 768, 50257) for rows in lengths), dynamic=True)
+    assert sorted(len(report.rewrites) for report in reports) == [0, 1]
+
+
+def loop(half_steps, z):
+    for step in range(half_steps):
+        z = z.log_softmax(-1 - step % 2)
     return z
 
 
 @pytest.mark.parametrize(
-    ("fn", "shapes", "amd", "reason"),
+    ("shape", "half_steps", "grad", "words"),
     [
-        (loop, [(5, 4, 4)], False, None),
-        (loop, [(5, 4, 4)], True, "not been run on AMD"),
-        (loop, [(1, 300, 1000)], False, "only on Hopper"),
-        (partition, [(8192, 896), (151936, 896)], False, "on Hopper"),
+        ((32768, 4, 4), 40, True, "taken"),
+        ((5, 4, 4), 40, False, "taken"),
+        ((5, 4, 4), 4, False, "It would pay with 16 half-steps"),
+        ((1 << 22, 4, 4), 4, False, "taken"),
+        ((1, 4096, 4096), 100, True, "taken"),
+        ((1, 16384, 8192), 2, False, "do not make up for"),
     ],
 )
-def test_other_gpus_get_only_what_is_safe(fn, shapes, amd, reason, monkeypatch):
-    monkeypatch.setattr(devices, "describe", lambda device: H100._replace(hopper=False, amd=amd))
-    assert_verdict(fn, tensors(*shapes), reason)
+def test_sinkhorn(shape, half_steps, grad, words):
+    assert words in verdict(partial(loop, half_steps), tensors(shape, dtype=torch.float32, grad=grad))
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_every_named_card_gets_what_is_sure_to_pay(gpu):
+    assert "taken" in verdict(partial(loop, 40), tensors((32768, 4, 4)), gpu=gpu)
+    assert "taken" in verdict(with_logits, head(16384, 256, 49152), gpu=gpu)
+    declined = verdict(loss, head(512, 8192, 49152), gpu=gpu)
+    assert ("inductor-ext calibrate" in declined) == (cards.named(gpu).origin == "derived") == (gpu not in GPUS[:2])
+
+
+@pytest.mark.parametrize("gpu", ["a100", "rtx4090", "l40s"])
+def test_cards_without_tma_get_a_small_models_loss(gpu):
+    assert "taken" in verdict(with_logits, head(4096, 896, 151936), gpu=gpu)
+
+
+def test_amd_cards_get_no_sinkhorn_kernel(monkeypatch):
+    card = cards.named("a100")
+    monkeypatch.setattr(cards, "named", lambda name: card._replace(device=card.device._replace(amd=True)))
+    assert "not been run on AMD" in verdict(partial(loop, 40), tensors((5, 4, 4)))
+
+
+def test_the_report_gives_the_dtype_that_is_computed_in():
+    x, w, y = torch.ones(8, 16), torch.ones(40, 16), torch.zeros(8, dtype=torch.long)
+    with torch.autocast("cpu", torch.bfloat16):
+        forced, judged = (backend.explain(loss, x, w, y) for backend in (Backend(force=True), Backend(gpu="h100")))
+    assert forced.rewrites[0].dtype == judged.declined[0].dtype == "bfloat16"
+    assert "float32" not in repr(forced) and ESTIMATES.search(judged.declined[0].reason)

@@ -61,7 +61,7 @@ def test_json():
     report = FORCED.explain(Layer(), normal(3, 5))
     ((entry,), (declined,)) = (json.loads(report.to_json())[key] for key in ("rewrites", "declined"))
     assert entry == vars(report.rewrites[0]) | {"shape": [3, 5]}
-    assert list(entry) == ["family", "source", "code", "detail", "shape", "saved_bytes"]
+    assert list(entry) == ["family", "source", "code", "detail", "shape", "saved_bytes", "dtype"]
     assert list(declined) == ["family", "source", "code", "reason", "shape"]
 
 

@@ -153,7 +153,7 @@ PER_ROW = {
     ),
     "the largest logit too": lambda x, w, b, y: ((z := up(x) @ up(w).T).logsumexp(-1), *z.detach().max(-1)),
     "a preference": lambda x, w, b, y: F.logsigmoid(pick((x @ w.T).log_softmax(-1), y).sum(-1).diff() / 50),
-    "two sums, both returned": lambda x, w, b, y: (loss(z := x @ w.T, y), z.logsumexp(-1).mean()),
+    "two sums, both returned": lambda x, w, b, y: (loss(z := x @ w.T, y), z.logsumexp(-1).square().mean()),
     "a product of two sums": lambda x, w, b, y: loss(z := x @ w.T, y) * z.logsumexp(-1).mean(),
     "weights from the losses": lambda x, w, b, y: ((t := up(x @ w.T).logsumexp(-1)) * t.detach().softmax(-1)).sum(),
     "random weights": lambda x, w, b, y: ((x @ w.T).logsumexp(-1) * (torch.rand_like(x[..., 0]) >= 0)).sum(),

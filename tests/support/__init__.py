@@ -70,7 +70,7 @@ def lifted(fn, *inputs):
 
 def error(got, want):
     finite = want.isfinite()
-    return float((got.double() - want)[finite].norm() / want[finite].double().norm().clamp_min(1e-30))
+    return float((got.double() - want.double())[finite].norm() / want[finite].double().norm().clamp_min(1e-30))
 
 
 def _fresh(t, widen):
