@@ -33,7 +33,7 @@ def work(pipe: Any, paused: Any, args: argparse.Namespace) -> None:
         try:
             yield
         finally:
-            release_memory()
+            torch.cuda.empty_cache()
             pipe.send(DONE)
 
     sharing = Sharing(args.jobs > 1, lambda: paused.value, alone)

@@ -95,13 +95,13 @@ def train(model: Model, backend: str | inductor_ext.Backend, tokens: Tensor, tar
     return Run(losses, gradient, seconds[0], 1e3 * statistics.median(seconds[1:]), peak_mib)
 
 
-def on_an_h100() -> inductor_ext.Report:
+def on_an_h100() -> str:
     with torch.device("meta"):
         model, tokens = (
             Model(vocabulary=128256, width=2048, iterations=20).bfloat16(),
             torch.zeros(8192, dtype=torch.long),
         )
-    return inductor_ext.Backend(gpu="h100").explain(model, tokens, tokens)
+    return str(inductor_ext.Backend(gpu="h100").explain(model, tokens, tokens))
 
 
 def main() -> None:

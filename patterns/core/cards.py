@@ -41,8 +41,8 @@ NAMED = {
     "rtx5090": Properties("NVIDIA GeForce RTX 5090", (12, 0), 170, 2.41e9, 1.79e12, 31, 99),
     "b200": Properties("NVIDIA B200", (10, 0), 148, 1.965e9, 7.7e12, 178, 227),
 }
-H100 = Profile(3.0e12, 646e12, 292e12, 51.8e12, 628e12, 63e12, 24.8e12)
-SHIPPED = {NAMED["h100"].identity: H100, NAMED["h200"].identity: H100._replace(bandwidth=4.2e12)}
+H100 = Profile(2.98e12, 650e12, 292e12, 51.8e12, 642e12, 63e12, 24.8e12)
+SHIPPED = {NAMED["h100"].identity: H100, NAMED["h200"].identity: H100._replace(bandwidth=4.19e12)}
 
 # By major version: the 16-bit FLOPs of an SM in a cycle, with fp32 sums, and the share of cuBLAS's rate that is assumed
 # for this package's GEMMs. Where cards differ, the lowest is taken: an H20 has a quarter of an H100's.

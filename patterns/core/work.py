@@ -11,15 +11,16 @@ from .profiles import Profile
 
 Unit = Literal["half", "tf32", "fp32", "fused_half", "fused_tf32", "fused_fp32"]  # a field of a `Profile`
 
-LAUNCH = 5.1e-6  # seconds for which even an empty kernel holds the GPU
-FUSED = 0.93  # how much longer a fused product takes than the profile's, which includes a loss's other kernels
-CUBLAS_STALLS = 0.083  # see `Kernel.stalls`
+LAUNCH = 5.7e-6  # seconds for which even an empty kernel holds the GPU
+FUSED = 0.91  # how much longer a fused product takes than the profile's, which includes a loss's other kernels
+CUBLAS_STALLS = 0.027  # see `Kernel.stalls`
+DEEP = 0.016  # how much longer it takes at a depth of 4096, where its operands begin to outgrow the L2 cache
 UNALIGNED = 4.0  # how much longer a fused GEMM takes if it must load its operands an element at a time
 
 # The seconds of a slow host.
-HOST_GRAPH, HOST_BACKWARD = 77e-6, 650e-6  # to enter a compiled graph, and its backward
-HOST_KERNEL = 8.1e-6  # for a launch by Inductor's code
-HOST_OP, HOST_STEP = 28e-6, 64e-6  # for a call of one of the ops, and for each step of its plan
+HOST_GRAPH, HOST_BACKWARD = 74e-6, 880e-6  # to enter a compiled graph, and its backward
+HOST_KERNEL = 7.2e-6  # for a launch by Inductor's code
+HOST_OP, HOST_STEP = 80e-6, 45e-6  # for a call of one of the ops, and for each step of its plan
 
 
 class Kernel(NamedTuple):
@@ -88,6 +89,11 @@ def fused(
     return Kernel(
         traffic, 2 * tiles * config.tile.rows * config.tile.columns * depth * FUSED, _unit(card, dtype, True), stalls
     )
+
+
+def effective_depth(config: GemmConfig, depth: int) -> float:
+    """Of a product whose tiles sweep wide matrices."""
+    return round_up(depth, config.tile.depth) * (1 + DEEP * min(depth / 4096, 2) ** 2)
 
 
 def in_waves(card: Card, tiles: int) -> int:

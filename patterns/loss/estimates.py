@@ -19,15 +19,17 @@ from ..core.work import Kernel, Work
 
 # Stock's passes over the logits are bound by arithmetic on a card with fast memory. These are the fp32 FLOPs that
 # take as long, for each logit: in the forward and in the backward, and what adds to those.
-REDUCE, GRADIENT = 77.0, 23.0
-FOR_TRANSFORM, FOR_EXTRA, FOR_DENSE, FOR_RAGGED = 37.0, 12.0, 26.0, 61.0
-SCATTERED, RETURNED = 2.2, 0.95  # the traffic for the dense gradient of an index, and of returned logits, by its size
+REDUCE, GRADIENT = 75.0, 40.0
+FOR_TRANSFORM, FOR_EXTRA, FOR_DENSE, FOR_RAGGED = 30.0, 16.0, 24.0, 49.0
+SCATTERED, RETURNED = 1.7, 0.82  # the traffic for the dense gradient of an index, and of returned logits, by its size
 
 # An epilogue, as the depth whose products take as long.
-STATISTICS_DEPTH, STEP_DEPTH, EXTRA_DEPTH = 45.0, 6.7, 62.0  # each step of the transform, and each extra statistic
-GRADIENT_DEPTH, SUM_DEPTH = 100.0, 48.0
-STORE_STALLS, LOGITS_STALLS, SUM_STALLS = 0.26, 0.89, 0.5
-WIDE_SUM = 1.7  # how much more an fp32 sum of the weight's gradient stalls than its size says
+STATISTICS_DEPTH, STEP_DEPTH, EXTRA_DEPTH = 66.0, 22.0, 63.0  # each step of the transform, and each extra statistic
+GRADIENT_DEPTH, SUM_DEPTH = 120.0, 46.0
+STORE_STALLS, LOGITS_STALLS, SUM_STALLS = 0.27, 0.64, 0.53
+READ_STALLS = 0.22
+WIDE_SUM = 2.2  # how much more an fp32 sum of the weight's gradient stalls than its size says
+OUTSIDE = 1.37  # passes over the weight in each direction, for a sum of logits that is taken outside the op
 PASS = 1.7  # the pass over stored products, as a multiple of its traffic
 
 
@@ -137,19 +139,22 @@ def _products(card: Card, loss: Loss, launch: Launch, active: int) -> Iterator[K
         traffic = weight + stored + shown
         stalls = (STORE_STALLS * stored + LOGITS_STALLS * shown) / max(traffic, 1)
         tiles = work.in_waves(card, config.tiles(rows, columns))
-        yield work.fused(card, loss.dtype, config, tiles, depth * slow + epilogue, traffic, stalls)
+        yield work.fused(
+            card, loss.dtype, config, tiles, work.effective_depth(config, depth) * slow + epilogue, traffic, stalls
+        )
         return
     columns, out = given["vocabulary"], given["out"]
     if given["grad"] is not None and active:
         traffic = (active + depth) * columns * size
         tiles = config.tiles(active, depth)
-        yield work.fused(card, loss.dtype, config, tiles, columns * slow, traffic, 0)
+        yield work.fused(card, loss.dtype, config, tiles, columns * slow, traffic, READ_STALLS)
         yield Kernel(12 * active * depth, waits=-work.LAUNCH)
     if out is not None and (active or not given["ADDS_TO_WEIGHT"]):
         written = columns * depth * getattr(out, "matrix", out).itemsize * (1 + given["ADDS_TO_WEIGHT"])
         traffic, tiles = written + active * columns * size, work.in_waves(card, config.tiles(columns, depth))
         steps = round_up(active, config.tile.depth) * slow + SUM_DEPTH
-        stalls = SUM_STALLS * written / traffic * (WIDE_SUM if getattr(out, "matrix", out).itemsize > size else 1)
+        stalls = READ_STALLS * (1 - written / traffic)
+        stalls += SUM_STALLS * written / traffic * (WIDE_SUM if getattr(out, "matrix", out).itemsize > size else 1)
         yield work.fused(card, loss.dtype, config, tiles, steps, traffic, stalls)
 
 
@@ -176,7 +181,9 @@ def fused(card: Card, loss: Loss, rows: int, active: int, budget: int) -> Work:
     weight = loss.columns * loss.depth
     total = _work(card, loss, forward, [active]).then(Work.of_inductor(Kernel(0), Kernel(0), Kernel(0)))
     total = total.then(*[total] * (loss.checkpointed and any(loss.trained)))
-    total = total.then(Work.of_inductor(*[Kernel(weight * size)] * loss.sums_outside))
+    total = total.then(
+        Work.of_inductor(*[Kernel(OUTSIDE * weight * size)] * loss.sums_outside * (1 + loss.trained.weight))
+    )
     if backward is not None:
         at = Results(*forward.results[: len(Results._fields)]).exponentials
         kept = 0 if at is None else forward.buffers[at].shape[0]

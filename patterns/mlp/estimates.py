@@ -22,11 +22,11 @@ INSTRUCTIONS = {"abs": 0, "neg": 0, "exp": 2, "exp2": 2, "tanh": 2, "sqrt": 3, "
 INSTRUCTIONS |= {"erfc": 20, "log": 25, "log2": 25, "erf": 25, "log1p": 32, "pow": 32, "atan": 32, "asinh": 45}
 INSTRUCTIONS |= {"sin": 60, "cos": 60}
 
-PASS, PACKED_PASS, BIAS_PASS = 1.05, 1.31, 0.89  # stock's pointwise kernels, as multiples of their traffic
+PASS, PACKED_PASS, BIAS_PASS = 0.97, 1.6, 0.78  # stock's pointwise kernels, as multiples of their traffic
 # An epilogue, as the depth whose products take as long: for storing, and for each instruction.
-FORWARD_DEPTH, BACKWARD_DEPTH, INSTRUCTION_DEPTH = 17.0, 49.0, 5.3
-FORWARD_STALLS, BACKWARD_STALLS = 0.21, 0.51
-UNSTACKED, RAGGED = 1.19, 1.12  # how much longer a product then takes
+FORWARD_DEPTH, BACKWARD_DEPTH, INSTRUCTION_DEPTH = 14.0, 50.0, 4.1
+FORWARD_STALLS, BACKWARD_STALLS = 0.14, 0.64
+UNSTACKED, RAGGED = 1.2, 1.05  # how much longer a product then takes
 
 
 class Mlp(NamedTuple):
@@ -71,7 +71,7 @@ def _fused(card: Card, mlp: Mlp, rows: int) -> tuple[Kernel, Kernel]:
 
     config = tiling.forward(card.device, x, [x] * count, stacked=count == 2 and mlp.stacked)
     factor = slow * (UNSTACKED if count == 2 and not (mlp.stacked and config.tma) else 1)
-    depth = round_up(mlp.depth, config.tile.depth) * factor + FORWARD_DEPTH + forward / count
+    depth = work.effective_depth(config, mlp.depth) * factor + FORWARD_DEPTH + forward / count
     traffic = one * (1 + count * mlp.trains) + (rows + count * mlp.width) * mlp.depth * mlp.dtype.itemsize
     tiles = work.in_waves(card, config.tiles(rows, count * mlp.width))
     first = work.fused(card, mlp.dtype, config, tiles, depth, traffic, FORWARD_STALLS)
@@ -81,7 +81,7 @@ def _fused(card: Card, mlp: Mlp, rows: int) -> tuple[Kernel, Kernel]:
         return first, Kernel(PACKED_PASS * (traffic + one))
     grad = x.new_empty((8, round_up(mlp.result, 8)))
     config, _ = tiling.backward(card.device, grad, grad, mlp.biased)
-    depth = round_up(mlp.result, config.tile.depth) * slow + BACKWARD_DEPTH + backward
+    depth = work.effective_depth(config, mlp.result) * slow + BACKWARD_DEPTH + backward
     tiles = work.in_waves(card, config.tiles(rows, mlp.width))
     return first, work.fused(card, mlp.dtype, config, tiles, depth, traffic, BACKWARD_STALLS)
 

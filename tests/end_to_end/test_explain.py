@@ -11,6 +11,7 @@ from torch._dynamo.testing import CompileCounter
 
 import inductor_ext
 from inductor_ext._compiler import rewrite as _rewrite
+from inductor_ext._compiler.judges import NO_GPU
 from inductor_ext._settings import Settings
 
 pytestmark = pytest.mark.every_release
@@ -48,11 +49,11 @@ def test_the_table():
     detail = "gelu(a) * b on float32[3, 5], on its own: a and b are not projections of one input that it alone reads"
     assert str(report).splitlines() == [
         "inductor_ext: 2 rewritten, 2 declined",
-        "result     family  times  shape  each saves  source              detail",
-        f"rewritten  gate    2      3 x 5              test_explain.py:{rewritten}  {detail}",
-        "                                                                 > x = self.activation(x) * x",
-        f"declined   gate    2      3 x 5              test_explain.py:{declined}  {reason}",
-        "                                                                 > return F.silu(x) * x[:, :1]",
+        "result     family  times  shape  dtype    each saves  source              detail",
+        f"rewritten  gate    2      3 x 5  float32              test_explain.py:{rewritten}  {detail}",
+        "                                                                          > x = self.activation(x) * x",
+        f"declined   gate    2      3 x 5  float32              test_explain.py:{declined}  {reason}",
+        "                                                                          > return F.silu(x) * x[:, :1]",
     ]
     assert str(FORCED.explain(lambda x: x + 1, normal(3))) == "inductor_ext: no pattern found"
 
@@ -62,7 +63,7 @@ def test_json():
     ((entry,), (declined,)) = (json.loads(report.to_json())[key] for key in ("rewrites", "declined"))
     assert entry == vars(report.rewrites[0]) | {"shape": [3, 5]}
     assert list(entry) == ["family", "source", "code", "detail", "shape", "saved_bytes", "dtype"]
-    assert list(declined) == ["family", "source", "code", "reason", "shape"]
+    assert list(declined) == ["family", "source", "code", "reason", "shape", "dtype"]
 
 
 def planned(fn, *inputs, **settings):
@@ -131,7 +132,7 @@ def test_layers_that_share_a_graph_are_each_counted():
 
 def test_the_cpu_is_declined_by_default():
     report = inductor_ext.explain(lambda a: F.gelu(a) * a, torch.ones(3))
-    assert [declined.reason for declined in report.declined] == ["does not pay: the kernels need a GPU"]
+    assert [declined.reason for declined in report.declined] == [f"does not pay: {NO_GPU}"]
 
 
 def test_a_compiled_module_can_be_explained():
