@@ -73,4 +73,5 @@ def resolve(**given: Any) -> Settings:
     values = {name: value for name, value in given.items() if value is not None}
     values |= {VARIABLES[key]: _read(key, text) for key, text in texts.items() if VARIABLES[key] not in values}
     values["dump"] = Path(values["dump"]) if values.get("dump") else None
-    return Settings(**values | {"gpu": gpu_name(values.get("gpu"))})
+    values["gpu"] = gpu_name(values.get("gpu"))
+    return Settings(**values)

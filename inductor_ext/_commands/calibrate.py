@@ -49,11 +49,11 @@ def _gemms(name: str, dtype: torch.dtype, device: torch.device) -> tuple[float, 
         torch.randint(columns, (rows,), device=device),
         6 * rows * columns * DEPTH,
     )
-    leaves = [factor.detach().requires_grad_() for factor in (x, weight)]
+    left, right = (factor.detach().requires_grad_() for factor in (x, weight))
     with _precision("tf32" if name == "tf32" else "ieee"):
         return (
             _rate(f"cuBLAS in {name}", lambda: ((z := x @ weight.T) @ weight, z.T @ x), flops, device),
-            _rate(f"the fused GEMMs in {name}", lambda: ops.linear_cross_entropy(*leaves, target), flops, device),
+            _rate(f"the fused GEMMs in {name}", lambda: ops.linear_cross_entropy(left, right, target), flops, device),
         )
 
 

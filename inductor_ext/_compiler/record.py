@@ -108,9 +108,9 @@ class _Recorder(_private.TorchDispatchMode):
         return slot, tensor
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(tensor.is_meta for tensor in self._inputs) and (parts := _private.composite_kernel(func)):
+        if any(tensor.is_meta for tensor in self._inputs) and (kernel := _private.composite_kernel(func)):
             with self:  # On the meta device some arrive whole that a GPU takes apart.
-                return parts(*args, **(kwargs or {}))
+                return kernel(*args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
         bound = _bind(func, args, kwargs or {})
         for name in _private.written_arguments(func):

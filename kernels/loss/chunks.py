@@ -115,6 +115,8 @@ class GradientSums:
         """
         plan, config, weight, columns = self._plan, self._config, self._head.weight, slice(span.start, span.stop)
         (grad_x, grad_weight, grad_bias, _), is_last = self.gradients, span.stop >= len(weight)
+        for_x: tuple[object, ...]
+        for_weight: tuple[object, ...]
         for_x, for_weight, sums = NO_MATRIX * 2, NO_MATRIX * 3, gradients.InputGradient(None, None, None, None)
         if grad_x is not None:
             for_x = config.operands(grad, weight[columns].T)

@@ -244,7 +244,9 @@ class _Forward(_Pass):
         if self.spec.stores and kept is None:
             costs = costs.plus(Costs(0, round_up(vocabulary, workspace.PITCH) * head.x.itemsize))
             summed = head.weight.nbytes * self.spec.trained.weight
-            height = workspace.stored_rows(count, costs, summed, budget, self.configs.gradients.tile.rows)
+            height = workspace.stored_rows(
+                count, costs, summed, budget, self.configs.gradients.tile.rows, head.x.dtype == torch.bfloat16
+            )
             padded = round_up(count, workspace.ROWS)
             return [min(height, padded - start) for start in range(0, count, height)], []
         stored, most = 0 if kept is None else min(len(kept), count), costs.rows_within(budget)

@@ -44,7 +44,7 @@ def _agree_with_tile(picked: tl.tensor, top: tl.tensor, total: tl.tensor) -> tl.
 @triton.jit
 def _merge(
     partials: tl.tensor,
-    chunk_logits: "Pitched | None",
+    chunk_logits: Pitched,
     chunk: Table,
     active: tl.tensor,
     scalars: "tl.tensor | None",

@@ -9,6 +9,7 @@ from ..sizes import ceil_div, round_up
 RECOMPUTING = 256 << 20  # More does not speed up a backward that recomputes the logits.
 FORWARD = 56 << 20  # More does not speed up a forward that keeps nothing.
 AMPLE = 480 << 20  # Chunks of this size, or of the weight's if that is more, gain little by growing.
+GENEROUS = 1 << 30  # A budget of this or more puts speed before memory.
 NARROW_CHUNKS = 5  # A 16-bit sum of more chunks could have over twice the error of a single GEMM.
 ROWS, COLUMNS = 128, 256  # Sizes are multiples of these, and so of every tile but a tall one.
 PITCH = 64  # elements. Rows that start on 128 bytes suit TMA whatever the sizes.
@@ -40,9 +41,20 @@ def heights(rows: int, most: int) -> list[int]:
     return [min(height, padded - start) for start in range(0, rows, height)]
 
 
-def stored_rows(rows: int, costs: Costs, weight_bytes: int, budget: int, tile_rows: int) -> int:
-    """For chunks that store whole rows of logits. Memory that would buy nothing is left alone."""
-    wanted = max(round_up(ceil_div(rows, NARROW_CHUNKS), ROWS), costs.rows_within(max(AMPLE, weight_bytes)))
+def stored_rows(rows: int, costs: Costs, weight_bytes: int, budget: int, tile_rows: int, narrow: bool) -> int:
+    """For chunks that store whole rows of logits. Memory that would buy nothing is left alone.
+
+    Many chunks need an fp32 gradient of the weight, and are slowed by it. That memory is better spent on fewer,
+    if the gradient can be `narrow`.
+    """
+    few = round_up(ceil_div(rows, NARROW_CHUNKS), ROWS)
+    if (
+        narrow
+        and budget >= GENEROUS
+        and costs.rows_within(budget) < few <= costs.rows_within(budget + 3 * weight_bytes)
+    ):
+        return few
+    wanted = max(few, costs.rows_within(max(AMPLE, weight_bytes)))
     height = _evenly(rows, min(wanted, most := costs.rows_within(budget)), ROWS)
     return whole_tiles if (whole_tiles := round_up(height, tile_rows)) <= most else height
 

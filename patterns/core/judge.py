@@ -20,7 +20,7 @@ from .work import Kernel, Work
 # Within these shares, memory decides: of a pattern's time on the GPU, and of the whole graph's time with a slow host.
 TIE, HOST_TIE = 0.02, 0.03
 WORTH_RECOMPILING = 0.05  # of the whole graph's time
-CROWDED = 4  # Stock holds up to three tensors of the logits' size, so a quarter of the card's memory is too much.
+SETTLED_SECONDS, SETTLED_LAUNCHES = 0.1, 200  # Beyond either, a greater size no longer changes a verdict.
 
 # The rest of a graph is known by its products. With the kernels around it, each takes the host so many seconds, and the
 # GPU so many times its own time.
@@ -32,7 +32,6 @@ class Estimate(NamedTuple):
     worst: Work  # the rewrite's, if no row is masked
     usual: Work
     trains: bool
-    needed: bool = False  # for the memory that it saves, however slow it is
 
 
 class Size(NamedTuple):
@@ -41,6 +40,7 @@ class Size(NamedTuple):
     amount: int  # in the call that is being compiled
     noun: str
     measure: Any  # grows with the amount, and is symbolic if any size may change
+    crowded: float = math.inf  # beyond this amount, the memory that the rewrite saves is needed, however slow it is
 
 
 Estimator = Callable[[int], Estimate]
@@ -104,44 +104,54 @@ class Judge:
         (stock, worst, usual), (step, worst_step, _) = self._on_gpu(estimate), self._on_clock(estimate, rest)
         gains = usual < stock or estimate.usual.peak_bytes < estimate.stock.peak_bytes
         ties = worst <= stock * (1 + TIE) and worst_step <= step * (1 + HOST_TIE)
-        return estimate.needed or worst_step < step or (gains and ties)
+        return worst_step < step or (gains and ties)
 
     def _stands(self, taken: bool, estimate: Estimate, rest: Rest) -> bool:
         """Whether a verdict is good enough at another size."""
         stock, worst, usual = self._on_clock(estimate, rest)
         if taken:
-            return estimate.needed or worst <= stock * (1 + WORTH_RECOMPILING)
-        return not estimate.needed and (not self._pays(estimate, rest) or stock <= usual * (1 + WORTH_RECOMPILING))
+            return worst <= stock * (1 + WORTH_RECOMPILING)
+        return not self._pays(estimate, rest) or stock <= usual * (1 + WORTH_RECOMPILING)
 
     def _others(self, estimator: Estimator, amount: int, factor: float) -> Iterator[int]:
-        """Ever smaller amounts, or larger ones for as long as the card has room."""
-        while 1 <= (amount := int(amount * factor)) < 1 << 31:
-            yield amount
-            estimate = estimator(amount)
-            if factor > 1 and (estimate.needed or CROWDED * estimate.stock.peak_bytes > self.card.memory):
+        """Ever smaller amounts, or ever larger ones."""
+        while True:
+            ours = estimator(amount).worst
+            settled = ours.seconds(self.card.profile) > SETTLED_SECONDS or len(ours.kernels) > SETTLED_LAUNCHES
+            if (factor > 1 and settled) or not 1 <= (amount := int(amount * factor)) < 1 << 31:
                 return
+            yield amount
 
-    def _guard(self, region: Region, size: Size, estimator: Estimator, taken: bool) -> None:
-        """On the one range in which the verdict stands, so that sizes near a tie do not recompile."""
+    def _edge(self, size: Size, estimator: Estimator, taken: bool, factor: float) -> float:
+        """The last amount in one direction at which the verdict stands."""
 
         def stands(amount: int) -> bool:
+            if amount > size.crowded:
+                return taken
             return self._stands(taken, estimator(amount), rest.times(amount / size.amount))
 
-        if isinstance(size.measure, int) or (measure := size_hint(size.measure)) is None:
-            return
-        rest = self._rest(estimator(size.amount))
-        for factor in (0.5, 2):
-            inside = size.amount
-            for outside in self._others(estimator, size.amount, factor):
-                if stands(outside):
-                    inside = outside
-                    continue
+        inside, rest = size.amount, self._rest(estimator(size.amount))
+        for outside in self._others(estimator, size.amount, factor):
+            if not stands(outside):
                 for _ in range(3):
                     middle = (inside + outside) // 2
                     inside, outside = (middle, outside) if stands(middle) else (inside, middle)
-                bound = measure * inside // size.amount
-                region.assume(size.measure >= bound if factor < 1 else size.measure <= bound)
-                break
+                return inside
+            inside = outside
+        return 0 if factor < 1 else math.inf if taken else size.crowded
+
+    def _guard(self, region: Region, size: Size, estimator: Estimator, taken: bool) -> None:
+        """On the one range in which the verdict stands, so that sizes near a tie do not recompile."""
+        if isinstance(size.measure, int) or (measure := size_hint(size.measure)) is None:
+            return
+        # Training mixes long batches with short ones, which lose too little to repay compiling again. Decoding may not.
+        if not estimator(size.amount).trains and (least := self._edge(size, estimator, taken, 0.5)):
+            region.assume(size.measure >= measure * int(least) // size.amount)
+        if (most := self._edge(size, estimator, taken, 2)) < math.inf:
+            region.assume(size.measure <= measure * int(most) // size.amount)
+
+    def stands_at_any_greater_size(self, size: Size, estimator: Estimator) -> bool:
+        return isinstance(size.measure, int) or self._edge(size, estimator, True, 2) == math.inf
 
     def _remedy(self, size: Size, estimator: Estimator, changes: Mapping[str, Estimator]) -> str | None:
         rest = self._rest(estimator(size.amount))
@@ -149,7 +159,7 @@ class Judge:
             if self._pays(changed(size.amount), rest):
                 return f"It would pay {change}"
         for amount in itertools.islice(self._others(estimator, size.amount, 2), 16):
-            if not (estimate := estimator(amount)).needed and self._pays(estimate, rest.times(amount / size.amount)):
+            if self._pays(estimator(amount), rest.times(amount / size.amount)):
                 return f"It would pay with {amount} {size.noun}"
         return None
 
@@ -181,5 +191,6 @@ class Judge:
     ) -> str | None:
         """`cause` is what is known to be in the way. `changes` are those that a user could make, in words."""
         estimate = estimator(size.amount)
-        self._guard(region, size, estimator, taken := self._pays(estimate, self._rest(estimate)))
+        taken = size.amount > size.crowded or self._pays(estimate, self._rest(estimate))
+        self._guard(region, size, estimator, taken)
         return None if taken else self.in_words(estimate, cause, self._remedy(size, estimator, changes))

@@ -13,7 +13,7 @@ from ..core import cards, work
 from ..core.cards import Card
 from ..core.cost import is_aligned, rows_of
 from ..core.graph import aten, fake, size_hint, source_of
-from ..core.judge import CROWDED, Estimate, Judge, Size
+from ..core.judge import Estimate, Judge, Size
 from ..core.region import Region
 from ..core.work import Kernel, Work
 from . import estimates, sharding
@@ -21,6 +21,7 @@ from .call import LossCall
 from .estimates import Loss
 from .logits import Logits
 
+CROWDED = 4  # Stock holds up to three tensors of the logits' size, so a quarter of the card's memory is too much.
 PLANNING = 2e-3  # seconds for a new number of rows. If data decides it, the GPU has nothing to do meanwhile.
 USUAL = 0.6  # the share of the rows that is active, where some may not be
 
@@ -51,6 +52,12 @@ def _described(call: LossCall) -> tuple[Loss, int]:
     return loss, size_hint(rows) or rows_of(linear.x)
 
 
+def _gathered_from(call: LossCall) -> int:
+    """How many ranks' logits stock holds on each."""
+    logits = (node for node, lifted in call.descendants.values.items() if isinstance(lifted, Logits))
+    return call.ranks if call.ranks and any(map(sharding.is_whole, logits)) else 1
+
+
 def _estimate(card: Card, call: LossCall, loss: Loss, repeats: int, stays: bool, rows: int) -> Estimate:
     """`repeats` ops do what stock does with one product. If the logits `stay`, it is still computed."""
     budget, stock = workspace_bytes(call.settings.workspace), estimates.stock(card, loss, rows)
@@ -61,14 +68,17 @@ def _estimate(card: Card, call: LossCall, loss: Loss, repeats: int, stays: bool,
     if size_hint(call.sizes[0]) is None:
         ours = [it.then(Work((Kernel(0, waits=PLANNING),))) for it in ours]
     ours = [it.then(*[it] * (repeats - 1)) for it in ours]
-    logits = loss.logits_bytes(rows)
-    whole = (node for node, lifted in call.descendants.values.items() if isinstance(lifted, Logits))
-    if call.ranks and any(map(sharding.is_whole, whole)):  # Stock gathers them, over links that are slower still.
-        logits *= call.ranks
-        stock = estimates.stock(card, loss, rows).then(Work.of_inductor(Kernel(3 * logits), peak_bytes=logits))
-    room = budget if budget < DEFAULT_WORKSPACE else card.memory // CROWDED
-    frees = not stays and not loss.spec.keeps.all_rows and (any(loss.trained) or not loss.spec.logits)
-    return Estimate(stock, *ours, any(loss.trained), needed=frees and logits > room)  # type: ignore[call-arg,misc]
+    if (ranks := _gathered_from(call)) > 1:  # The links between them are slower still.
+        stock = stock.then(Work.of_inductor(Kernel(3 * (logits := ranks * loss.logits_bytes(rows))), peak_bytes=logits))
+    return Estimate(stock, ours[0], ours[1], any(loss.trained))
+
+
+def _crowded(card: Card, call: LossCall, loss: Loss, stays: bool) -> float:
+    """The rows beyond which the logits are too large to hold, if the rewrite does without them."""
+    if stays or loss.spec.keeps.all_rows or (loss.spec.logits and not any(loss.trained)):
+        return math.inf
+    budget = workspace_bytes(call.settings.workspace)
+    return (budget if budget < DEFAULT_WORKSPACE else card.memory // CROWDED) // loss.logits_bytes(_gathered_from(call))
 
 
 def _cause(loss: Loss, defers: str | None, repeated: str | None) -> str | None:
@@ -103,8 +113,17 @@ def reason_to_decline(
     if loss.spec.logits:
         dropped = loss._replace(spec=loss.spec._replace(logits="", logits_dtype=""))
         changes["with Backend(drop_logits=True)"] = partial(estimator, dropped, repeats, stays)
-    size, cause = Size(rows, "tokens", math.prod(call.sizes)), _cause(loss, defers, repeated)
-    return judge.reason_to_decline(region, size, partial(estimator, loss, repeats, stays), cause, changes)
+    size = Size(rows, "tokens", math.prod(call.sizes), _crowded(card, call, loss, stays))
+    cause = _cause(loss, defers, repeated)
+    own, can_keep_all = (
+        partial(estimator, loss, repeats, stays),
+        workspace_bytes(call.settings.workspace) >= DEFAULT_WORKSPACE,
+    )
+    reason = judge.reason_to_decline(region, size, own, cause, changes)
+    has_choice = call.keeps == Keeps(exponentials=True) and can_keep_all and rows <= size.crowded
+    if reason is None and has_choice and not judge.stands_at_any_greater_size(size, own):
+        return "at greater lengths most rows would be recomputed"  # Keeping all spares compiling again then.
+    return reason
 
 
 def defers_better(card: Card | None, early: LossCall, late: LossCall) -> bool:

@@ -152,10 +152,10 @@ def _products(card: Card, loss: Loss, launch: Launch, active: int) -> Iterator[K
     if out is not None and (active or not given["ADDS_TO_WEIGHT"]):
         written = columns * depth * getattr(out, "matrix", out).itemsize * (1 + given["ADDS_TO_WEIGHT"])
         traffic, tiles = written + active * columns * size, work.in_waves(card, config.tiles(columns, depth))
-        steps = round_up(active, config.tile.depth) * slow + SUM_DEPTH
+        summed = round_up(active, config.tile.depth) * slow + SUM_DEPTH
         stalls = READ_STALLS * (1 - written / traffic)
         stalls += SUM_STALLS * written / traffic * (WIDE_SUM if getattr(out, "matrix", out).itemsize > size else 1)
-        yield work.fused(card, loss.dtype, config, tiles, steps, traffic, stalls)
+        yield work.fused(card, loss.dtype, config, tiles, summed, traffic, stalls)
 
 
 def _work(card: Card, loss: Loss, plan: Plan, counts: list[int]) -> Work:

@@ -18,8 +18,10 @@ from inductor_ext import ops
 from inductor_ext._commands.measure import peak_bytes
 from inductor_ext.kernels.launch import devices
 from inductor_ext.kernels.launch.plan import make_plan
+from inductor_ext.kernels.loss import spec as statistics
 from inductor_ext.kernels.sinkhorn.spec import Operands, Side, Spec
 from inductor_ext.ops import _sinkhorn
+from inductor_ext.ops._loss.statistics import linear_statistics
 from inductor_ext.ops._mlp.up import mlp_up
 
 pytestmark = pytest.mark.gpu
@@ -257,6 +259,37 @@ def test_cuda_graphs_follow_the_labels(rewritten):
         got, want = ([loss.detach(), z.detach(), *torch.autograd.grad(loss, (x, w))] for loss, z in runs)
         assert all(error(a, b) < 5e-3 for a, b in zip(got, want, strict=True))
     assert rewritten() == ["logsumexp"] and not counters["inductor"]["cudagraph_skips"]
+
+
+def log_probs(x, w, y):
+    return up(x @ w.T).log_softmax(-1).gather(1, y.clamp(min=0)[:, None])[:, 0] * (y >= 0)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_kept_rows_at_full_size_are_exact_and_repeatable(frozen, mode):
+    """The workspace keeps a third of the rows. Many programs share each tile of the input's gradient."""
+    compiled = torch.compile(log_probs, backend=inductor_ext.Backend(force=True, workspace=128 << 20), mode=mode)
+    x, w = normal(3001, 520, dtype=BF16), normal(50257, 520, std=0.15, dtype=BF16, grad=not frozen)
+
+    def step(*given):
+        torch.compiler.cudagraph_mark_step_begin()
+        return compiled(*given).clone()
+
+    for ignored in (0.2, 0.9, 0.0):
+        assert_agrees(step, log_probs, x, w, y := labels(3001, classes=50257, ignored=ignored))
+    runs = [{name: t.clone() for name, t in results(step, (x, w, y)).items()} for _ in range(12)]
+    torch.testing.assert_close(runs[1:], runs[:-1], rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("large_card")
+def test_kept_exponentials_of_over_2_31_elements():
+    x, w, y = large(50000, 64), large(50000, 64, std=0.3), labels(50000, classes=50000)
+    spec = statistics.Spec(keeps=statistics.Keeps(exponentials=True, all_rows=True))
+    got = linear_statistics(statistics.Head(x, w, pick=y), spec, 1 << 30).statistics[3][-3:].sum()
+    want = log_probs(x[-3:].float(), w.float(), y[-3:]).sum()
+    for ours, exact in zip(*(torch.autograd.grad(total, (x, w)) for total in (got, want)), strict=True):
+        assert error(ours, exact) < 5e-3
 
 
 def test_training_memory_is_flat():

@@ -95,7 +95,7 @@ JOINED, FORWARD = "and the down projection", {"grad": False}
     [
         *((swiglu, (8192, 4096, 14336), options, JOINED) for options in ({}, FORWARD)),  # Llama 3 8B
         (swiglu, (8192, 2304, 9216), {}, JOINED),  # Gemma 2 2B
-        (swiglu, (32768, 768, 1152), {}, JOINED),  # ModernBERT
+        (swiglu, (65536, 768, 1152), {}, JOINED),  # ModernBERT
         (swiglu, (65536, 320, 1280), FORWARD, JOINED),  # Stable Diffusion
         (swiglu, (2048, 768, 2048), {}, 'tokens, or with mode="reduce-overhead"'),
         (swiglu, (1, 4096, 14336), FORWARD, "on its own: about"),
@@ -179,7 +179,8 @@ EARLY, KEPT, HALF = "gradients in the forward", "exponentials kept for the backw
     [
         *((loss, sizes, {}, EARLY) for sizes in (GPT2, QWEN, GEMMA, LLAMA)),
         *((loss, sizes, FORWARD, "taken") for sizes in (GPT2, QWEN, GEMMA, LLAMA)),
-        *((loss, (tokens, 4096, 128256), {}, "taken") for tokens in (2048, 4096, 16384, 32768)),
+        *((loss, (tokens, 4096, 128256), {}, EARLY) for tokens in (4096, 16384, 32768, 65536)),
+        (loss, (2048, 4096, 128256), {}, "all rows are one chunk"),
         (loss, (1024, 2048, 128256), {}, "all rows are one chunk"),
         (loss, (4096, 4096, 32000), {}, "all rows are one chunk"),
         (loss, (65536, 5120, 151936), {}, EARLY),
@@ -234,14 +235,26 @@ def test_a_small_workspace_never_keeps_all_rows():
 @pytest.mark.parametrize("sizes", [GPT2, QWEN, GEMMA, LLAMA])
 @pytest.mark.parametrize("fn", [loss, with_logits, lambda x, w, y: (x @ w.T).logsumexp(-1)])
 def test_changing_lengths_keep_the_verdict_and_compile_as_often_as_stock(fn, sizes):
-    reports = reports_of(fn, *(head(rows, *sizes[1:]) for rows in (8192, 7001, 3000, 20000, 5555)), dynamic=None)
+    reports = reports_of(fn, *(head(rows, *sizes[1:]) for rows in (8192, 7001, 3000, 20000, 100)), dynamic=None)
     assert [len(report.rewrites) for report in reports] == [1, 1]
 
 
-@pytest.mark.parametrize("lengths", [(60000, 70000, 65000, 300, 500), (300, 500, 400, 60000, 70000, 400)])
-def test_a_verdict_that_has_become_costly_is_given_again(lengths):
-    reports = reports_of(loss, *(head(rows, 768, 50257) for rows in lengths), dynamic=True)
-    assert sorted(len(report.rewrites) for report in reports) == [0, 1]
+@pytest.mark.parametrize(
+    ("lengths", "grad", "taken"),
+    [
+        ((60000, 70000, 300, 500), False, [1, 0]),
+        ((60000, 70000, 300, 500), True, [1]),
+        ((300, 500, 400, 60000, 70000, 400), True, [0, 1]),
+    ],
+)
+def test_a_verdict_is_given_again_only_if_it_has_become_costly(lengths, grad, taken):
+    reports = reports_of(loss, *(head(rows, 768, 50257, grad=grad) for rows in lengths), dynamic=True)
+    assert [len(report.rewrites) for report in reports] == taken
+
+
+def test_a_declined_loss_is_taken_once_its_logits_crowd_the_card():
+    calls = (head(rows, 4096, 151936, dtype=torch.float32) for rows in (8000, 30000, 40000, 50000))
+    assert [len(report.rewrites) for report in reports_of(loss, *calls, dynamic=True)] == [0, 1]
 
 
 def loop(half_steps, z):
@@ -255,7 +268,7 @@ def loop(half_steps, z):
     [
         ((32768, 4, 4), 40, True, "taken"),
         ((5, 4, 4), 40, False, "taken"),
-        ((5, 4, 4), 4, False, "It would pay with 16 half-steps"),
+        ((5, 4, 4), 4, False, "It would pay with 32 half-steps"),
         ((1 << 22, 4, 4), 4, False, "taken"),
         ((1, 4096, 4096), 100, True, "taken"),
         ((1, 16384, 8192), 2, False, "do not make up for"),

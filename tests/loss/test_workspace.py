@@ -55,6 +55,13 @@ def test_what_is_kept_counts_towards_the_budget(sizes, budget):
     assert budget / 2 < 2 * shape[0] * shape[1] <= budget - max(first.workspace_bytes, second.workspace_bytes)
 
 
+def test_taller_chunks_take_the_place_of_an_fp32_gradient():
+    sizes, weight = (32768, 4096, 128256), 2 * 4096 * 128256
+    (tall,), (many,) = (plans(sizes, budget, TRAINING) for budget in (DEFAULT_WORKSPACE, DEFAULT_WORKSPACE - 1))
+    assert [it.buffers[it.results[-3]].dtype for it in (tall, many)] == [torch.bfloat16, torch.float32]
+    assert many.workspace_bytes < DEFAULT_WORKSPACE < tall.workspace_bytes < many.workspace_bytes + weight * 2
+
+
 def test_a_chunk_takes_three_launches():
     (plan,) = plans((8192, 2048, 128256), DEFAULT_WORKSPACE, TRAINING)
     assert len(plan.steps) == 2 + 3 * 5

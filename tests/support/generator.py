@@ -256,13 +256,16 @@ class Writer:
         losses = self.delicate(losses) if self.chance(0.6) else losses
         if self.chance(0.2 + self.delicacy / 4):
             weights = self.pick(f"({y} > 1)", f"({y} > 1)", f"torch.full_like({y}, 2.5)", f"({y}.clamp(min=0) + 1)")
-            losses = self.let(f"{losses} * {weights}.view({losses}.shape)")
+            step = self.pick("{t} * {w}", "{t} * {w}", "{t}.masked_fill({w} == 0, 0.5)", "{t}.where({w} > 0, 0)")
+            losses = self.let(step.format(t=losses, w=f"{weights}.view({losses}.shape)"))
         total = self.pick("{t}", "{t}.mean()", "{t}.sum()", "{t}.sum() / {c}", "{t}.sum(-1).square().sum()")
         total = self.let(total.format(t=losses, c=3), calm=True)
         if self.chance(0.2):
             total = self.let(f"{total} + 0.1 * {z}.logsumexp({self.axis(-1)}).square().mean()", calm=True)
         z = self.delicate(z) if self.chance(0.3) else z
         self.outputs += [total, *[z] * self.chance(0.25), *[f"{z}.amax(-1).detach()"] * self.chance(0.1)]
+        metrics = (losses, f"{z}.detach().mean()", f"{z}.mean()", f"{z}.logsumexp(-1).mean()")
+        self.outputs += [self.pick(*metrics)] * self.chance(0.2)
 
     def row_losses(self, z, y, classes):
         index, axis = f"{y}.clamp(min=0)[..., None]", self.axis(-1)

@@ -4,7 +4,7 @@ import torch
 from support import labels, normal
 
 from inductor_ext import ops
-from inductor_ext.kernels.loss.spec import Head
+from inductor_ext.kernels.loss.spec import Head, Keeps
 from inductor_ext.kernels.loss.spec import Spec as Statistics
 from inductor_ext.kernels.mlp.spec import Spec, Up
 from inductor_ext.ops._loss.statistics import linear_statistics
@@ -26,6 +26,13 @@ def main():
         y = labels(131, classes=261, ignored=0.3)
         for options in ({}, {"reduction": "none"}, {"softcap": 5.0, "label_smoothing": 0.1}):
             differentiate(ops.linear_cross_entropy(x, w[:261], y, w[:261, 0], **options))
+        differentiate(ops.linear_cross_entropy(x, w[:261].detach(), y, reduction="none"))
+        differentiate(ops.linear_cross_entropy(x.half(), w[:261].half(), y))
+        kept = (
+            Head(x, w[:261], w[:261, 0], active=y != 1, pick=y.clamp(min=0)),
+            Statistics(keeps=Keeps(exponentials=True)),
+        )
+        differentiate(linear_statistics(*kept, 1).statistics[3])
         head, spec = Head(x, w[:261], active=y % 2 == 1), Statistics(logits="u", logits_dtype="bfloat16")
         assert linear_statistics(head, spec, 128 << 20).logits.isfinite().all()
     for shape in ((67, 3, 3), (3, 13, 50), (2, 100, 120), (2, 131, 601), (1, 513, 8201)):

@@ -113,7 +113,7 @@ def differentiate(op: Callable[..., Grads], ctx: Any, *upstream: Tensor | None) 
     if any(wanted > can for wanted, can in zip(needed, possible, strict=True)):
         raise RuntimeError("linear_statistics: an input requires a gradient that the spec does not provide for")
     tensors = iter(ctx.saved_tensors)
-    saved = _Saved(*(kind(*(next(tensors) for _ in kind._fields)) for kind in (Head, Results, Gradients)))
+    saved = _Saved._make(kind._make(next(tensors) for _ in kind._fields) for kind in (Head, Results, Gradients))
     parts = []
     if spec.objective and given.gradient_carrier is not None:
         parts.append(_scaled(ctx, saved, given.gradient_carrier, needed))
