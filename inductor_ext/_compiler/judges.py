@@ -11,7 +11,8 @@ from ..patterns.core import cards
 from ..patterns.core.candidate import Candidate
 from ..patterns.core.cards import Card
 from ..patterns.core.graph import fake
-from ..patterns.core.judge import Judge, products_in
+from ..patterns.core.judge import Judge
+from ..patterns.core.surroundings import products_in
 from ..patterns.core.work import Work
 from .record import tensors_in
 from .trace import example_of

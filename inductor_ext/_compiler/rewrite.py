@@ -64,6 +64,7 @@ def _take_first(
     slower: list[tuple[Candidate, str]] = []
     for candidate in candidates:
         best, candidate.passed_over = best or candidate, slower[0][1] if slower else illegal or candidate.passed_over
+        candidate.follows_slower = bool(slower)
         if reason := legality.why_illegal(candidate, trace) or candidate.unsupported():
             illegal = reason
         elif reason := unprofitable(candidate):

@@ -67,6 +67,7 @@ class Candidate(ABC):
     inputs: tuple[fx.Node, ...]
     region: Region
     passed_over: str | None = field(default=None, init=False)  # why the better candidates were not taken
+    follows_slower: bool = field(default=False, init=False)  # whether one of those was legal, and did not pay
 
     def unsupported(self) -> str | None:
         """Why the op cannot compute this. The rules common to all families have already passed."""

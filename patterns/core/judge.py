@@ -6,25 +6,18 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import fx
-
 from ..._report import in_units
 from ..._settings import Settings
 from . import work
-from .calls import call_of
 from .cards import Card
-from .graph import PRODUCTS, fake, is_visible, size_hint, source_of
+from .graph import size_hint
 from .region import Region
-from .work import Kernel, Work
+from .surroundings import GPU_PER_PRODUCT, HOST_PER_PRODUCT
+from .work import Work
 
-# Within these shares, memory decides: of a pattern's time on the GPU, and of the whole graph's time with a slow host.
-TIE, HOST_TIE = 0.02, 0.03
+TIE = 0.02  # of a pattern's time on the GPU, and of the whole graph's with a slow host. Within it, memory decides.
 WORTH_RECOMPILING = 0.05  # of the whole graph's time
 SETTLED_SECONDS, SETTLED_LAUNCHES = 0.1, 200  # Beyond either, a greater size no longer changes a verdict.
-
-# The rest of a graph is known by its products. With the kernels around it, each takes the host so many seconds, and the
-# GPU so many times its own time.
-HOST_PER_PRODUCT, GPU_PER_PRODUCT = 80e-6, 1.4
 
 
 class Estimate(NamedTuple):
@@ -56,24 +49,6 @@ class Rest(NamedTuple):
         return self._replace(gpu=self.gpu * factor)
 
 
-def products_in(card: Card, graph: fx.Graph) -> list[Kernel]:
-    """With their gradients, in the call that is being compiled."""
-    kernels = []
-    for node in (node for target in PRODUCTS for node in graph.find_nodes(op="call_function", target=target)):
-        left, right = (fake(factor) for factor in node.args[-2:])  # type: ignore[arg-type]
-        *batch, rows, depth, columns = (size_hint(size) or 0 for size in (*left.shape, right.shape[-1]))
-        passes = 1 + call_of(node).modes.grad * sum(map(_is_trained, node.all_input_nodes[-2:]))
-        kernels += [work.cublas(card, left.dtype, math.prod(batch) * rows, columns, depth)] * passes
-    return kernels
-
-
-def _is_trained(node: fx.Node) -> bool:
-    """Only a value that the program has says so."""
-    while not is_visible(node) and node.all_input_nodes:
-        node = source_of(node)
-    return bool(getattr(fake(node), "requires_grad", False))
-
-
 def _in_time_units(seconds: float) -> str:
     return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} us"
 
@@ -88,10 +63,12 @@ class Judge:
 
     def _rest(self, estimate: Estimate) -> Rest:
         own = Work(tuple(kernel for kernel in estimate.stock.kernels if kernel.by_cublas))
-        count = len(self.products.kernels) / self.occurrences - len(own.kernels)
+        others = max(len(self.products.kernels) / self.occurrences - len(own.kernels), 0)
+        # The kernels around its own products count as far as it stands among others.
+        host = HOST_PER_PRODUCT * (others + min(others, len(own.kernels))) - estimate.stock.host
         seconds = self.products.seconds(self.card.profile) / self.occurrences - own.seconds(self.card.profile)
         entry = (work.HOST_GRAPH + work.HOST_BACKWARD * estimate.trains) / self.occurrences
-        return Rest(entry + HOST_PER_PRODUCT * max(count, 0), GPU_PER_PRODUCT * max(seconds, 0))
+        return Rest(max(host, entry), GPU_PER_PRODUCT * max(seconds, 0))
 
     def _on_gpu(self, estimate: Estimate) -> list[float]:
         return [it.seconds(self.card.profile) for it in (estimate.stock, estimate.worst, estimate.usual)]
@@ -103,7 +80,7 @@ class Judge:
     def _pays(self, estimate: Estimate, rest: Rest) -> bool:
         (stock, worst, usual), (step, worst_step, _) = self._on_gpu(estimate), self._on_clock(estimate, rest)
         gains = usual < stock or estimate.usual.peak_bytes < estimate.stock.peak_bytes
-        ties = worst <= stock * (1 + TIE) and worst_step <= step * (1 + HOST_TIE)
+        ties = worst <= stock * (1 + TIE) and worst_step <= step * (1 + TIE)
         return worst_step < step or (gains and ties)
 
     def _stands(self, taken: bool, estimate: Estimate, rest: Rest) -> bool:

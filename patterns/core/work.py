@@ -19,8 +19,8 @@ UNALIGNED = 4.0  # how much longer a fused GEMM takes if it must load its operan
 
 # The seconds of a slow host.
 HOST_GRAPH, HOST_BACKWARD = 74e-6, 880e-6  # to enter a compiled graph, and its backward
-HOST_KERNEL = 7.2e-6  # for a launch by Inductor's code
-HOST_OP, HOST_STEP = 80e-6, 45e-6  # for a call of one of the ops, and for each step of its plan
+HOST_KERNEL = 12e-6  # for a launch by Inductor's code
+HOST_OP, HOST_STEP = 110e-6, 45e-6  # for a call of one of the ops, and for each step of its plan
 
 
 class Kernel(NamedTuple):

@@ -126,10 +126,11 @@ def reason_to_decline(
     return reason
 
 
-def defers_better(card: Card | None, early: LossCall, late: LossCall) -> bool:
+def defers_better(card: Card | None, late: LossCall) -> bool:
     """Whether to keep the exponentials though there is an objective, which spares a pass over the weight's gradient.
 
     That takes no more memory if all rows are one chunk anyway. A weight that is cast has such a pass in any case.
+    The backward then calls an op too, so the host must be well ahead.
     """
     if card is None or late.keeps != Keeps(exponentials=True) or not all(isinstance(it, int) for it in late.sizes):
         return False
@@ -137,11 +138,8 @@ def defers_better(card: Card | None, early: LossCall, late: LossCall) -> bool:
     room = min(max(workspace.AMPLE, loss.logits_bytes(loss.depth)), budget - workspace.beside_kept(budget))
     if loss.logits_bytes(rows) > room or fake(late.linear.weight).dtype != loss.dtype:
         return False
-    works = (
-        estimates.fused(card, _described(call)[0], rows, math.ceil(USUAL * rows), budget) for call in (late, early)
-    )
-    deferred, at_once = (work.overlapped(it.host + work.HOST_BACKWARD, it.seconds(card.profile)) for it in works)
-    return deferred < at_once
+    deferred = estimates.fused(card, loss, rows, math.ceil(USUAL * rows), budget)
+    return 2 * (work.HOST_BACKWARD + deferred.host) < deferred.seconds(card.profile)
 
 
 def saved_bytes(call: LossCall) -> int:

@@ -159,7 +159,7 @@ def _products(card: Card, loss: Loss, launch: Launch, active: int) -> Iterator[K
 
 
 def _work(card: Card, loss: Loss, plan: Plan, counts: list[int]) -> Work:
-    """`counts` has the active rows of each pass over the chunks."""
+    """`counts` has the active rows of each pass over the chunks. Five allocations take the host as long as a step."""
     kernels, remaining, found = [], iter(counts), 0
     for step in plan.steps:
         given = step.named if isinstance(step, Launch) else {}
@@ -173,7 +173,7 @@ def _work(card: Card, loss: Loss, plan: Plan, counts: list[int]) -> Work:
     held = sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in plan.buffers.values())
     gradient = loss.columns * loss.depth * loss.dtype.itemsize  # Stock has that too.
     held -= gradient * (plan.results[-3] is not None)
-    return Work(tuple(kernels), work.HOST_OP + work.HOST_STEP * len(plan.steps), held)
+    return Work(tuple(kernels), work.HOST_OP + work.HOST_STEP * (len(plan.steps) + len(plan.buffers) / 5), held)
 
 
 def fused(card: Card, loss: Loss, rows: int, active: int, budget: int) -> Work:

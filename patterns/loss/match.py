@@ -113,7 +113,7 @@ def _ways(card: Card | None, call: LossCall, uses: Uses, stays: str | None) -> l
     if isinstance(found, str):
         return later
     early = replace(call, objective=found)
-    if cost.defers_better(card, early, later[0][0]):
+    if cost.defers_better(card, later[0][0]):
         return [(later[0][0], "all rows are one chunk, and that spares scaling the gradients"), (early, None)]
     return [(early, None), *later]
 
@@ -222,7 +222,8 @@ class LinearLogsumexp(Candidate):
         elif any(call.trained):
             kept = "exponentials kept for the backward" + " within the workspace" * (not call.keeps.all_rows)
             way = kept if call.keeps.exponentials else "logits recomputed in the backward"
-            notes.append(f"{way}: {self.defers or self.passed_over}")
+            why = "gradients in the forward would be slower" if self.follows_slower else self.passed_over
+            notes.append(f"{way}: {self.defers or why}")
         return ", ".join(notes)
 
 

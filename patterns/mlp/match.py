@@ -89,6 +89,8 @@ class Mlp(Candidate):
         return self.lossy_cast(dtype)
 
     def unprofitable(self, judge: Judge) -> str | None:
+        if self.follows_slower:  # Without the down projection it costs as much, and saves less.
+            return self.passed_over
         layers = cost.Layers(self.up, len(self.operands), self.linears, self.down, self.last)
         return cost.reason_to_decline(judge, self, layers, self.spec.formula, len(self.vectors))
 
