@@ -17,8 +17,8 @@ CUBLAS_STALLS = 0.027  # see `Kernel.stalls`
 DEEP = 0.016  # how much longer it takes at a depth of 4096, where its operands begin to outgrow the L2 cache
 UNALIGNED = 4.0  # how much longer a fused GEMM takes if it must load its operands an element at a time
 
-# The seconds of a slow host.
-HOST_GRAPH, HOST_BACKWARD = 74e-6, 880e-6  # to enter a compiled graph, and its backward
+# The seconds of a slow host. They are set above what a fit gives, since hosts differ twofold and more.
+HOST_GRAPH, HOST_BACKWARD = 100e-6, 1300e-6  # to enter a compiled graph, and its backward
 HOST_KERNEL = 12e-6  # for a launch by Inductor's code
 HOST_OP, HOST_STEP = 110e-6, 45e-6  # for a call of one of the ops, and for each step of its plan
 

@@ -28,7 +28,7 @@ from ..core.graph import fake
 from ..core.linear import Linear
 from . import sharding
 from .descendants import Descendants
-from .logits import ARGMAX, ENTROPY, LOG_P, PICKED, STATISTICS, WEIGHTED, Group, Rows
+from .logits import ARGMAX, ENTROPY, LOG_P, LOG_SUM, PICKED, STATISTICS, WEIGHTED, Group, Rows
 from .uses import Objective
 
 
@@ -203,8 +203,8 @@ class LossCall:
 
     def _value(self, graph: Builder, rows: Rows, statistics: dict[Expr, Tensor]) -> Tensor:
         terms, result = self.descendants.terms, self._evaluated(graph, rows.formula, statistics)
-        if not rows.formula.has(*statistics):
-            result = result.expand(graph.numbers(self.sizes[:1]))
+        if not rows.formula.has(*statistics):  # As the sum of a softmax is. It still requires a gradient, of zero.
+            result = result.where(result.new_ones((), dtype=torch.bool), statistics[LOG_SUM])
         result = rows.layout.from_rows(graph, result)
         # The program may write to the result, which must then not be a view of the statistics.
         return result.clone() if rows.offset is None else result + terms[rows.offset].make(graph)

@@ -7,10 +7,11 @@ import threading
 from multiprocessing.connection import Connection
 from types import SimpleNamespace
 
-from support import python
+import pytest
+from support import error, python
 
-from benchmarks import pool
-from benchmarks.cases import Case
+from benchmarks import models, pool
+from benchmarks.cases import Case, select
 from benchmarks.measure import Result
 from benchmarks.worker import CROWDED_OUT
 
@@ -47,3 +48,25 @@ def test_a_benchmark_that_is_crowded_out_runs_again_alone(monkeypatch):
     cases = [Case(name, "", "train") for name in ("large", "small")]
     results = pool.Pool(cases, argparse.Namespace(jobs=2)).results()
     assert [(result.case, result.contender) for (result,) in results] == [("small", "eager"), ("large", "eager")]
+
+
+def test_the_sweeps_share_no_case_and_can_be_selected():
+    fitted, unseen = (select([name], ["forward", "train"]) for name in ("fitted", "unseen"))
+    assert (len(fitted), len(unseen)) == (260, 200) and not {it.spec for it in fitted} & {it.spec for it in unseen}
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "preference:1,16,32,100",
+        "policy:2,16,32,100",
+        "tuning:tiny,1,2,32,mixed+ragged",
+        "tuning:tiny,1,2,32,lora+checkpointed",
+    ],
+)
+def test_a_fine_tuning_case_agrees_with_its_reference(spec, monkeypatch):
+    tiny = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 64, "head_dim": 8}
+    monkeypatch.setitem(models.CONFIGURATIONS, "tiny", models.CONFIGURATIONS["qwen3-0.6b"] | tiny)
+    workload = Case(spec, spec, "train").build()
+    pairs = zip(workload.run(workload.plain, True), workload.reference(True), strict=True)
+    assert all(error(got, want) < 0.05 for got, want in pairs)

@@ -188,3 +188,14 @@ def test_the_commands_errors(words, message, monkeypatch, capsys):
 def test_an_architecture_gets_its_usual_head(name, kind):
     with torch.device("meta"):
         assert type(hub.language_model(hub.configuration(name), torch.float32)).__name__.endswith(kind)
+
+
+def test_the_explain_command_needs_neither_the_gpu_nor_its_memory(monkeypatch, tmp_path, capsys):
+    config = {"model_type": "llama", "vocab_size": 128256, "num_hidden_layers": 2, "intermediate_size": 14336}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr(
+        sys, "argv", ["inductor-ext", "explain", str(tmp_path), "--gpu", "H100", "--json", str(out := tmp_path / "out")]
+    )
+    main()
+    assert "3 rewritten, 0 declined" in capsys.readouterr().out
+    assert json.loads(out.read_text())["rewrites"][0]["shape"] == [8192, 128256]

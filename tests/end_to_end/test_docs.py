@@ -40,11 +40,11 @@ def test_the_readmes_python(without_inductor, monkeypatch, capsys):
     assert printed.count("1 rewritten") == 2 and "times stock's speed" in printed
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/training.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/costs.md"])
 def test_the_commands_exist(page, monkeypatch):
     """What they do has tests of its own."""
     parsed = []
-    for name in ("_run_script", "_compare_model"):
+    for name in ("_run_script", "_compare_model", "_explain_model", "_calibrate"):
         monkeypatch.setattr(command, name, lambda parser, given: parsed.append(given.command))
     lines = [shlex.split(line, comments=True) for block in blocks(page, "sh") for line in block.splitlines()]
     ours = [words[words.index("inductor-ext") :] for words in lines if "inductor-ext" in words]

@@ -169,6 +169,14 @@ def test_the_mean_logit(total, transform, detached, without_kernels):
     assert BACKWARD not in done.ops or not detached
 
 
+@pytest.mark.parametrize("total", [torch.sum, lambda p: p.sum(-1)])
+def test_the_sum_of_a_softmax_still_requires_a_gradient(total):
+    def fn(x, w, y, mask):
+        return total((log_p := (x @ w.T).log_softmax(-1)).exp()), at(log_p, y)
+
+    assert probe(fn, *inputs()).families == ["logsumexp"]
+
+
 @pytest.mark.every_release
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_rows_that_a_mask_selects(reduction, rewritten):
