@@ -30,7 +30,7 @@ class Identity(NamedTuple):
 
 
 def path_of(identity: Identity) -> Path:
-    folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "inductor_ext"
+    folder = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")) / "inductor_ext"
     return folder / f"{re.sub(r'[^a-z0-9]+', '-', identity.name.lower())}-{identity.sm_count}.json"
 
 

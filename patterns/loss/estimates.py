@@ -117,45 +117,45 @@ def _config(launch: Launch) -> GemmConfig:
     return GemmConfig(launch.named["TILE"], 0, 0, launch.programs, tma=False)
 
 
-def _products(card: Card, loss: Loss, launch: Launch, active: int) -> Iterator[Kernel]:
-    """Of a launch of one of the GEMMs, for a chunk with so many active rows."""
-    given, config, size, extras = launch.named, _config(launch), loss.dtype.itemsize, sum(loss.spec.extras)
-    # Without TMA, a mask that does not end on a whole vector also splits the loads.
-    whole = card.device.hopper or (loss.depth % 16 == 0 and ("TRANSFORM" in given or loss.columns % 16 == 0))
-    slow, depth = 1 if loss.aligned and whole else work.UNALIGNED, round_up(loss.depth, config.tile.depth)
-    if "TRANSFORM" in given:
-        columns, rows = given["sizes"][0], given.get("all_rows") or active
-        block, weight = active * columns * size, columns * depth * size * bool(rows)
-        if given["x"] is None:
-            yield Kernel(2 * PASS * block)
-            return
-        steps = len(operations_in(given["TRANSFORM"])) + loss.bias
-        epilogue = (
-            (STATISTICS_DEPTH if "STORES" in given else GRADIENT_DEPTH) + STEP_DEPTH * steps + EXTRA_DEPTH * extras
-        )
-        stored = block * any(given.get("STORES", [True]))
-        shown = 0 if given.get("logits") is None else rows * columns * given["logits"].itemsize
-        shown *= 1 if columns % 8 == 0 else 2
-        traffic = weight + stored + shown
-        stalls = (STORE_STALLS * stored + LOGITS_STALLS * shown) / max(traffic, 1)
-        tiles = work.in_waves(card, config.tiles(rows, columns))
-        yield work.fused(
-            card, loss.dtype, config, tiles, work.effective_depth(config, depth) * slow + epilogue, traffic, stalls
-        )
+def _slowness(card: Card, loss: Loss, *sides: int) -> float:
+    """Without TMA, a side that does not end on a whole vector also splits the loads."""
+    return 1 if loss.aligned and (card.device.hopper or all(side % 16 == 0 for side in sides)) else work.UNALIGNED
+
+
+def _logit_tiles(card: Card, loss: Loss, launch: Launch, active: int) -> Iterator[Kernel]:
+    """The first GEMM, in the forward or again, or the pass over its products. The chunk has so many active rows."""
+    given, config, size = launch.named, _config(launch), loss.dtype.itemsize
+    columns, rows, is_forward = given["sizes"][0], given.get("all_rows") or active, "STORES" in given
+    if given["x"] is None:
+        yield Kernel(2 * PASS * active * columns * size)
         return
-    columns, out = given["vocabulary"], given["out"]
+    depth = work.effective_depth(config, loss.depth) * _slowness(card, loss, loss.depth)
+    depth += (STATISTICS_DEPTH if is_forward else GRADIENT_DEPTH) + EXTRA_DEPTH * sum(loss.spec.extras)
+    depth += STEP_DEPTH * (len(operations_in(given["TRANSFORM"])) + loss.bias)
+    stored = active * columns * size * (not is_forward or any(given["STORES"]))
+    shown = 0 if given.get("logits") is None else rows * columns * given["logits"].itemsize * (2 if columns % 8 else 1)
+    traffic = columns * loss.depth * size * bool(rows) + stored + shown
+    stalls = (STORE_STALLS * stored + LOGITS_STALLS * shown) / max(traffic, 1)
+    yield work.fused(card, loss.dtype, config, work.in_waves(card, config.tiles(rows, columns)), depth, traffic, stalls)
+
+
+def _gradient_products(card: Card, loss: Loss, launch: Launch, active: int) -> Iterator[Kernel]:
+    given, config, size, depth = launch.named, _config(launch), loss.dtype.itemsize, loss.depth
+    columns, out, slowness = given["vocabulary"], given["out"], _slowness(card, loss, depth, loss.columns)
     if given["grad"] is not None and active:
         traffic = (active + depth) * columns * size
-        tiles = config.tiles(active, depth)
-        yield work.fused(card, loss.dtype, config, tiles, columns * slow, traffic, READ_STALLS)
-        yield Kernel(12 * active * depth, waits=-work.LAUNCH)
+        yield work.fused(
+            card, loss.dtype, config, config.tiles(active, depth), columns * slowness, traffic, READ_STALLS
+        )
+        yield Kernel(12 * active * depth, waits=-work.LAUNCH)  # Its parts are summed within the same launch.
     if out is not None and (active or not given["ADDS_TO_WEIGHT"]):
-        written = columns * depth * getattr(out, "matrix", out).itemsize * (1 + given["ADDS_TO_WEIGHT"])
-        traffic, tiles = written + active * columns * size, work.in_waves(card, config.tiles(columns, depth))
-        summed = round_up(active, config.tile.depth) * slow + SUM_DEPTH
-        stalls = READ_STALLS * (1 - written / traffic)
-        stalls += SUM_STALLS * written / traffic * (WIDE_SUM if getattr(out, "matrix", out).itemsize > size else 1)
-        yield work.fused(card, loss.dtype, config, tiles, summed, traffic, stalls)
+        wide = getattr(out, "matrix", out).itemsize
+        read, written = active * columns * size, columns * depth * wide * (1 + given["ADDS_TO_WEIGHT"])
+        stalled = READ_STALLS * read + SUM_STALLS * written * (WIDE_SUM if wide > size else 1)
+        tiles, summed = work.in_waves(card, config.tiles(columns, depth)), round_up(active, config.tile.depth)
+        yield work.fused(
+            card, loss.dtype, config, tiles, summed * slowness + SUM_DEPTH, read + written, stalled / (read + written)
+        )
 
 
 def _work(card: Card, loss: Loss, plan: Plan, counts: list[int]) -> Work:
@@ -166,7 +166,8 @@ def _work(card: Card, loss: Loss, plan: Plan, counts: list[int]) -> Work:
         found = next(remaining) if "found" in given else found
         active = min(max(found - given["chunk"].start, 0), given["chunk"].height) if "chunk" in given else 0
         if "TILE" in given:
-            kernels += list(_products(card, loss, step, active)) or [Kernel(0)]  # type: ignore[arg-type]
+            estimate = _logit_tiles if "TRANSFORM" in given else _gradient_products
+            kernels += list(estimate(card, loss, step, active)) or [Kernel(0)]  # type: ignore[arg-type]
         else:  # Those for each row are bound by latency. The bias's gradient is a pass.
             width = loss.columns if "grad" in given else 4 * loss.depth + ceil_div(loss.columns, 16)
             kernels.append(Kernel(active * width * loss.dtype.itemsize))

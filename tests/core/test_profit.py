@@ -15,6 +15,8 @@ from inductor_ext._report import joined
 from inductor_ext._settings import DEFAULT_WORKSPACE, GPUS, Settings
 from inductor_ext.patterns.core import cards
 
+pytestmark = pytest.mark.every_release
+
 ESTIMATES = re.compile(r"about ([\d.]+ [mu]s) of the (GPU|host) against stock's ([\d.]+ [mu]s), as .*force=True")
 
 

@@ -147,3 +147,9 @@ def test_the_direct_ops_need_no_backward_op_under_a_frozen_head(device):
     assert ops_run_by(lambda: ours(x).sum().backward()) == ["linear_statistics"] * 2
     with pytest.raises(RuntimeError, match="second derivative"):
         torch.autograd.grad(ours(x).square().sum(), x, create_graph=True)[0].sum().backward()
+
+
+@pytest.mark.parametrize(("rows", "depth", "vocabulary"), [(0, 8, 10), (5, 0, 10), (5, 8, 0)])
+def test_a_frozen_head_with_an_empty_dimension(rows, depth, vocabulary, device):
+    x, w = normal(rows, depth, device=device), normal(vocabulary, depth, device=device, grad=False)
+    assert_agrees(ops.linear_logsumexp, lambda x, w: (x @ w.T).logsumexp(-1), x, w)

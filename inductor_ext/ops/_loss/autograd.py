@@ -82,7 +82,11 @@ def _from_input_gradient(ctx: Any, saved: _Saved, grad: Tensor) -> Grads:
     with torch.no_grad():
         soft, hard = grad[_LOG_SUM] - grad[_LOG_P], grad[_PICKED] + grad[_LOG_P]
         at_target = (soft * statistics[_LOG_P].exp() + hard) * saved.results.factors[1]
-        rows = weight[:1] if pick is None else weight.index_select(0, pick if active is None else pick.where(active, 0))
+        rows = (
+            weight[:1].sum(0)
+            if pick is None
+            else weight.index_select(0, pick if active is None else pick.where(active, 0))
+        )
         grad_x = soft[:, None] * others.view(soft.shape[0], others.shape[-1]) + at_target[:, None] * rows
         grad_x = grad_x if active is None else grad_x.where(active[:, None], 0.0)
     return _once([grad_x.view(others.shape).to(ctx.dtypes[0]), None, None, None], statistics, grad)
