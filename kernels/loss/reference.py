@@ -44,15 +44,16 @@ def _statistics(head: Head, spec: Spec, rows: _Rows) -> Tensor:
     top = z.amax(1) if z.shape[1] else z.new_full((len(z),), -torch.inf)
     shifted = z - top.where(~top.isinf(), 0.0)[:, None]
     log_sum, zeros = shifted.exp().sum(1).log(), torch.zeros_like(top)
-    picked, weighted, entropy = zeros, zeros, zeros
+    picked, log_p, weighted, entropy = zeros, zeros, zeros, zeros
     if head.pick is not None:
         picked = z.gather(1, head.pick[rows.which, None])[:, 0]
+        log_p = picked - top - log_sum
     if spec.extras.weighted:
         weighted = z.sum(1) if head.class_weight is None else z @ head.class_weight
     if spec.extras.entropy:
-        log_p = shifted - log_sum[:, None]
-        entropy = -(log_p.exp() * log_p).sum(1)
-    return torch.stack([top, log_sum, picked, picked - top - log_sum, weighted, entropy])
+        log_softmax = shifted - log_sum[:, None]
+        entropy = -(log_softmax.exp() * log_softmax).sum(1)
+    return torch.stack([top, log_sum, picked, log_p, weighted, entropy])
 
 
 class _Sums:

@@ -153,3 +153,9 @@ def test_the_direct_ops_need_no_backward_op_under_a_frozen_head(device):
 def test_a_frozen_head_with_an_empty_dimension(rows, depth, vocabulary, device):
     x, w = normal(rows, depth, device=device), normal(vocabulary, depth, device=device, grad=False)
     assert_agrees(ops.linear_logsumexp, lambda x, w: (x @ w.T).logsumexp(-1), x, w)
+
+
+@pytest.mark.parametrize("offset", [-200.0, 200.0])
+def test_a_frozen_head_with_no_target_and_logits_far_from_zero(offset, device):
+    x, w, bias = operands(WAYS["frozen"], 20, dtype=torch.float32, device=device)
+    assert_agrees(ops.linear_logsumexp, lambda *inputs: F.linear(*inputs).logsumexp(-1), x, w, bias + offset)
