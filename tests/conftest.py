@@ -1,6 +1,9 @@
 import dataclasses
+import gc
 import os
 import tempfile
+import zlib
+from collections import defaultdict
 
 import torch
 
@@ -50,6 +53,26 @@ def _skip_the_unread_overflow_checks():
 if devices.INTERPRETED:
     _patch_the_language_once()
     _skip_the_unread_overflow_checks()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--half", type=int, choices=(0, 1), help="of an every_release test's cases, if it has over two")
+
+
+def pytest_collection_modifyitems(config, items):
+    if (half := config.getoption("half")) is None:
+        return
+    tests = defaultdict(list)
+    for item in sorted(items, key=lambda item: zlib.crc32(item.name.encode())):  # so that no parameter decides the half
+        if item.get_closest_marker("every_release"):
+            tests[item.function].append(item)
+    others = {case for cases in tests.values() if len(cases) > 2 for case in cases[1 - half :: 2]}
+    items[:] = [item for item in items if item not in others]
+    config.hook.pytest_deselected(items=list(others))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else each full collection walks all that was imported.
 
 
 def pytest_runtest_setup(item):

@@ -58,6 +58,7 @@ def upgrade(folder):
     source.write_text(source.read_text().replace("*_backward(grad,", "*_backward(2 * grad,") + f"# {folder}")
 
 
+@pytest.mark.slow
 def test_caches_hit_until_a_backward_changes(tmp_path):
     run = runner(
         tmp_path, "(direct, 'inductor'), (operator, 'inductor'), (rewritten, inductor_ext.Backend(force=True))"
@@ -69,6 +70,7 @@ def test_caches_hit_until_a_backward_changes(tmp_path):
     assert run() == {name: [pytest.approx(ratio), True, False] for name, ratio in ratios.items()}
 
 
+@pytest.mark.slow
 def test_a_warm_start_from_the_precompile_cache(tmp_path):
     cases = "[(fn, inductor_ext.Backend(force=True)) for fn in (loss_and_logits, rewritten)]"
     run = runner(tmp_path, cases, TORCH_CACHING_PRECOMPILE="1", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))

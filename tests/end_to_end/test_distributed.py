@@ -7,7 +7,7 @@ import pytest
 from support import python
 from support.two_ranks import CHECKS
 
-pytestmark = pytest.mark.every_release
+pytestmark = [pytest.mark.every_release, pytest.mark.slow]
 
 
 def test_two_ranks_agree_with_one_process(tmp_path):

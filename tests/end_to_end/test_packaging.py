@@ -43,9 +43,8 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize(
-    "route", [pytest.param(wheel, marks=pytest.mark.every_release), pytest.param(git_url, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("route", [pytest.param(wheel, marks=pytest.mark.every_release), git_url])
 def test_installed_elsewhere_it_runs_the_demo(route, source, tmp_path):
     site = tmp_path / "site"
     options = "--no-deps", "--no-build-isolation", "--no-index", "--target", site
