@@ -56,17 +56,17 @@ if devices.INTERPRETED:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--half", type=int, choices=(0, 1), help="of an every_release test's cases, if it has over two")
+    parser.addoption("--half", type=int, choices=(0, 1), help="of each file's quick every_release cases")
 
 
 def pytest_collection_modifyitems(config, items):
     if (half := config.getoption("half")) is None:
         return
-    tests = defaultdict(list)
+    files = defaultdict(list)
     for item in sorted(items, key=lambda item: zlib.crc32(item.name.encode())):  # so that no parameter decides the half
-        if item.get_closest_marker("every_release"):
-            tests[item.function].append(item)
-    others = {case for cases in tests.values() if len(cases) > 2 for case in cases[1 - half :: 2]}
+        if item.get_closest_marker("every_release") and not item.get_closest_marker("slow"):
+            files[item.path].append(item)
+    others = {case for cases in files.values() if len(cases) > 1 for case in cases[1 - half :: 2]}
     items[:] = [item for item in items if item not in others]
     config.hook.pytest_deselected(items=list(others))
 

@@ -19,10 +19,10 @@ TARGETS = {
     "sm_100": (227, {("tcgen05.mma", False), (None, False)}),
     "gfx942": (64, {("mfma", False)}),
 }
-MARKS = {"sm_80": pytest.mark.slow, "sm_90": pytest.mark.every_release, "sm_100": pytest.mark.slow}
+MARKS = {"sm_86": [], "sm_90": [pytest.mark.slow, pytest.mark.every_release]}  # CI has time for one without TMA
 
 
-@pytest.mark.parametrize("target", [pytest.param(it, marks=MARKS.get(it, ())) for it in TARGETS])
+@pytest.mark.parametrize("target", [pytest.param(it, marks=MARKS.get(it, pytest.mark.slow)) for it in TARGETS])
 def test_every_kernel_compiles(target):
     output = python("-m", "support.ahead_of_time", target, env={"TRITON_INTERPRET": None}).stdout
     compiled, (shared, products) = [json.loads(line) for line in output.splitlines()], TARGETS[target]

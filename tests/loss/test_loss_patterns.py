@@ -179,6 +179,7 @@ def assert_one_op(done):
 
 
 @each(SCALAR)
+@pytest.mark.parametrize("run", [pytest.param("fp32, dynamic", marks=pytest.mark.slow), "bf16"], indirect=True)
 def test_a_scalar_loss(fn, run):
     assert_one_op(done := run(fn))
     assert BACKWARD not in done.ops

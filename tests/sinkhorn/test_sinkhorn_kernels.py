@@ -83,7 +83,7 @@ def problem(spec, shape, vectors, std=2.0, device=DEVICE):
 @each(FORMS)
 @pytest.mark.parametrize(
     ("shape", "vectors"),
-    [slow_if(max(shape) > 512 and not vectors, shape, vectors) for shape in SHAPES for vectors in (False, True)],
+    [slow_if(max(shape) > (8192 if vectors else 512), shape, vectors) for shape in SHAPES for vectors in (False, True)],
     ids=str,
 )
 def test_forms(fn, shape, vectors):

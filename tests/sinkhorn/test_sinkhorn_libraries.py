@@ -17,7 +17,10 @@ def half_steps(done):
     return [int(rewrite.detail.split()[0]) for rewrite in done.rewrites if rewrite.family == "sinkhorn"]
 
 
-@pytest.mark.parametrize(("shape", "iterations", "dynamic"), [((2, 17, 30), 100, False), ((1, 140, 130), 6, True)])
+@pytest.mark.parametrize(
+    ("shape", "iterations", "dynamic"),
+    [pytest.param((2, 17, 30), 100, False, marks=pytest.mark.slow), ((1, 140, 130), 6, True)],
+)
 def test_superglue(shape, iterations, dynamic):
     scores, dustbin = normal(*shape, std=5), torch.tensor(1.0, device=DEVICE, requires_grad=True)
 
