@@ -7,10 +7,11 @@ must therefore not reach it.
 import contextlib
 import copy
 import functools
+import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from traceback import FrameSummary
 from types import CodeType, ModuleType
 from typing import Any
@@ -48,6 +49,7 @@ from torch._logging._internal import trace_structured
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, maybe_get_fake_mode
 from torch._subclasses.fake_tensor import unset_fake_temporarily as really
+from torch.nn.attention import flex_attention as flex
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils._sympy.functions import FloatTrueDiv, FloorDiv, IntTrueDiv, ToFloat
@@ -91,6 +93,7 @@ ENTER_INFERENCE_MODE = torch.autograd.grad_mode._enter_inference_mode
 EXIT_INFERENCE_MODE = torch.autograd.grad_mode._exit_inference_mode
 GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
+CHOOSE_ATTENTION = torch.nn.attention._sdpa_kernel
 ASSERT_ON_DEVICE = aten._assert_async.msg
 ASSERTIONS = (torch._check, torch._assert, torch._assert_async, aten._assert_scalar.default, ASSERT_ON_DEVICE)
 # Where PyTorch's own functions live. None of them hides an `autograd.Function` or a hook.
@@ -229,13 +232,54 @@ def graph_break_of(module: torch.fx.GraphModule | None) -> list[FrameSummary]:
     return list(reason.user_stack) if reason is not None and reason.graph_break else []
 
 
+def real_input(placeholder: torch.fx.Node) -> Any:
+    """The tensor that the graph is being compiled for, if Dynamo still has it."""
+    return getattr(placeholder.meta.get("grapharg"), "example", None)
+
+
 def history_of(placeholder: torch.fx.Node) -> Any:
-    """The autograd node of the real tensor that the graph is being compiled for, if Dynamo still has it."""
-    return getattr(getattr(placeholder.meta.get("grapharg"), "example", None), "grad_fn", None)
+    return getattr(real_input(placeholder), "grad_fn", None)
 
 
 def is_selective_checkpoint(module: torch.fx.GraphModule) -> bool:
     return "_checkpoint_context_fn" in module.meta
+
+
+def restricts_attention(choice: Any = None) -> bool:
+    """Whether the kernels are restricted now, or after a `CHOOSE_ATTENTION` node. cuDNN's alone does not count."""
+    if choice is None:
+        names = {backend.name for backend in torch.nn.attention._cur_sdpa_kernel_backends()}
+    else:
+        names = {backend.args[0] for backend in choice.args[0]}
+    return not names >= {"FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"} or bool(choice and choice.args[1])
+
+
+@functools.cache
+def _spare_flex_a_guard() -> None:
+    """Its lowering guards on fewer than 128 queries, for a decoding kernel, even if that is ruled out already."""
+    lowering: Any = importlib.import_module("torch._inductor.kernel.flex.flex_attention")
+    decodes = lowering._use_flex_decoding
+    lowering._use_flex_decoding = lambda query, indices, value, options, gqa: (
+        not options.get("FORCE_USE_FLEX_ATTENTION") and decodes(query, indices, value, options, gqa)
+    )
+
+
+Mod = tuple[Callable[..., Tensor], Sequence[Tensor]]  # a function, and its last arguments
+
+
+def flex_attention(
+    tensors: Sequence[Tensor], score: Mod, mask: Mod, lists: Sequence[Any], block: int, scale: float, pipelined: bool
+) -> Tensor:
+    """The public function needs Dynamo to find what its mods read, and so cannot be called behind it."""
+    _spare_flex_a_guard()
+    query, key, value = tensors
+    lengths: Any = query.shape[-2], key.shape[-2]
+    blocks = flex.BlockMask(lengths, *lists, BLOCK_SIZE=(block, block), mask_mod=mask[0])  # type: ignore[misc]
+    chosen: Any = {"FORCE_USE_FLEX_ATTENTION": True, "FLOAT32_PRECISION": "'ieee'"}
+    chosen |= {} if pipelined else {"num_stages": 1}
+    options = flex._apply_kernel_options(query, key, value, False, chosen)
+    arguments: Any = score[0], blocks.as_tuple(), scale, options, tuple(score[1]), tuple(mask[1])
+    return torch.ops.higher_order.flex_attention(query, key, value, *arguments)[0]  # type: ignore[no-any-return]
 
 
 _StockInductor: Any = torch._TorchCompileInductorWrapper

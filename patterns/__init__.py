@@ -1,5 +1,6 @@
 """What each family matches, when it pays, and what replaces it. Nothing here knows about Triton."""
 
+from .attention.match import ATTENTION
 from .core.rule import RulePass
 from .loss.match import LOSS
 from .mlp.gate import GATE
@@ -7,4 +8,4 @@ from .mlp.match import MLP
 from .sinkhorn.match import SINKHORN
 
 # In order of precedence: a Sinkhorn loop on a matrix product contains a logsumexp of that product.
-PASSES: list[RulePass] = [SINKHORN, LOSS, MLP, GATE]
+PASSES: list[RulePass] = [ATTENTION, SINKHORN, LOSS, MLP, GATE]

@@ -2,14 +2,15 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import sympy
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_scalar
-from torch.fx.node import map_arg
+from torch.fx.node import map_aggregate, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
 from .. import _private
@@ -24,6 +25,7 @@ from .trace import Trace, example_of, name_of, run, storages_read
 
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 _FACTORIES = (torch.arange, torch.zeros, torch.ones, torch.full)
+_COSTLY = (*PRODUCTS, F.scaled_dot_product_attention)
 _MOST_COPIES = 64
 _ARITHMETIC = {sympy.Add: operator.add, sympy.Mul: operator.mul, _private.FloorDiv: operator.floordiv}
 
@@ -42,16 +44,24 @@ class Emitter(GraphAppendingTracer):
         self._exposed = set(filter(is_exposed, candidate.saved_inputs)) if candidate.needs_grad else set()
         self._snapshots: dict[fx.Node, Tensor] = {}
         self._copies: dict[fx.Node, fx.Node] = {}
-        self.added: list[fx.Node] = []
+        self._added: list[fx.Node] = []
+        self._shared: list[Hashable] = []
 
     def create_node(self, *args: Any, example: Any = None, **kwargs: Any) -> fx.Node:
         node = self.graph.create_node(*args, **kwargs)
-        self.added.append(node)
+        self._added.append(node)
         node.meta.update({key: self._main.meta[key] for key in _INHERITED if key in self._main.meta})
         with _private.faking(example_of(self._main)):
             arguments = map_arg((node.args, node.kwargs), lambda argument: stand_in(example_of(argument)))
             node.meta["example_value"] = run(node, *arguments) if example is None else example
         return node
+
+    def discard(self) -> None:
+        """Later emitters, which may use what this one shares, go first."""
+        while self._shared:
+            del self._trace.shared[self._shared.pop()]
+        while self._added:
+            self.graph.erase_node(self._added.pop())
 
     def _is_later(self, node: fx.Node) -> bool:
         return node in self._trace.call_at and self._trace.call_at[node].position >= self._place.position
@@ -62,7 +72,7 @@ class Emitter(GraphAppendingTracer):
         if not (call.pure or numeric or call.node.target in _FACTORIES) or "unbacked_bindings" in call.node.meta:
             return False
         for target in (node.target for node in call.aten):
-            if target in PRODUCTS or torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
+            if target in _COSTLY or torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
                 return False
         if call.modes.autocast != self._place.modes.autocast:
             return False
@@ -98,6 +108,15 @@ class Emitter(GraphAppendingTracer):
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return self.create_proxy("call_function", function, args, kwargs)
+
+    def example(self, tensor: Any) -> Tensor:
+        return example_of(tensor.node)  # type: ignore[no-any-return]
+
+    def shared(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        if key not in self._trace.shared:
+            self._trace.shared[key] = map_aggregate(make(), node_of)
+            self._shared.append(key)
+        return map_arg(self._trace.shared[key], self.proxy)  # type: ignore[arg-type]
 
     def _spell(self, wanted: sympy.Expr) -> Any:
         if wanted.is_Number:

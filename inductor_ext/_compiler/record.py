@@ -59,7 +59,7 @@ def _functional_twin(op: _private.OpOverload) -> _private.OpOverload:
     return twin
 
 
-def _bind(op: _private.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def bind(op: _private.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {
         parameter.name: args[at] if at < len(args) else kwargs.get(parameter.name, parameter.default_value)
         for at, parameter in enumerate(_private.schema(op).arguments)
@@ -112,7 +112,7 @@ class _Recorder(_private.TorchDispatchMode):
             with self:  # On the meta device some arrive whole that a GPU takes apart.
                 return kernel(*args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
-        bound = _bind(func, args, kwargs or {})
+        bound = bind(func, args, kwargs or {})
         for name in _private.written_arguments(func):
             for tensor in tensors_in(bound[name]):
                 self._note_write(tensor)

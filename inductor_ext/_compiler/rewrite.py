@@ -150,7 +150,7 @@ def rewrite(
         report = Report(declined=[Declined("all", "unknown", "", reason)])
     finish = Finish()
     if dry_run or not report.rewrites:
-        for splice in splices:
+        for splice in reversed(splices):
             splice.discard()
     else:
         finish = Splice.commit(splices)

@@ -47,8 +47,7 @@ class Splice:
         return node_of(self._emitter.proxy(result).clone()) if written else result
 
     def discard(self) -> None:
-        while self._emitter.added:
-            self._trace.module.graph.erase_node(self._emitter.added.pop())
+        self._emitter.discard()
 
     def _add(self, old: fx.Node, addend: fx.Node) -> None:
         dynamo_node, graph = old.meta[DYNAMO_NODE], self._trace.module.graph

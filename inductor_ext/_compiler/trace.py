@@ -17,9 +17,9 @@ from torch.fx.node import map_aggregate, map_arg
 
 from .. import _private
 from ..patterns import PASSES
-from ..patterns.core.calls import CALL, FINAL, SELECTIVE, STALE, Call, Modes, call_of, opaque
+from ..patterns.core.calls import CALL, FINAL, OUTSIDE, SELECTIVE, STALE, Call, Modes, call_of, opaque
 from ..patterns.core.graph import DYNAMO_NODE, FAKE, Symbol, storage_of
-from .record import Recording, Slot, record, tensors_in
+from .record import Recording, Slot, bind, record, tensors_in
 
 log = logging.getLogger("inductor_ext")
 
@@ -119,6 +119,15 @@ def _wrapped(argument: Any) -> Any:
     return Symbol(argument) if isinstance(argument, _SYMBOLIC) else argument
 
 
+def _arguments_of(node: fx.Node, args: Any, kwargs: Any) -> dict[str, Any]:
+    """With the defaults. A built-in function has no signature but its ATen op's."""
+    if inspect.isbuiltin(node.target):
+        return bind(getattr(torch.ops.aten, name_of(node)).default, args, kwargs)
+    bound = inspect.signature(node.target).bind(*args, **kwargs)  # type: ignore[arg-type]
+    bound.apply_defaults()
+    return bound.arguments
+
+
 def _cells_in(value: Any) -> list[_Cell]:
     found: dict[_Cell, None] = {}
     map_aggregate(value, lambda leaf: found.setdefault(leaf) if isinstance(leaf, _Cell) else None)
@@ -135,12 +144,13 @@ class Trace:
         self.graph = fx.Graph()
         self.calls: list[Call] = []
         self.writers: dict[int | None, list[Call]] = {}  # by storage, certain or not
-        self.checkpoints: list[tuple[fx.GraphModule, Modes]] = []
+        self.checkpoints: list[Trace] = []
         self.returned: dict[fx.Node, fx.Node] = {}  # the ATen node that each Dynamo output ends up as
         self.numbers: dict[Any, fx.Node] = {}  # by its sympy expression, the first node that is a symbolic number
         self.sizes: dict[Any, tuple[fx.Node, int]] = {}  # likewise, the first tensor and axis that have it as a size
+        self.shared: dict[Hashable, Any] = {}  # nodes that one replacement has added, for later ones to use too
         self._final = final
-        self._anchors = {anchor for rules in PASSES for anchor in rules.anchors if inspect.isfunction(anchor)}
+        self._anchors = {anchor for rules in PASSES for anchor in rules.anchors if inspect.isroutine(anchor)}
         self._modes = modes
         self._open_vmaps = 0
         self._outer_modes: dict[fx.Node, Modes] = {}
@@ -198,6 +208,8 @@ class Trace:
             call.pure, value = True, args[0][args[1]]
         elif _is_numeric(example) and (not cells or node.target is getattr or _is_transparent(node)):
             value = example  # a size, or arithmetic on sizes
+        elif node.target is _private.CHECKPOINT:
+            value = self._add_checkpoint(call, args[1:], cells, stale)
         elif node.target in self._anchors and (whole := self._add_whole(call, args, kwargs, cells)):
             value = whole
         elif len(cells) == 1 and _private.is_dtensor(cells[0].example) and _only_moves_shards(node, cells[0].example):
@@ -226,6 +238,8 @@ class Trace:
             self._modes = replace(before, grad=self._outer_modes[node.all_input_nodes[0]].grad)
         elif node.target is _private.EXIT_AUTOCAST and node.args[0] in self._outer_modes:
             self._modes = replace(before, autocast=self._outer_modes[node.all_input_nodes[0]].autocast)
+        elif node.target is _private.CHOOSE_ATTENTION:
+            self._modes = replace(before, attention_is_chosen=_private.restricts_attention(node))
         else:
             return False
         self._outer_modes[node] = before
@@ -238,26 +252,37 @@ class Trace:
             call.barrier = not cells and not tensors_in(example)
             # What returns nothing is there for its effect.
             (call.writes if example is None else call.may_write).update(storages)
-        if node.target is _private.CHECKPOINT and not call.vmapped:
-            self.checkpoints.append((getattr(self.module, name_of(node.all_input_nodes[0])), call.modes))
         inputs = [cell.aten for cell in cells]
         if node.op == "placeholder":
             return _cell(self._add(call, node.name), example) if isinstance(example, Tensor) else example
         if not tensors_in(example):
             self._add(call, opaque, inputs)
 
-        def bind(leaf: Any) -> Any:
+        def add(leaf: Any) -> Any:
             return _cell(self._add(call, opaque, inputs), leaf) if isinstance(leaf, Tensor) else leaf
 
-        return map_aggregate(example, bind)
+        return map_aggregate(example, add)
+
+    def _add_checkpoint(self, call: Call, args: Any, cells: list[_Cell], stale: set[fx.Node]) -> Any:
+        """It is opaque here, but its own trace tells which arguments it writes, and learns what they are."""
+        module = getattr(self.module, name_of(call.node.all_input_nodes[0]))
+        self.checkpoints.append(inside := Trace(module, call.modes, self._recordings, final=False))
+        value, written = self._add_opaque(call, cells), set()
+        for placeholder, given in zip(module.graph.find_nodes(op="placeholder"), args, strict=True):
+            if isinstance(given, _Cell):
+                if {None, storage_of(example_of(placeholder))} & inside.writers.keys():
+                    written.add(storage_of(given.example))
+                if given.aten not in stale:
+                    inside.call_at[placeholder].aten[0].meta[OUTSIDE] = given.aten
+        call.may_write &= written
+        return value
 
     def _add_whole(self, call: Call, args: Any, kwargs: Any, cells: list[_Cell]) -> _Cell | None:
         """A pure function that a rule is anchored on, as one node with all its arguments in order."""
         if self._is_unreliable(call, cells):
             return None
-        bound = inspect.signature(call.node.target).bind(*args, **kwargs)  # type: ignore[arg-type]
-        bound.apply_defaults()
-        arguments = [leaf.aten if isinstance(leaf, _Cell) else _wrapped(leaf) for leaf in bound.arguments.values()]
+        bound = _arguments_of(call.node, args, kwargs).values()
+        arguments = [leaf.aten if isinstance(leaf, _Cell) else _wrapped(leaf) for leaf in bound]
         call.pure = True
         return _cell(self._add(call, call.node.target, arguments), example_of(call.node))
 
@@ -322,10 +347,7 @@ class Trace:
 
 def traces_of(module: fx.GraphModule) -> Iterator[Trace]:
     """The traces of a graph and of the checkpointed regions in it. Other subgraphs stay opaque."""
-    recordings: dict[Hashable, Recording] = {}
-    pending = [(module, Modes.ambient())]
+    pending = [Trace(module, Modes.ambient(), {}, final=True)]
     while pending:
-        graph, modes = pending.pop(0)
-        trace = Trace(graph, modes, recordings, final=graph is module)
+        yield (trace := pending.pop(0))
         pending += trace.checkpoints
-        yield trace

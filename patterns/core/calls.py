@@ -5,10 +5,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
+from ... import _private
+
 CALL = "call"  # key in an ATen node's `meta`
 FINAL = "final"  # key in the output node's `meta`: whether the user gets the outputs, and not a checkpoint
 SELECTIVE = "selective"  # likewise: whether the graph is a checkpoint with a policy for what to save
 STALE = "stale"  # likewise: the outputs that were written through another tensor, which the trace does not show
+OUTSIDE = "outside"  # key in a checkpoint's placeholder's `meta`: the node that it is given, in the trace around
 
 
 @dataclass(frozen=True)
@@ -17,13 +20,15 @@ class Modes:
 
     grad: bool
     autocast: tuple[tuple[str, torch.dtype | None], ...]
+    attention_is_chosen: bool = False  # whether the user has restricted the kernels, as with `sdpa_kernel`
 
     @staticmethod
     def ambient() -> "Modes":
         dtypes = (
             torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in ("cpu", "cuda")
         )
-        return Modes(torch.is_grad_enabled(), tuple(zip(("cpu", "cuda"), dtypes, strict=True)))
+        autocast = tuple(zip(("cpu", "cuda"), dtypes, strict=True))
+        return Modes(torch.is_grad_enabled(), autocast, _private.restricts_attention())
 
 
 @dataclass(eq=False)

@@ -1,7 +1,7 @@
 """What a rule proposes: a candidate for a rewrite, and what would replace it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -26,6 +26,12 @@ class Builder(Protocol):
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """One node for a function that cannot run on proxies."""
+
+    def example(self, tensor: Tensor) -> Tensor:
+        """A proxy's fake tensor."""
+
+    def shared(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """The proxies that `make` returns, or that it returned to an earlier replacement in this graph."""
 
     def number(self, number: Any) -> Any:
         """A size or float, symbolic or not, or a sympy expression in such."""

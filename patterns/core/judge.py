@@ -25,6 +25,7 @@ class Estimate(NamedTuple):
     worst: Work  # the rewrite's, if no row is masked
     usual: Work
     trains: bool
+    risk: float = 0  # the share of the whole graph's time that the worst case may lose, for a usual one that is faster
 
 
 class Size(NamedTuple):
@@ -78,7 +79,9 @@ class Judge:
         return [work.overlapped(host, rest.gpu + gpu) for host, gpu in zip(hosts, self._on_gpu(estimate), strict=True)]
 
     def _pays(self, estimate: Estimate, rest: Rest) -> bool:
-        (stock, worst, usual), (step, worst_step, _) = self._on_gpu(estimate), self._on_clock(estimate, rest)
+        (stock, worst, usual), (step, worst_step, usual_step) = self._on_gpu(estimate), self._on_clock(estimate, rest)
+        if estimate.risk and usual_step < step and worst_step <= step * (1 + estimate.risk):
+            return True
         gains = usual < stock or estimate.usual.peak_bytes < estimate.stock.peak_bytes
         ties = worst <= stock * (1 + TIE) and worst_step <= step * (1 + TIE)
         return worst_step < step or (gains and ties)

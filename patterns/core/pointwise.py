@@ -23,7 +23,7 @@ def kind_of(dtype: torch.dtype) -> Kind:
 
 
 @functools.lru_cache(1024, typed=True)
-def _stored(number: float, dtype: torch.dtype) -> Any:
+def stored(number: float, dtype: torch.dtype) -> Any:
     """What a tensor of `dtype` holds of a number."""
     with _private.really():
         wide = torch.float64 if isinstance(number, float) else torch.int64
@@ -46,7 +46,7 @@ def constant(node: torch.fx.Node) -> Expr | None:
         return None
     # A buffer that a loop fills is a tensor like any other. Where that cannot be told, the legality rules decline.
     is_buffer = is_visible(node) and not fake(node).is_inference() and _private.was_ever_written(fake(node))
-    return None if is_buffer else e.constant(_stored(fill, fake(node).dtype))
+    return None if is_buffer else e.constant(stored(fill, fake(node).dtype))
 
 
 def _is_conversion(node: torch.fx.Node) -> bool:
@@ -79,7 +79,7 @@ def _compared(node: torch.fx.Node, a: Expr, b: Expr) -> Expr | None:
     op, dtype = node.target.overloadpacket, fake(source_of(node)).dtype  # type: ignore[union-attr]
     if b.value is None or isinstance(node.args[1], torch.fx.Node) or b.kind > kind_of(dtype):
         return COMPARISONS[op](a, b)
-    low, high = sorted([b.value, _stored(b.value, dtype)])
+    low, high = sorted([b.value, stored(b.value, dtype)])
     if dtype == torch.float32 or not low < high:
         return COMPARISONS[op](a, b)
     if not dtype.is_floating_point:  # The number is outside the dtype's range.

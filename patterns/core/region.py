@@ -40,6 +40,10 @@ class Region:
             argument = argument.number.node.hint
         return argument if isinstance(argument, int | float) else None
 
+    def fixed(self, number: Any) -> float | None:
+        """Likewise for a size, or any other number that may be symbolic."""
+        return self.number(number if isinstance(number, int | float) else Symbol(number))
+
     def variable(self, number: Any) -> expr.Expr:
         """What stands for a symbolic number in a formula, so that changing it does not recompile."""
         if (known := _private.constant_value(number)) is not None:

@@ -1,12 +1,13 @@
 """The rest of a graph, which hides a pattern's cost to the host or adds to it. It is known by its products."""
 
 import math
+from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor, fx
+from torch import fx
 
 from . import work
-from .calls import Call, call_of
+from .calls import call_of
 from .cards import Card
 from .graph import PRODUCTS, fake, is_alias, is_hidden_cast, is_visible, size_hint, source_of
 from .work import Kernel
@@ -29,28 +30,24 @@ def _is_cast(node: fx.Node) -> bool:
     return is_hidden_cast(node)
 
 
-def _attention(call: Call) -> list[Kernel]:
-    """From the call's arguments, since what is behind it differs by device."""
-    given = dict(zip(("query", "key"), call.node.args, strict=False)) | dict(call.node.kwargs)
-    query: Tensor
-    query, key = (given[name].meta["example_value"] for name in ("query", "key"))  # type: ignore[union-attr]
-    *rows, depth, columns = (size_hint(size) or 0 for size in (*query.shape, key.shape[-2]))
-    flops = 4 * math.prod(rows) * columns * depth * ATTENTION / (2 if given.get("is_causal") is True else 1)
-    return [Kernel(0, flops), *[Kernel(0, 2.5 * flops)] * (call.modes.grad and query.requires_grad)]
+def _attention(node: fx.Node) -> list[Kernel]:
+    """The trace keeps the call whole."""
+    arguments: Any = node.args
+    query, key, _, _, _, is_causal, *_ = arguments
+    *rows, depth, columns = (size_hint(size) or 0 for size in (*fake(query).shape, fake(key).shape[-2]))
+    flops = 4 * math.prod(rows) * columns * depth * ATTENTION / (2 if is_causal is True else 1)
+    return [Kernel(0, flops), *[Kernel(0, 2.5 * flops)] * (call_of(node).modes.grad and fake(query).requires_grad)]
 
 
 def products_in(card: Card, graph: fx.Graph) -> list[Kernel]:
     """With their gradients and autocast's casts of their weights, in the call that is being compiled."""
-    attention = [
-        call for call in dict.fromkeys(map(call_of, graph.nodes)) if call.node.target is F.scaled_dot_product_attention
-    ]
-    kernels = [kernel for call in attention for kernel in _attention(call)]
+    attention = graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
+    kernels = [kernel for node in attention for kernel in _attention(node)]
     for node in (node for target in PRODUCTS for node in graph.find_nodes(op="call_function", target=target)):
-        if call_of(node).node.target is not F.scaled_dot_product_attention:
-            left, right = (fake(factor) for factor in node.args[-2:])  # type: ignore[arg-type]
-            *rows, depth, columns = (size_hint(size) or 0 for size in (*left.shape, right.shape[-1]))
-            passes = 1 + call_of(node).modes.grad * sum(map(_is_trained, node.args[-2:]))  # type: ignore[arg-type]
-            kernels += [work.cublas(card, left.dtype, math.prod(rows), columns, depth)] * passes
-            if passes > 1 and _is_cast(node.args[-1]):  # type: ignore[arg-type]
-                kernels.append(Kernel(12 * columns * depth))  # from fp32, and its gradient back
+        left, right = (fake(factor) for factor in node.args[-2:])  # type: ignore[arg-type]
+        *rows, depth, columns = (size_hint(size) or 0 for size in (*left.shape, right.shape[-1]))
+        passes = 1 + call_of(node).modes.grad * sum(map(_is_trained, node.args[-2:]))  # type: ignore[arg-type]
+        kernels += [work.cublas(card, left.dtype, math.prod(rows), columns, depth)] * passes
+        if passes > 1 and _is_cast(node.args[-1]):  # type: ignore[arg-type]
+            kernels.append(Kernel(12 * columns * depth))  # from fp32, and its gradient back
     return kernels

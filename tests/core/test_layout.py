@@ -10,7 +10,7 @@ from support import ROOT
 PACKAGE = ROOT / "inductor_ext"
 LAYERS = ("kernels", "ops", "patterns", "backend")  # Each may import those before it.
 SHARED = ("_private", "_settings", "_report")  # by all layers but the kernels
-FAMILIES = {"loss", "mlp", "sinkhorn"}
+FAMILIES = {"attention", "loss", "mlp", "sinkhorn"}
 LISTS = {("inductor_ext", "patterns"), ("inductor_ext", "ops")}  # of what the families offer
 
 

@@ -25,7 +25,7 @@ from inductor_ext.kernels.loss import spec as loss
 from inductor_ext.kernels.mlp import spec as mlp
 from inductor_ext.kernels.sinkhorn.large import gradient
 from inductor_ext.kernels.sinkhorn.spec import Operands, Side, Spec
-from inductor_ext.ops import _sinkhorn
+from inductor_ext.ops import _attention, _sinkhorn
 from inductor_ext.ops._loss import statistics
 from inductor_ext.ops._mlp import gate, up
 
@@ -208,4 +208,5 @@ if __name__ == "__main__":
     compile_gates(is_thorough)
     compile_mlps()
     compile_sinkhorn()
+    compiled(_attention.BLOCKS, [torch.ones(2, 1, 256, 256, dtype=torch.bool)])
     compile_losses(is_thorough)

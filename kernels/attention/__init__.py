@@ -1,0 +1,1 @@
+"""What PyTorch's attention kernels need to know of a mask."""

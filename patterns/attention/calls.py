@@ -1,0 +1,211 @@
+"""What replaces attention: the same call without its mask, or `flex_attention` over the blocks that the mask allows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from ...kernels.formula.evaluation import in_torch
+from ...kernels.formula.expr import ZERO, variable
+from ...kernels.formula.programs import flatten
+from ...kernels.specs import stamped
+from ...ops._attention import attention_blocks, sparse_attention, widened
+from ..core.calls import call_of
+from ..core.candidate import Builder, Candidate, Replacement
+from ..core.cards import Card
+from ..core.graph import fake, known_equal, size_hint, storage_of, summary
+from ..core.judge import Judge
+from ..core.region import Region
+from ..core.view import View
+from . import cost
+from .operands import Operand, shape_of
+from .scores import PRODUCT, Scores
+
+_SHIFT = variable("shift")
+_NARROWEST = 16  # features of a head that flex takes
+
+
+class Found(NamedTuple):
+    output: fx.Node
+    region: Region
+    query: Operand
+    key: Operand
+    value: Operand
+    scores: Scores
+    dropout: float = 0.0
+    is_causal: bool = False  # as the program has it
+    after: View | None = None  # from the second product to the output, where it is written out
+
+
+def shares_heads(found: Found, views: Sequence[View]) -> bool:
+    """Whether a fused kernel takes `enable_gqa`. Else PyTorch would write out the scores."""
+    device, (*_, queries, keys) = fake(found.output).device, found.scores.shape
+    if device.type != "cuda":
+        return True
+    width, major = size_hint(shape_of(views[0])[-1]) or 1, torch.cuda.get_device_capability(device)[0]
+    fits = major >= 8 and not torch.version.hip and width % 8 == 0 and width <= (256 if major == 9 else 128)
+    is_square = known_equal(queries, keys) and known_equal(shape_of(views[0]), shape_of(views[1]))
+    return fits and is_square and found.scores.dtype != torch.float32
+
+
+@dataclass
+class _Attention(Candidate):
+    found: Found
+    views: Sequence[View]  # query, key and value
+
+    @staticmethod
+    def _parts(found: Found, others: Sequence[View], tables: Sequence[View] = ()) -> Any:
+        views = found.query.view, *others
+        region = found.region | Region({node for view in views for node in view.nodes})
+        return found.output, tuple(view.base for view in (*views, *tables)), region, found, views
+
+    @property
+    def _repeats(self) -> int:
+        """Of the keys' heads in the program, which are undone."""
+        return (size_hint(self.found.key.shape[1]) or 1) // (size_hint(shape_of(self.views[1])[1]) or 1)
+
+    @property
+    def saved_inputs(self) -> Sequence[fx.Node]:
+        """Stock saves the copies that repeating or casting makes."""
+        given = self.found.query, self.found.key, self.found.value
+        read = {storage_of(fake(operand.node)) for operand in given}
+        return [node for node in self.inputs if storage_of(fake(node)) not in read]
+
+    def unsupported(self) -> str | None:
+        return self.lossy_cast(self.dtype)
+
+    def _operands(self, graph: Builder) -> list[Tensor]:
+        """The kernels need each head's features to be adjacent."""
+        tensors = (view.apply(graph, graph.tensor(view.base)).to(self.dtype) for view in self.views)
+        return [it if known_equal(graph.example(it).stride(-1), 1) else it.contiguous() for it in tensors]
+
+    def _replacement(self, graph: Builder, result: Tensor) -> Replacement:
+        if (after := self.found.after) is not None and not after.keeps_order:
+            result = after.apply(graph, result.reshape(graph.numbers(fake(after.base).shape)))
+        return Replacement({self.output: result})
+
+    def _problem(self) -> cost.Problem:
+        return cost.Problem.of(self.found.scores, shape_of(self.views[1]), self._repeats, self.needs_grad)
+
+    def saved_bytes(self) -> int:
+        return self._problem().saved_bytes
+
+    def _in_words(self, how: str) -> str:
+        heads = f", and each of {shape_of(self.views[1])[1]} key heads is shared by {self._repeats}"
+        return f"{how} on {summary(self.output)}{heads * (self._repeats > 1)}"
+
+
+@dataclass
+class Dense(_Attention):
+    is_causal: bool
+    scale: float
+
+    @staticmethod
+    def of(found: Found, views: Sequence[View], is_causal: bool, scale: float) -> "Dense":
+        return Dense(*Dense._parts(found, views), is_causal, scale)  # type: ignore[call-arg]
+
+    def unprofitable(self, judge: Judge) -> str | None:
+        """It leaves out work and adds none, and so needs no estimate."""
+        if not self.found.scores.is_fused and any((size_hint(shape_of(it)[-1]) or 1) % 8 for it in self.views):
+            return "PyTorch's fused kernels take heads whose size is a multiple of 8"
+        return cost.too_short(self.found.scores)
+
+    @property
+    def is_worth_mentioning(self) -> bool:
+        return False
+
+    def replace(self, graph: Builder) -> Replacement:
+        query, key, value = self._operands(graph)
+        grouped = not known_equal(shape_of(self.views[0])[1], shape_of(self.views[1])[1])
+        options = {"is_causal": self.is_causal, "scale": self.scale, "enable_gqa": grouped}
+        result = graph.call(F.scaled_dot_product_attention, query, key, value, dropout_p=self.found.dropout, **options)
+        return self._replacement(graph, result)
+
+    def describe(self) -> str:
+        if not self.found.scores.tables:
+            return self._in_words("the same call")
+        return self._in_words(
+            "is_causal in place of the mask" if self.is_causal else "no mask, as it allows everything"
+        )
+
+
+def _compact(graph: Builder, tensor: Tensor) -> Tensor:
+    """Without the axes along which it is expanded."""
+    return tensor[tuple(slice(1 if known_equal(stride, 0) else None) for stride in graph.example(tensor).stride())]
+
+
+@dataclass
+class Sparse(_Attention):
+    card: Card | None
+
+    @staticmethod
+    def of(found: Found, views: Sequence[View], card: Card | None) -> "Sparse":
+        return Sparse(*Sparse._parts(found, views, list(found.scores.tables.values())), card)  # type: ignore[call-arg]
+
+    def unsupported(self) -> str | None:
+        scores, region = self.found.scores, self.region
+        if self.found.dropout:
+            return "flex_attention has no dropout"
+        if self.card is None:
+            return "flex_attention needs a GPU. The CPU's has no backward, and cannot read a mask that the graph makes"
+        if scores.penalties is not None and not any(penalty <= -scores.far for penalty in scores.penalties):
+            return f"no key is masked: that takes -inf, or a penalty of {scores.far:.0e} or more"
+        if None in map(size_hint, scores.shape):
+            return "its sizes depend on data"
+        sizes = [region.fixed(size) or 0 for view in self.views for size in shape_of(view)[1::2]]
+        widest = 256 if cost.is_pipelined(self.card, scores) else 128  # Else it spills, or lacks shared memory.
+        if not all(_NARROWEST <= width <= widest for width in sizes[1::2]):
+            return f"flex_attention takes heads of {_NARROWEST} to {widest} features here"
+        if not region.assume(scores.mask_entries < 1 << 31):
+            return "flex_attention cannot look up a mask of 2**31 entries or more"
+        return super().unsupported()
+
+    def unprofitable(self, judge: Judge) -> str | None:
+        return cost.reason_to_decline(judge, self.region, self.found.scores, self._problem())
+
+    @property
+    def is_worth_mentioning(self) -> bool:
+        return cost.too_short(self.found.scores) is None
+
+    def _prepare(self, graph: Builder) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        """Which keys are allowed, the lists of their blocks, and the tables that the scores read."""
+        scores = self.found.scores
+        tables = [_compact(graph, view.apply(graph, graph.tensor(view.base))) for view in scores.tables.values()]
+        if scores.is_fused and self._is_autocast and graph.example(tables[0]).is_floating_point():
+            tables = [tables[0].to(scores.dtype)]
+        if scores.is_boolean:
+            allowed, tables = tables[0] if graph.example(tables[0]).dtype == torch.bool else tables[0] == 0, []
+        else:
+            program = flatten([scores.formula.replaced({PRODUCT: ZERO})], list(scores.tables))
+            (penalty,) = in_torch(program, [widened(it, graph.example(it).dtype) for it in tables], tables[0])
+            # A row in which every key has the same huge penalty attends to them all. Less that, none overflows.
+            shift = penalty.amax(-1, keepdim=True)
+            tables = [tables[0].gather(-1, penalty.argmax(-1, keepdim=True))] if scores.has_two_levels else tables
+            shift = shift.masked_fill(shift == -math.inf, 0) if scores.is_fused else shift
+            allowed, tables = ~(penalty - shift <= -scores.far), [*tables, shift]
+        allowed = allowed.contiguous()
+        lists = attention_blocks(allowed.expand(-1, -1, *graph.numbers(scores.shape[2:])))
+        return allowed, lists, [table.contiguous() for table in tables]
+
+    @property
+    def _is_autocast(self) -> bool:
+        return dict(call_of(self.output).modes.autocast).get(fake(self.output).device.type) is not None
+
+    def replace(self, graph: Builder) -> Replacement:
+        scores = self.found.scores
+        key = scores.identity, self._is_autocast, self.needs_grad
+        allowed, lists, tables = graph.shared(key, lambda: self._prepare(graph))
+        formula = PRODUCT if scores.is_boolean else scores.formula - _SHIFT
+        program = stamped(flatten([formula], [PRODUCT, *([*scores.tables, _SHIFT] if tables else [])]))
+        assert self.card is not None
+        operands, pipelined = self._operands(graph), cost.is_pipelined(self.card, scores)
+        with torch.no_grad():  # This is not in the graph. It spares the example value a trace of the backward.
+            result = sparse_attention(*operands, allowed, lists, tables, program, scores.scale, pipelined)
+        return self._replacement(graph, result)
+
+    def describe(self) -> str:
+        return self._in_words("flex_attention over the blocks that the mask allows")

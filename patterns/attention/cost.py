@@ -1,0 +1,148 @@
+"""The work of attention under a mask, stock's and flex's, and whether that pays."""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import _private
+from ...kernels.attention.blocks import BLOCK
+from ...kernels.sizes import ceil_div
+from ..core import work
+from ..core.calls import OUTSIDE, call_of
+from ..core.cards import Card
+from ..core.graph import fake, known_equal, size_hint
+from ..core.judge import Estimate, Judge, Size
+from ..core.region import Region
+from ..core.view import view_of
+from ..core.work import Kernel, Unit, Work
+from .scores import Band, Scores
+
+RISK = 0.03  # of the whole graph's time, which a mask that turns out dense may cost
+USUAL = 0.75  # of the blocks that a mask might allow, those that it does
+BACKWARD = 2.5  # times the forward's products
+SCORE_PASSES = 4, 10  # over written-out scores besides the products' own: in a forward, and in training
+UNPIPELINED = 2  # how much slower flex is assumed to be if it does not load ahead
+
+
+class Slowness(NamedTuple):
+    """How much longer a kernel's products take than cuBLAS's."""
+
+    narrow: float  # in 16 bits, with heads of up to 128 features
+    wide: float
+    fp32: float
+    unit: Unit  # in 16 bits, where Triton's rate may be far below cuBLAS's
+
+    def kernels(self, dtype: torch.dtype, width: int, flops: float, trains: bool) -> list[Kernel]:
+        factor = self.fp32 if dtype == torch.float32 else self.narrow if width <= 128 else self.wide
+        forward = Kernel(0, flops * factor, "fp32" if dtype == torch.float32 else self.unit)
+        return [forward, *[forward._replace(flops=forward.flops * BACKWARD)] * trains]
+
+
+MASKED, FLEX = Slowness(2.7, 3.6, 1.5, "half"), Slowness(3.0, 7.5, 12, "fused_half")
+
+
+class Problem(NamedTuple):
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    width: int
+    repeats: int  # of the keys and values, which are undone
+    dtype: torch.dtype
+    is_fused: bool
+    trains: bool
+
+    @staticmethod
+    def of(scores: Scores, key_shape: tuple[Any, ...], repeats: int, trains: bool) -> "Problem":
+        batch, heads, queries, keys, width = (size_hint(size) or 1 for size in (*scores.shape, key_shape[-1]))
+        return Problem(batch, heads, queries, keys, width, repeats, scores.dtype, scores.is_fused, trains)
+
+    @property
+    def repeated_bytes(self) -> int:
+        return 2 * self.batch * self.heads * self.keys * self.width * self.dtype.itemsize * (self.repeats > 1)
+
+    @property
+    def score_bytes(self) -> int:
+        """Those that stock writes."""
+        return self.batch * self.heads * self.queries * self.keys * self.dtype.itemsize * (not self.is_fused)
+
+    @property
+    def saved_bytes(self) -> int:
+        return self.repeated_bytes - self.repeated_bytes // self.repeats + self.score_bytes
+
+
+def too_short(scores: Scores) -> str | None:
+    """A length that changes is given the benefit, so that no graph is compiled again for it."""
+    fixed = [_private.constant_value(size) for size in scores.shape[2:]]
+    is_short = any(length is not None and length <= BLOCK for length in fixed)
+    return f"there is no block to skip in {BLOCK} queries or keys, or fewer" if is_short else None
+
+
+def is_pipelined(card: Card, scores: Scores) -> bool:
+    """Flex's tiles leave little shared memory for what its mods load ahead. Hopper's has room for a boolean mask."""
+    return card.device.hopper and not scores.is_biased and scores.dtype != torch.float32
+
+
+def _sampled(scores: Scores) -> Band:
+    """Of a mask that is an input of the graph, in the call that is being compiled."""
+    node = view_of(next(iter(scores.tables.values())).base, lambda node: False)
+    while OUTSIDE in node.base.meta and node.keeps_order:
+        node = view_of(node.base.meta[OUTSIDE], lambda node: False)
+    mask = _private.real_input(call_of(node.base).node)
+    is_whole = node.keeps_order and known_equal(fake(node.base).shape[-2:], scores.shape[2:])
+    if not (scores.is_fused and is_whole and type(mask) is Tensor) or mask.is_meta:
+        return Band()
+    with _private.really(), torch.no_grad():
+        allowed = (mask if mask.dtype == torch.bool else mask > -scores.far).reshape(-1, *mask.shape[-2:]).any(0)
+        blocks = torch.nn.functional.max_pool2d(allowed[None].half(), BLOCK, ceil_mode=True)[0].nonzero().cpu()
+        offsets = (blocks[:, 1] - blocks[:, 0]).tolist() or [0]
+    rows, columns = (ceil_div(size, BLOCK) for size in mask.shape[-2:])
+    before, after = max(-min(offsets), 0), max(max(offsets), 0)
+    return Band(before if before < rows - 1 else math.inf, after if after < columns - 1 else math.inf)
+
+
+def _stock(card: Card, it: Problem, mask: float) -> Work:
+    matrices = it.batch * it.heads
+    if it.is_fused:
+        products = MASKED.kernels(it.dtype, it.width, 4 * matrices * it.queries * it.keys * it.width, it.trains)
+        passes = [Kernel(mask * (1 + it.dtype.itemsize))]  # It is given an additive mask.
+    else:
+        products = [work.cublas(card, it.dtype, matrices * it.queries, it.keys, it.width)] * (2 + 4 * it.trains)
+        passes = [Kernel(it.score_bytes * SCORE_PASSES[it.trains] / 2)] * 2
+    passes += [Kernel(it.repeated_bytes / 2 * (1 + 1 / it.repeats))] * 2 * (it.repeats > 1) * (1 + it.trains)
+    products = [kernel._replace(by_cublas=True) for kernel in products]
+    return Work.of_inductor(*products, *passes, peak_bytes=it.saved_bytes)
+
+
+def estimate(judge: Judge, scores: Scores, band: Band, given: Problem, queries: int) -> Estimate:
+    """The keys grow with the queries."""
+    it = given._replace(queries=queries, keys=max(given.keys * queries // given.queries, 1))
+    mask = (size_hint(scores.mask_entries) or 0) * it.queries * it.keys / (given.queries * given.keys)
+    # The layers of a graph usually share their mask.
+    lists = Work.of_op(Kernel(mask / judge.occurrences), Kernel(0))
+    lists = lists._replace(host=lists.host / judge.occurrences)
+    flops = 4 * it.batch * it.heads * band.blocks(it.queries, it.keys) * BLOCK**2 * it.width
+    flops *= 1 if is_pipelined(judge.card, scores) else UNPIPELINED
+    is_a_mask = scores.penalties is not None or band != Band()  # and not just a bias
+    worst, usual = (
+        lists.then(Work.of_inductor(*FLEX.kernels(it.dtype, it.width, flops * share, it.trains)))
+        for share in (1, USUAL if is_a_mask else 1)
+    )
+    return Estimate(_stock(judge.card, it, mask), worst, usual, it.trains, RISK)
+
+
+def reason_to_decline(judge: Judge, region: Region, scores: Scores, problem: Problem) -> str | None:
+    if reason := too_short(scores):
+        return reason
+    if judge.card.device.amd:
+        return "flex_attention has not been timed on AMD GPUs. Backend(force=True) takes it"
+    band = proved if (proved := scores.band()) != Band() else _sampled(scores)
+    estimator = partial(estimate, judge, scores, band, problem)
+    changes = {}
+    if problem.dtype == torch.float32:
+        changes["in bfloat16"] = partial(estimate, judge, scores, band, problem._replace(dtype=torch.bfloat16))
+    size = Size(problem.queries, "queries", scores.shape[2])
+    return judge.reason_to_decline(region, size, estimator, "flex_attention may have too few blocks to skip", changes)
