@@ -70,8 +70,8 @@ class _Attention(Candidate):
 
     @property
     def saved_inputs(self) -> Sequence[fx.Node]:
-        """Stock saves the copies that repeating or casting makes."""
-        given = self.found.query, self.found.key, self.found.value
+        """Stock's kernel saves its operands, which may be copies. Products save only what a gradient reads."""
+        given = (self.found.query, self.found.key, self.found.value) * self.found.scores.is_fused
         read = {storage_of(fake(operand.node)) for operand in given}
         return [node for node in self.inputs if storage_of(fake(node)) not in read]
 

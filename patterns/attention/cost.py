@@ -104,6 +104,15 @@ def _sampled(scores: Scores) -> Band:
     return Band(before if before < rows - 1 else math.inf, after if after < columns - 1 else math.inf)
 
 
+def _band(scores: Scores) -> Band:
+    """The widest that is to be expected. Only the verdict depends on it."""
+    if (proved := scores.band()) != Band():
+        return proved
+    # Positions that never start again are one long document. Numbers of documents would leave only the diagonal.
+    guessed = scores.band(inputs_are_positions=True)
+    return _sampled(scores) if guessed in (Band(), Band(0, 0)) else guessed
+
+
 def _stock(card: Card, it: Problem, mask: float) -> Work:
     matrices = it.batch * it.heads
     if it.is_fused:
@@ -139,7 +148,7 @@ def reason_to_decline(judge: Judge, region: Region, scores: Scores, problem: Pro
         return reason
     if judge.card.device.amd:
         return "flex_attention has not been timed on AMD GPUs. Backend(force=True) takes it"
-    band = proved if (proved := scores.band()) != Band() else _sampled(scores)
+    band = _band(scores)
     estimator = partial(estimate, judge, scores, band, problem)
     changes = {}
     if problem.dtype == torch.float32:

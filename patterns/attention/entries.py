@@ -106,6 +106,8 @@ class _Reader:
             return self.entry(source_of(node), index)  # to another device
         if pointwise.rule_of(node):
             return self._pointwise(node, index)
+        if node.op == "placeholder" and self._area.inputs_are_positions:
+            return index[-1] if index and fake(node).dtype in (torch.int32, torch.int64) else None
         if node.target in _READERS:
             return _READERS[node.target](self, node, index)
         return None if call_of(node).vmapped or fake(node).is_complex() else _made(node, index)

@@ -152,14 +152,14 @@ class Scores:
         scale = self._factor(Area(((0, 0), (query, 0), (query, query))))
         return (True, scale) if scale and self._is_masked(Area(((0, 1), (0, key), (key - 1, key)))) else None
 
-    def band(self) -> Band:
+    def band(self, inputs_are_positions: bool = False) -> Band:
         """Outside it everything is masked, in the call that is being compiled."""
 
         def reach(size: Any, corner: Callable[[int, int], tuple[int, int]]) -> float:
             def ends_before(blocks: int) -> bool:
                 first = blocks * BLOCK + 1
                 corners = corner(first, 0), corner(last, 0), corner(last, last - first)
-                return self._is_masked(Area(corners, for_all_sizes=False))
+                return self._is_masked(Area(corners, False, inputs_are_positions))
 
             last = (size_hint(size) or 1) - 1
             found = bisect.bisect(range(count := ceil_div(last, BLOCK)), False, key=ends_before)

@@ -63,6 +63,7 @@ class Area(NamedTuple):
 
     corners: tuple[tuple[Any, Any], ...]  # query and key
     for_all_sizes: bool = True  # or only for those of the call that is being compiled
+    inputs_are_positions: bool = False  # a guess: that the graph's integer inputs count up along their last axis
 
     def is_never_negative(self, a: Affine) -> bool:
         values = (a.constant + a.query * query + a.key * key for query, key in self.corners)

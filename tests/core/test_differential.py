@@ -8,7 +8,7 @@ from support.differential import Program, check, differences
 @pytest.mark.parametrize("first", [0, 20, 40])
 def test_random_programs_agree_with_eager(first):
     seen = {outcome for seed in range(first, first + 20) for outcome in check(seed)}
-    assert seen >= {"gate", "logsumexp", "sinkhorn"}
+    assert seen >= {"attention", "gate", "logsumexp", "sinkhorn"}
 
 
 def test_one_wrong_entry_is_seen_beside_a_huge_one():

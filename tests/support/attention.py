@@ -1,12 +1,22 @@
 """Attention as programs write it."""
 
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
+
+from inductor_ext._compiler.judges import Judges
+from inductor_ext.patterns.core import cards
 
 from . import normal
 
 attend = F.scaled_dot_product_attention
 LENGTH = 200  # two blocks, of which the last is ragged
+
+
+def flex_anywhere():
+    """Without Inductor, `flex_attention` runs in plain PyTorch, on the CPU too."""
+    return mock.patch.object(Judges, "card_of", lambda self, node: cards.named("h100"))
 
 
 def operands(queries=LENGTH, keys=None, heads=4, shared=None, width=16, **options):

@@ -15,7 +15,9 @@ from unittest import mock
 
 import torch
 from support import DEVICE, FLOOR, FORCED, Probe, error, results, without_codegen
+from support.attention import flex_anywhere
 from support.conditioning import Jitter, nudged
+from support.generated_attention import AttentionWriter
 from support.generator import NAMES, Writer, argument_for
 
 from inductor_ext.kernels.launch import devices
@@ -95,7 +97,7 @@ def _inputs(writer, seed, dtype, device):
 def programs_for(seed):
     """Those of a seed's programs that eager gets roughly right. Each comes with eager's and float64's."""
     for attempt in itertools.count():
-        writer = Writer(f"{seed} {attempt}")
+        writer = (AttentionWriter if seed % 7 == 3 else Writer)(f"{seed} {attempt}")
         source, precision = writer.source(), writer.pick(*[torch.float32] * 6, torch.bfloat16, torch.float16)
         autocast = precision != torch.float32 and writer.chance(0.4)
         inputs = _inputs(writer, seed, dtype := torch.float32 if autocast else precision, DEVICE)
@@ -184,7 +186,8 @@ def _outcome(program, backend):
 def _compare(program, eager, exact, stage):
     """What was done and what is wrong. None if the program cannot be judged, because stock raises on it too."""
     done = Probe(autograd=stage != "dynamo")
-    got = _outcome(program, done)
+    with flex_anywhere():
+        got = _outcome(program, done)
     got = _outcome(program, FORCED) if stage == "inductor" else got
     program = program._replace(regrouped="sinkhorn" in done.families)
     faults = {"it": got} if isinstance(got, str) else differences(program, got, eager, exact)
@@ -229,9 +232,10 @@ def main():
     parser.add_argument("first", type=int)
     parser.add_argument("count", type=int)
     parser.add_argument("--stage", choices=STAGES, help="how far to compile every program; by default the seed decides")
+    parser.add_argument("--step", type=int, default=1, help="between seeds; from 3, a step of 7 gives attention alone")
     arguments, tally = parser.parse_args(), Counter()
     warnings.simplefilter("ignore")
-    for done, seed in enumerate(range(arguments.first, arguments.first + arguments.count), 1):
+    for done, seed in enumerate(itertools.islice(itertools.count(arguments.first, arguments.step), arguments.count), 1):
         try:
             tally.update(set(check(seed, arguments.stage)))
         except AssertionError as fault:

@@ -1,4 +1,4 @@
-"""Write random programs near the three patterns, as Python source. `differential.py` runs them."""
+"""Write random programs near the gates, losses and Sinkhorn loops, as Python source. `differential.py` runs them."""
 
 import random
 from typing import NamedTuple
@@ -348,7 +348,7 @@ class Writer:
             z = self.let((" + " if log else " * ").join([z, *vectors]))
         return self.let(f"{z}.exp()") if log and self.chance(0.4) else z, columns
 
-    def source(self):
+    def body(self):
         rows, depth = (*self.pick((), (2,), (4,), (1,)), self.size()), self.size()
         x = self.given(*rows, depth)
         parts = self.pick("g", "g", "g", "l", "l", "l", "s", "s", "s", "gl", "gg", "sg", "gs", "sl", "ll")
@@ -358,6 +358,9 @@ class Writer:
             else:
                 x, depth = self.gate(x, depth) if part == "g" else self.sinkhorn(x, rows[-1], depth)
         self.outputs += [x] * (parts[-1] != "l")
+
+    def source(self):
+        self.body()
         if self.chance(self.unrest * 2):  # The backward runs after this.
             self.affect(self.pick(*self.tensors))
         names = ", ".join(self.inputs)
