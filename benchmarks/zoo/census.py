@@ -20,6 +20,7 @@ import inductor_ext.ops  # noqa: F401 (It defines the ops.)
 
 # Each with its family.
 KINDS = {"gated MLP": "gate", "plain MLP": "gate", "other gate": "gate", "loss": "logsumexp", "Sinkhorn": "sinkhorn"}
+KINDS |= {(ATTENTION := "masked attention"): "attention"}
 ALONE = "alone"  # a gated MLP whose gate was rewritten without its linear layers
 HALF_STEPS = 4  # make a Sinkhorn loop
 
@@ -50,6 +51,8 @@ class _Origin:
     curved: bool = False  # and not a linear one
     summed: tuple[int, int] | None = None  # the id of the tensor whose sums it follows from, and their axis
     normalised: tuple[int, ...] = ()  # the axes along which it was, in turn
+    scores: bool = False  # it follows, entry by entry, from a product of two activations
+    masked: bool = False  # and from a matrix that is none
 
     @property
     def is_activation(self) -> bool:
@@ -72,6 +75,7 @@ class Census(TorchDispatchMode):
     - other gate: the product of elementwise functions of two activations of one shape, not both linear
     - loss: a `log_softmax` or `logsumexp` of what follows from a linear layer
     - Sinkhorn: a tensor that is divided by its sums along two axes in turn
+    - masked attention: a softmax of a product of two activations and of a mask, or a fused call that is given a mask
     """
 
     supports_higher_order_operators = True
@@ -101,12 +105,24 @@ class Census(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        is_fused = "scaled_dot_product" in func.__name__ and len(inputs) > 3
+        if is_fused or (func.__name__.startswith(("_softmax.", "_safe_softmax.")) and self._of(inputs[0]).masked):
+            self._count(ATTENTION)
         for output in (leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)):
-            origin = self._follow(func, args, inputs, output)
+            origin = self._with_scores(func, inputs, output, self._follow(func, args, inputs, output))
             self._origins[id(output)] = output, origin
             if inputs and output is inputs[0] and (whole := output._base) is not None and origin.is_activation:
                 self._origins[id(whole)] = whole, replace(origin, root=_Root(), curved=False)
         return result
+
+    def _with_scores(self, op: Any, inputs: list[Tensor], output: Tensor, origin: _Origin) -> _Origin:
+        if op is torch.ops.aten.bmm.default:
+            return replace(origin, scores=all(self._of(it).data for it in inputs))
+        scores = [self._of(it) for it in inputs if self._of(it).scores and it.numel() == output.numel()]
+        if not scores or "softmax" in op.__name__:
+            return origin
+        has_mask = any(it.ndim > 1 and it.numel() > 1 and not self._of(it).is_activation for it in inputs)
+        return replace(origin, scores=True, masked=has_mask or any(it.masked for it in scores))
 
     def _follow(self, op: Any, args: Sequence[Any], inputs: list[Tensor], output: Tensor) -> _Origin:
         name, origins = op.__name__.partition(".")[0].removesuffix("_"), list(map(self._of, inputs))

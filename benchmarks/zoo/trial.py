@@ -15,8 +15,10 @@ from inductor_ext._compiler.outputs import finishing
 from inductor_ext._compiler.rewrite import rewrite
 from inductor_ext._settings import Settings
 from inductor_ext.kernels.launch import devices
+from inductor_ext.patterns.attention.calls import Sparse
+from inductor_ext.patterns.core import cards
 
-from .census import ALONE, KINDS, Census, Pattern, patterns_in
+from .census import ALONE, ATTENTION, KINDS, Census, Pattern, patterns_in
 from .specimens import Specimen
 
 COMPILERS = ("aot_eager_decomp_partition", "inductor")  # The first is Inductor up to its code generation.
@@ -49,13 +51,17 @@ class _Observer:
 
     def __init__(self, compiler: str) -> None:
         self.compiler = torch._dynamo.lookup_backend(compiler)
+        # Short of Inductor, `flex_attention` runs in plain PyTorch, on the CPU too.
+        card = None if compiler == "inductor" else cards.named("h100")
+        self._unfused_flex = mock.patch.object(Sparse, "of", lambda *given, of=Sparse.of: of(*given[:-1], card))
         self.traced: Counter[Pattern] = Counter()
         self.left: Counter[Pattern] = Counter()
         self.reports: list[_report.Report] = []
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         before = patterns_in(graph, inputs)
-        report, finish = rewrite(graph, Settings(force=True))
+        with self._unfused_flex:
+            report, finish = rewrite(graph, Settings(force=True))
         with mock.patch.object(devices, "INTERPRETED", False):  # The census does not look inside the ops.
             after = patterns_in(graph, inputs) if report.rewrites else before
         compiled = finishing(self.compiler(graph, inputs), finish)
@@ -80,6 +86,8 @@ class _Observer:
         return next((it.reason for it in declined if it.source == pattern.source or it.family == "all"), "not matched")
 
     def findings(self, present: Counter[Pattern]) -> list[Finding]:
+        """Some models make a mask only when they are compiled."""
+        present |= Counter({it: times for it, times in self.traced.items() if it.kind == ATTENTION})
         return [
             Finding(it.kind, os.path.basename(it.source), self._why_not(it, n), Pattern(ALONE, it.source) in self.left)
             for it, n in present.items()

@@ -70,6 +70,16 @@ def _mutation_reason(candidate: Candidate, trace: Trace, calls: list[Call]) -> s
     return None
 
 
+def _recomputation_reason(candidate: Candidate, trace: Trace) -> str | None:
+    """Nothing notices a write through `.data` to what a checkpoint reads again."""
+    while trace.outer is not None and candidate.needs_grad:
+        trace, call = trace.outer
+        for writer in (it for node in candidate.inputs for it in trace.writers.get(storage_of(fake(node)), [])):
+            if writer.node.target is _private.GET_DATA and writer.position > call.position:
+                return "`.data` may change an input of the checkpoint before it is computed again"
+    return None
+
+
 def _observer(candidate: Candidate) -> fx.Node | None:
     """An unknown user of an intermediate, which could be a hook that expects the whole gradient to pass through it."""
     differentiable = (node for node in candidate.region.nodes if is_visible(node) and fake(node).requires_grad)
@@ -90,7 +100,7 @@ def why_illegal(candidate: Candidate, trace: Trace) -> str | None:
     for call in trace.calls[calls[0].position : calls[-1].position]:
         if call.barrier:
             return f"`{name_of(call.node)}` changes global state within the pattern"
-    if reason := _mutation_reason(candidate, trace, calls):
+    if reason := _mutation_reason(candidate, trace, calls) or _recomputation_reason(candidate, trace):
         return reason
     if observer := _observer(candidate):
         return f"an intermediate goes to `{name_of(call_of(observer).node)}`, which may watch its gradient"

@@ -145,6 +145,7 @@ class Trace:
         self.calls: list[Call] = []
         self.writers: dict[int | None, list[Call]] = {}  # by storage, certain or not
         self.checkpoints: list[Trace] = []
+        self.outer: tuple[Trace, Call] | None = None  # where it is called, if it is a checkpoint
         self.returned: dict[fx.Node, fx.Node] = {}  # the ATen node that each Dynamo output ends up as
         self.numbers: dict[Any, fx.Node] = {}  # by its sympy expression, the first node that is a symbolic number
         self.sizes: dict[Any, tuple[fx.Node, int]] = {}  # likewise, the first tensor and axis that have it as a size
@@ -267,7 +268,7 @@ class Trace:
         """It is opaque here, but its own trace tells which arguments it writes, and learns what they are."""
         module = getattr(self.module, name_of(call.node.all_input_nodes[0]))
         self.checkpoints.append(inside := Trace(module, call.modes, self._recordings, final=False))
-        value, written = self._add_opaque(call, cells), set()
+        value, written, inside.outer = self._add_opaque(call, cells), set(), (self, call)
         for placeholder, given in zip(module.graph.find_nodes(op="placeholder"), args, strict=True):
             if isinstance(given, _Cell):
                 if {None, storage_of(example_of(placeholder))} & inside.writers.keys():

@@ -70,9 +70,11 @@ class _Attention(Candidate):
 
     @property
     def saved_inputs(self) -> Sequence[fx.Node]:
-        """Stock's kernel saves its operands, which may be copies. Products save only what a gradient reads."""
-        given = (self.found.query, self.found.key, self.found.value) * self.found.scores.is_fused
-        read = {storage_of(fake(operand.node)) for operand in given}
+        """A fused kernel of stock's saves its operands, which may be copies. Products save less."""
+        given = [fake(operand.node) for operand in (self.found.query, self.found.key, self.found.value)]
+        usual = all(it.ndim == 4 and known_equal(it.shape[1::2], given[0].shape[1::2]) for it in given)
+        usual &= all(known_equal(it.stride(-1), 1) and (size_hint(it.shape[-1]) or 1) % 8 == 0 for it in given)
+        read = set(map(storage_of, given)) if usual and self.found.scores.is_fused else set()
         return [node for node in self.inputs if storage_of(fake(node)) not in read]
 
     def unsupported(self) -> str | None:

@@ -5,6 +5,7 @@ With TRITON_INTERPRET=1, CPU tensors run the kernels for an eighth of the seeds.
 """
 
 import argparse
+import contextlib
 import itertools
 import linecache
 import sys
@@ -19,6 +20,7 @@ from support.attention import flex_anywhere
 from support.conditioning import Jitter, nudged
 from support.generated_attention import AttentionWriter
 from support.generator import NAMES, Writer, argument_for
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from inductor_ext.kernels.launch import devices
 
@@ -68,7 +70,9 @@ class Program(NamedTuple):
             torch.compiler.reset()
             fn = torch.compile(fn, backend=backend, dynamic=self.dynamic)
         fn = torch.autocast(DEVICE, self.precision)(fn) if self.autocast and not widen else fn
-        return results(fn if self.edited is None else editing(fn, self.edited), self.inputs, widen)
+        # The fused kernels' gradient is too large in a row whose keys all have a huge penalty, in float64 too.
+        with sdpa_kernel(SDPBackend.MATH) if backend is None else contextlib.nullcontext():
+            return results(fn if self.edited is None else editing(fn, self.edited), self.inputs, widen)
 
     def __str__(self):
         inputs = (
