@@ -3,6 +3,7 @@
 It shares nothing with the matcher. It knows no activation by name, and does not ask whether a pattern could be fused.
 """
 
+import contextlib
 import os
 import re
 import traceback
@@ -116,9 +117,9 @@ class Census(TorchDispatchMode):
         return result
 
     def _with_scores(self, op: Any, inputs: list[Tensor], output: Tensor, origin: _Origin) -> _Origin:
-        if op is torch.ops.aten.bmm.default:
-            return replace(origin, scores=all(self._of(it).data for it in inputs))
-        scores = [self._of(it) for it in inputs if self._of(it).scores and it.numel() == output.numel()]
+        if op.__name__.startswith(("bmm.", "baddbmm.")):
+            return replace(origin, scores=all(self._of(it).data for it in inputs[-2:]))
+        scores = [self._of(it) for it in inputs if self._of(it).scores and it.numel() <= output.numel()]
         if not scores or "softmax" in op.__name__:
             return origin
         has_mask = any(it.ndim > 1 and it.numel() > 1 and not self._of(it).is_activation for it in inputs)
@@ -181,7 +182,9 @@ class _Steps(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         self.census.node = node
-        return super().run_node(node)
+        is_flex = "sparse_attention" in str(node.target)  # It cannot trace its backward within a backend.
+        with torch.no_grad() if is_flex else contextlib.nullcontext():
+            return super().run_node(node)
 
 
 def patterns_in(graph: fx.GraphModule, inputs: Sequence[Any]) -> Counter[Pattern]:
