@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import deepseek, gates, heads, models, sinkhorn, sweeps
+from . import attention, deepseek, gates, heads, models, sinkhorn, sweeps
 from .workload import Workload
 
 BOTH = ("forward", "train")
@@ -15,6 +15,7 @@ KINDS: dict[str, tuple[Callable[..., Workload], tuple[str, ...]]] = {
     "preference": (heads.preference, ("train",)),
     "policy": (heads.policy, ("train",)),
     "tuning": (models.fine_tuning, ("train",)),
+    "attention": (attention.attention, BOTH),
     "gate": (gates.gate, BOTH),
     "mlp": (gates.mlp, BOTH),
     "mhc": (sinkhorn.mhc, BOTH),
@@ -38,6 +39,12 @@ NAMED = {
     "tuning/qwen3-sft": "tuning:qwen3-0.6b,8,4,1024,mixed",
     "tuning/llama3-8b-lora": "tuning:llama3-8b,4,2,2048,lora",
     "tuning/llama3-8b-checkpointed": "tuning:llama3-8b,4,2,2048,checkpointed",
+    "tuning/qwen3-packed": "tuning:qwen3-0.6b,4,1,8192,mixed+packed",
+    "attention/causal": "attention:4,2048,32,8,64,causal",
+    "attention/window": "attention:4,2048,4,1,256,window",
+    "attention/padded": "attention:4,2048,32,8,128,padded",
+    "attention/packed": "attention:1,8192,32,8,128,packed",
+    "attention/dense": "attention:4,2048,32,8,128,dense",
     "mlp/llama3-8b": "mlp:8192,4096,14336,silu",
     "mlp/gemma2-2b": "mlp:8192,2304,9216,gelu_tanh",
     "mlp/modernbert": "mlp:32768,768,1152,gelu",

@@ -11,8 +11,9 @@ from inductor_ext._commands import hub
 
 from .workload import Function, Workload, installed, total, unpadded
 
-# fp32 weights under autocast; adapters; checkpointed layers; four batches of different lengths
-FINE_TUNING = ("mixed", "lora", "checkpointed", "ragged")
+# fp32 weights under autocast; adapters; checkpointed layers; four batches of different lengths; seven
+# documents in each sequence, in place of padding
+FINE_TUNING = ("mixed", "lora", "checkpointed", "ragged", "packed")
 CONFIGURATIONS: dict[str, dict[str, Any]] = {
     "gemma3-270m": {
         "model_type": "gemma3_text",
@@ -119,6 +120,10 @@ def fine_tuning(name: str, layers: int, sequences: int, length: int, form: str) 
     net: Any = build(name, num_hidden_layers=layers)
     ids, mask = torch.randint(net.config.vocab_size, (sequences, length)), unpadded(sequences, length)
     labels = ids.where(mask & (3 * torch.arange(length) >= mask.sum(1, keepdim=True)), -100)
+    layout, keyword = mask.long(), "attention_mask"
+    if "packed" in forms:
+        layout, keyword, labels = (torch.arange(length) % -(length // -7)).repeat(sequences, 1), "position_ids", ids
+        net.config.use_cache = False  # With a cache, transformers does not look for documents.
     if "mixed" in forms:
         net.float()
     if "checkpointed" in forms:
@@ -129,8 +134,8 @@ def fine_tuning(name: str, layers: int, sequences: int, length: int, form: str) 
         net = peft.get_peft_model(net, peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False))
 
     def step_of(model: nn.Module) -> Function:
-        def forward(ids: Tensor, labels: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-            out = model(input_ids=ids, labels=labels, attention_mask=mask)
+        def forward(ids: Tensor, labels: Tensor, layout: Tensor) -> tuple[Tensor, Tensor]:
+            out = model(input_ids=ids, labels=labels, **{keyword: layout})
             return out.loss, out.logits
 
         return forward
@@ -139,7 +144,7 @@ def fine_tuning(name: str, layers: int, sequences: int, length: int, form: str) 
         wide = copy.deepcopy(net).float()
         return replace(workload, parameters=list(wide.parameters()), autocast=False).run(step_of(wide), train)
 
-    workload = Workload(step_of(net), (ids, labels, mask.long()), exact=exact, parameters=list(net.parameters()))
+    workload = Workload(step_of(net), (ids, labels, layout), exact=exact, parameters=list(net.parameters()))
     workload.autocast = bool(forms & {"mixed", "lora"})
     workload.lengths = [length * percent // 100 for percent in (100, 79, 91, 61)] * ("ragged" in forms)
     return workload

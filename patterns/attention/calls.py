@@ -159,7 +159,9 @@ class Sparse(_Attention):
         if None in map(size_hint, scores.shape):
             return "its sizes depend on data"
         sizes = [region.fixed(size) or 0 for view in self.views for size in shape_of(view)[1::2]]
-        widest = 256 if cost.is_pipelined(self.card, scores) else 128  # Else it spills, or lacks shared memory.
+        widest = (
+            256 if cost.is_pipelined(self.card, scores, self.dtype) else 128
+        )  # Else it spills, or lacks shared memory.
         if not all(_NARROWEST <= width <= widest for width in sizes[1::2]):
             return f"flex_attention takes heads of {_NARROWEST} to {widest} features here"
         if not region.assume(scores.mask_entries < 1 << 31):
@@ -204,7 +206,7 @@ class Sparse(_Attention):
         formula = PRODUCT if scores.is_boolean else scores.formula - _SHIFT
         program = stamped(flatten([formula], [PRODUCT, *([*scores.tables, _SHIFT] if tables else [])]))
         assert self.card is not None
-        operands, pipelined = self._operands(graph), cost.is_pipelined(self.card, scores)
+        operands, pipelined = self._operands(graph), cost.is_pipelined(self.card, scores, self.dtype)
         with torch.no_grad():  # This is not in the graph. It spares the example value a trace of the backward.
             result = sparse_attention(*operands, allowed, lists, tables, program, scores.scale, pipelined)
         return self._replacement(graph, result)

@@ -81,9 +81,9 @@ def too_short(scores: Scores) -> str | None:
     return f"there is no block to skip in {BLOCK} queries or keys, or fewer" if is_short else None
 
 
-def is_pipelined(card: Card, scores: Scores) -> bool:
+def is_pipelined(card: Card, scores: Scores, dtype: torch.dtype) -> bool:
     """Flex's tiles leave little shared memory for what its mods load ahead. Hopper's has room for a boolean mask."""
-    return card.device.hopper and not scores.is_biased and scores.dtype != torch.float32
+    return card.device.hopper and not scores.is_biased and dtype != torch.float32
 
 
 def _sampled(scores: Scores) -> Band:
@@ -134,7 +134,7 @@ def estimate(judge: Judge, scores: Scores, band: Band, given: Problem, queries: 
     lists = Work.of_op(Kernel(mask / judge.occurrences), Kernel(0))
     lists = lists._replace(host=lists.host / judge.occurrences)
     flops = 4 * it.batch * it.heads * band.blocks(it.queries, it.keys) * BLOCK**2 * it.width
-    flops *= 1 if is_pipelined(judge.card, scores) else UNPIPELINED
+    flops *= 1 if is_pipelined(judge.card, scores, it.dtype) else UNPIPELINED
     is_a_mask = scores.penalties is not None or band != Band()  # and not just a bias
     worst, usual = (
         lists.then(Work.of_inductor(*FLEX.kernels(it.dtype, it.width, flops * share, it.trains)))

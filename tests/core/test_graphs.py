@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
 from support import labels, normal, probe
+from support.attention import flex_anywhere
 from torch.fx.node import map_arg
 
 from inductor_ext.kernels.specs import VERSION
@@ -27,7 +28,7 @@ def listing(graph):
             value = node.meta["val"]
             kind = "grad" if node.name.startswith("tangents") else "in"
             return Name(f"{kind}{list(value.shape)}".replace(" ", ""))
-        return names[node]
+        return names.get(node, Name(node.op))
 
     for node in graph.nodes:
         if node.op != "call_function":
@@ -159,3 +160,38 @@ t1 = inductor_ext.sinkhorn(t0, None, None, None, None, None, None, 'half_steps=4
 backward
 t0 = inductor_ext.sinkhorn_backward(in[5,4,4], None, None, None, None, None, None, grad[5,4,4], None, None, 'half_steps=40; first_dim=-2; log; matrix; exp; dtype=float32 #version', False)""",
     )
+
+
+def attention(q, k, v, real=None):
+    places = torch.arange(5, device=q.device)
+    mask = places <= places[:, None]
+    k, v = (t.repeat_interleave(2, 1) for t in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask if real is None else mask & real)
+
+
+def attention_calls(*others):
+    """PyTorch chooses a kernel by the device, so only what it is called with is listed."""
+    operands = (normal(1, heads, 5, 16, dtype=torch.bfloat16) * 1 for heads in (4, 2, 2))
+    forward, backward = probe(attention, *operands, *others).graphs
+    calls = [node for graph in (forward, backward) for node in graph.nodes if "attention" in str(node.target)]
+
+    def described(value):
+        value = value.meta.get("val") if isinstance(value, torch.fx.Node) else value
+        return list(value.shape) if isinstance(value, torch.Tensor) else value
+
+    return [(str(node.target), *map(described, node.args)) for node in calls], listing(forward)
+
+
+def test_causal_attention():
+    ((name, *arguments), (gradient, *_)), forward = attention_calls()
+    assert name.startswith("aten._scaled_dot_product") and "backward" in gradient
+    assert arguments[:3] == [[1, 4, 5, 16], [1, 2, 5, 16], [1, 2, 5, 16]] and arguments[-1] is True
+    assert "arange" not in forward and "expand" not in forward
+
+
+def test_padded_attention():
+    with flex_anywhere():
+        (blocks, flex, gradient), forward = attention_calls(labels(5, classes=2) > 0)
+    assert blocks == ("inductor_ext.attention_blocks.default", [1, 1, 5, 5])
+    assert flex[:4] == ("flex_attention", [1, 4, 5, 16], [1, 2, 5, 16], [1, 2, 5, 16])
+    assert gradient[0] == "flex_attention_backward" and "where" not in forward

@@ -25,9 +25,10 @@ DEEPSEEK = {
     "experts_implementation": "batched_mm",
     **COMMON,
 }
+SOFTCAPPED = ["attention"] * 2 * (DEVICE == "cuda")  # It needs flex_attention.
 MODELS = {  # the configuration, and the rewrites that it must get
-    "llama": (lambda: transformers.LlamaConfig(**DENSE), ["gate", "gate", "logsumexp"]),
-    "gemma2": (lambda: transformers.Gemma2Config(**DENSE), ["gate", "gate", "logsumexp"]),
+    "llama": (lambda: transformers.LlamaConfig(**DENSE), ["attention", "attention", "gate", "gate", "logsumexp"]),
+    "gemma2": (lambda: transformers.Gemma2Config(**DENSE), [*SOFTCAPPED, "gate", "gate", "logsumexp"]),
     "deepseek_v4": (
         lambda: transformers.DeepseekV4Config(**DEEPSEEK),
         ["gate", "gate", "logsumexp", "sinkhorn", "sinkhorn"],
@@ -143,7 +144,7 @@ def assert_whole_mlp(model, call, given, gate):
     )
     for ours, plain, want in zip(got, eager, exact, strict=True):
         assert ours is want is None or error(ours, want) <= max(FLOOR[torch.float32], 2 * error(plain, want))
-    (rewrite,) = done.rewrites
+    (rewrite,) = (it for it in done.rewrites if it.family != "attention")
     assert rewrite.detail.startswith(f"{gate} on") and rewrite.detail.endswith("and the down projection")
 
 

@@ -1,11 +1,12 @@
 """The Hugging Face Trainer, PEFT and `generate`, with no edit but `install`."""
 
 import copy
+import json
 
 import pytest
 import torch
 import transformers
-from support import DEVICE, FLOOR, Probe, error, without_codegen
+from support import DEVICE, FLOOR, Probe, error, python, without_codegen
 from torch._inductor import compile_fx as inductor
 
 import inductor_ext
@@ -118,3 +119,18 @@ def test_gpt2_is_told_how_to_mend_its_graph_break():
     exec(declined.reason.rpartition(", set ")[2], {"model": model})
     torch.compile(model, backend=(done := Probe()), fullgraph=True)(ids, labels=ids, use_cache=False)
     assert done.families == ["gate", "logsumexp"]
+
+
+@pytest.mark.slow
+@pytest.mark.every_release
+def test_trls_trainers(tmp_path):
+    settings = {"INDUCTOR_EXT_FORCE": "1", "TRITON_INTERPRET": None}
+    done = python("-m", "inductor_ext", "run", "-m", "support.trl_script", tmp_path, env=settings)
+    runs = json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"sft"')))
+    for eager, compiled in runs.values():
+        assert error(torch.tensor(compiled), torch.tensor(eager)) <= FLOOR[torch.bfloat16] and eager[-1] < eager[0]
+    rewritten = [
+        line.split()[1:4:2] for line in (done.stdout + done.stderr).splitlines() if line.startswith("rewritten")
+    ]
+    assert ["attention", "8"] in rewritten and ["attention", "16"] in rewritten  # DPO has two answers to each prompt.
+    assert "logsumexp" not in {family for family, _ in rewritten}
