@@ -14,9 +14,11 @@ from ...kernels.formula.expr import ZERO, variable
 from ...kernels.formula.programs import flatten
 from ...kernels.specs import stamped
 from ...ops._attention import attention_blocks, sparse_attention, widened
+from ...ops._copy import opaque_copy
 from ..core.calls import call_of
 from ..core.candidate import Builder, Candidate, Replacement
 from ..core.cards import Card
+from ..core.exposure import is_exposed
 from ..core.graph import fake, known_equal, size_hint, storage_of, summary
 from ..core.judge import Judge
 from ..core.region import Region
@@ -69,12 +71,19 @@ class _Attention(Candidate):
         return (size_hint(self.found.key.shape[1]) or 1) // (size_hint(shape_of(self.views[1])[1]) or 1)
 
     @property
+    def _given(self) -> list[Tensor]:
+        return [fake(operand.node) for operand in (self.found.query, self.found.key, self.found.value)]
+
+    @property
+    def _saves_as_stock_does(self) -> bool:
+        """A fused kernel saves its operands and its result. Products, which PyTorch may fall back to, save less."""
+        alike = all(it.ndim == 4 and known_equal(it.shape[1::2], self._given[0].shape[1::2]) for it in self._given)
+        aligned = all(known_equal(it.stride(-1), 1) and (size_hint(it.shape[-1]) or 1) % 8 == 0 for it in self._given)
+        return self.found.scores.is_fused and alike and aligned
+
+    @property
     def saved_inputs(self) -> Sequence[fx.Node]:
-        """A fused kernel of stock's saves its operands, which may be copies. Products save less."""
-        given = [fake(operand.node) for operand in (self.found.query, self.found.key, self.found.value)]
-        usual = all(it.ndim == 4 and known_equal(it.shape[1::2], given[0].shape[1::2]) for it in given)
-        usual &= all(known_equal(it.stride(-1), 1) and (size_hint(it.shape[-1]) or 1) % 8 == 0 for it in given)
-        read = set(map(storage_of, given)) if usual and self.found.scores.is_fused else set()
+        read = set(map(storage_of, self._given)) if self._saves_as_stock_does else set()
         return [node for node in self.inputs if storage_of(fake(node)) not in read]
 
     def unsupported(self) -> str | None:
@@ -86,6 +95,8 @@ class _Attention(Candidate):
         return [it if known_equal(graph.example(it).stride(-1), 1) else it.contiguous() for it in tensors]
 
     def _replacement(self, graph: Builder, result: Tensor) -> Replacement:
+        if self.needs_grad and not self._saves_as_stock_does:  # The program may overwrite the result.
+            result = opaque_copy(result) if is_exposed(self.output) else result.clone()
         if (after := self.found.after) is not None and not after.keeps_order:
             result = after.apply(graph, result.reshape(graph.numbers(fake(after.base).shape)))
         return Replacement({self.output: result})

@@ -208,6 +208,16 @@ def test_attention_that_is_written_out(fn, dynamic):
     assert is_causal(done) == [True] and not [op for op in done.ops if "bmm" in op]
 
 
+def test_a_result_that_was_written_out_may_be_edited_before_the_backward():
+    def step(fn):
+        torch.manual_seed(0)
+        return torch.autograd.grad(fn(*(tensors := operands(N))).mul_(2).sum(), tensors)
+
+    compiled = torch.compile(WRITTEN_OUT["added"], backend=(done := Probe()))
+    torch.testing.assert_close(step(compiled), step(WRITTEN_OUT["added"]))
+    assert is_causal(done) == [True]
+
+
 def test_weights_that_are_used_elsewhere_stay():
     def fn(q, k, v):
         weights = (q @ k.mT + additive(causal(q, k), q)).softmax(-1)
