@@ -15,7 +15,7 @@ from ...kernels.formula.programs import flatten
 from ...kernels.specs import stamped
 from ...ops._attention import attention_blocks, sparse_attention, widened
 from ...ops._copy import opaque_copy
-from ..core.calls import call_of
+from ..core.calls import FINAL, call_of
 from ..core.candidate import Builder, Candidate, Replacement
 from ..core.cards import Card
 from ..core.exposure import is_exposed
@@ -24,7 +24,7 @@ from ..core.judge import Judge
 from ..core.region import Region
 from ..core.view import View
 from . import cost
-from .operands import Operand, shape_of
+from .operands import Operand, has_adjacent_features, shape_of
 from .scores import PRODUCT, Scores
 
 _SHIFT = variable("shift")
@@ -120,6 +120,13 @@ class Dense(_Attention):
     @staticmethod
     def of(found: Found, views: Sequence[View], is_causal: bool, scale: float) -> "Dense":
         return Dense(*Dense._parts(found, views), is_causal, scale)  # type: ignore[call-arg]
+
+    def unsupported(self) -> str | None:
+        """Inductor wraps a call that it computes again, and then forgets that it reads adjacent features."""
+        as_in_stock = self.found.scores.is_fused and all(map(has_adjacent_features, self.views))
+        if not as_in_stock and not self.output.graph.output_node().meta[FINAL]:
+            return "within a checkpoint, Inductor may hand the fused kernel a layout that it cannot read"
+        return super().unsupported()
 
     def unprofitable(self, judge: Judge) -> str | None:
         """It leaves out work and adds none, and so needs no estimate."""

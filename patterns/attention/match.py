@@ -40,15 +40,17 @@ def _candidates(search: Search, found: Found) -> Iterator[Candidate | NoMatch]:
     is_chosen = call_of(found.output).modes.attention_is_chosen
     if is_chosen and scores.is_fused:
         yield from [NoMatch("its kernel was chosen, as with `sdpa_kernel`")] * bool(scores.tables)
-    elif any(fake(view.base).requires_grad for view in scores.tables.values()):
+        return
+    if any(fake(view.base).requires_grad for view in scores.tables.values()):
         yield NoMatch("a learned bias is added to the scores, or multiplies them")
-    elif not is_chosen and (plain := scores.without_mask()) is not None:
+        return
+    if not is_chosen and (plain := scores.without_mask()) is not None:
         is_causal, scale = plain
         if alike and shares_heads(found, shared):
             yield Dense.of(found, shared, is_causal or found.is_causal, scale)
         if scores.tables:
             yield Dense.of(found, given, is_causal, scale)
-    elif scores.tables:
+    if scores.tables:
         yield from (Sparse.of(found, views, search.card_of(found.output)) for views in [shared] * alike + [given])
 
 

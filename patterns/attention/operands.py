@@ -34,6 +34,14 @@ def _alike(a: Entries, b: Entries) -> bool:
     return known_equal(a.spans, b.spans) and known_equal(a.starts, b.starts)
 
 
+def has_adjacent_features(view: View) -> bool:
+    """In its base, so that no copy has to make them so."""
+    spans = coalesced(view.axes[-1])
+    if len(spans) != 1 or spans[0].axis is None or spans[0].axis < 0:
+        return False
+    return known_equal(fake(view.base).stride(spans[0].axis) * spans[0].step, 1)
+
+
 class Operand(NamedTuple):
     """A node of the trace, read with four axes."""
 

@@ -256,6 +256,18 @@ def test_a_mask_is_followed_into_checkpoints(writes):
     assert is_causal(done).count(True) == (1 if writes else 3)
 
 
+@pytest.mark.parametrize("written_out", [False, True])
+def test_a_checkpoint_gets_no_fused_kernel_on_a_layout_that_inductor_may_change(written_out, unfused_flex):
+    """On the CPU it would read the wrong entries."""
+
+    def layer(q, k, v):
+        q = q.mT.contiguous().mT
+        return WRITTEN_OUT["added"](q.contiguous(), k, v) if written_out else attend(q, k, v, causal(q, k))
+
+    (detail,) = details(probe(lambda *tensors: checkpoint(layer, *tensors, use_reentrant=False), *operands(N)))
+    assert detail.startswith("flex_attention")
+
+
 @pytest.mark.every_release
 def test_a_chosen_kernel_stays():
     def fn(q, k, v):
