@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from ...kernels.formula.algebra import ARITHMETIC
 from ...kernels.formula.evaluation import in_torch
 from ...kernels.formula.expr import ZERO, variable
 from ...kernels.formula.programs import flatten
@@ -41,6 +42,7 @@ class Found(NamedTuple):
     dropout: float = 0.0
     is_causal: bool = False  # as the program has it
     after: View | None = None  # from the second product to the output, where it is written out
+    factors: Sequence[tuple[str, Any]] = ()  # symbolic numbers that the products are multiplied or divided by
 
 
 def shares_heads(found: Found, views: Sequence[View]) -> bool:
@@ -91,7 +93,10 @@ class _Attention(Candidate):
 
     def _operands(self, graph: Builder) -> list[Tensor]:
         """The kernels need each head's features to be adjacent."""
-        tensors = (view.apply(graph, graph.tensor(view.base)).to(self.dtype) for view in self.views)
+        query, key, value = (view.apply(graph, graph.tensor(view.base)) for view in self.views)
+        for op, number in self.found.factors:  # As the kernel's scale, each value would need a graph of its own.
+            query = ARITHMETIC[op](query.float(), graph.number(number))
+        tensors = (tensor.to(self.dtype) for tensor in (query, key, value))
         return [it if known_equal(graph.example(it).stride(-1), 1) else it.contiguous() for it in tensors]
 
     def _replacement(self, graph: Builder, result: Tensor) -> Replacement:
@@ -148,9 +153,7 @@ class Dense(_Attention):
     def describe(self) -> str:
         if not self.found.scores.tables:
             return self._in_words("the same call")
-        return self._in_words(
-            "is_causal in place of the mask" if self.is_causal else "no mask, as it allows everything"
-        )
+        return self._in_words("is_causal in place of the mask" if self.is_causal else "no mask, as all is allowed")
 
 
 def _compact(graph: Builder, tensor: Tensor) -> Tensor:
@@ -177,9 +180,8 @@ class Sparse(_Attention):
         if None in map(size_hint, scores.shape):
             return "its sizes depend on data"
         sizes = [region.fixed(size) or 0 for view in self.views for size in shape_of(view)[1::2]]
-        widest = (
-            256 if cost.is_pipelined(self.card, scores, self.dtype) else 128
-        )  # Else it spills, or lacks shared memory.
+        # Beyond this it spills its registers, or lacks shared memory.
+        widest = 256 if cost.is_pipelined(self.card, scores, self.dtype) else 128
         if not all(_NARROWEST <= width <= widest for width in sizes[1::2]):
             return f"flex_attention takes heads of {_NARROWEST} to {widest} features here"
         if not region.assume(scores.mask_entries < 1 << 31):

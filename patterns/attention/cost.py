@@ -96,8 +96,10 @@ def _sampled(scores: Scores) -> Band:
     if not (scores.is_fused and is_whole and type(mask) is Tensor) or mask.is_meta:
         return Band()
     with _private.really(), torch.no_grad():
-        allowed = (mask if mask.dtype == torch.bool else mask > -scores.far).reshape(-1, *mask.shape[-2:]).any(0)
-        blocks = torch.nn.functional.max_pool2d(allowed[None].half(), BLOCK, ceil_mode=True)[0].nonzero().cpu()
+        allowed = (mask if mask.dtype == torch.bool else mask > -scores.far)[None]
+        for _ in range(2):  # the queries, and then the keys
+            allowed = torch.stack([part.any(-2) for part in allowed.split(BLOCK, -2)], -1)
+        blocks = allowed.flatten(0, -3).any(0).nonzero().cpu()
         offsets = (blocks[:, 1] - blocks[:, 0]).tolist() or [0]
     rows, columns = (ceil_div(size, BLOCK) for size in mask.shape[-2:])
     before, after = max(-min(offsets), 0), max(max(offsets), 0)

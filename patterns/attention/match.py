@@ -7,6 +7,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ... import _private
 from ...kernels.formula.algebra import folded
@@ -21,7 +22,7 @@ from ..core.rule import NoMatch, RulePass, Search
 from ..core.view import View, broadcast, steps_of, view_of
 from .calls import Dense, Found, Sparse, shares_heads
 from .operands import Operand, four_axes, is_in_order, reshaped, shape_of
-from .scores import PRODUCT, Scores, follows_the_product
+from .scores import PRODUCT, Scores, follows_the_product, without_factors
 
 ATTENTION = RulePass("attention", family="attention")
 
@@ -112,7 +113,7 @@ def _product_after(softmax: fx.Node, region: Region) -> fx.Node | None:
     return None
 
 
-def _scores(softmax: fx.Node, region: Region) -> tuple[fx.Node, Scores] | None:
+def _scores(softmax: fx.Node, region: Region) -> tuple[fx.Node, Scores, list[tuple[str, Any]]] | None:
     if (before := _product_before(softmax)) is None:
         return None
     (first, between), shape = before, fake(softmax).shape
@@ -127,13 +128,14 @@ def _scores(softmax: fx.Node, region: Region) -> tuple[fx.Node, Scores] | None:
             tables[names[leaf]] = reshaped(view, four_axes(shape))
     if any(view.base is first for view in tables.values()):
         return None
+    of_the_width = set(free_symbols(fake(source_of(first)).shape[-1]))  # The kernels fix it in any case.
     for name, number in lifted.region.numbers.items():
-        if (fixed := region.fixed(number)) is None:
-            return None
-        names[name] = constant(float(fixed))
+        if set(free_symbols(number)) <= of_the_width and (fixed := region.fixed(number)) is not None:
+            names[name] = constant(float(fixed))
     region.nodes |= lifted.region.nodes | {first}
-    formula, is_stale = folded(lifted.formula.replaced(names)), any(call_of(node).stale for node in region.nodes)
-    return first, Scores(formula, tables, four_axes(shape), 1.0, False, fake(first).dtype, is_stale)
+    formula, factors = without_factors(folded(lifted.formula.replaced(names)), lifted.region.numbers)
+    is_stale = any(call_of(node).stale for node in region.nodes)
+    return first, Scores(formula, tables, four_axes(shape), 1.0, False, fake(first).dtype, is_stale), factors
 
 
 @ATTENTION.rule(_private.SOFTMAX)
@@ -141,7 +143,7 @@ def find_written_out(search: Search, softmax: fx.Node) -> Iterator[Candidate | N
     region, rank = Region({softmax}), fake(softmax).ndim
     if rank not in (3, 4) or softmax.args[1] not in (-1, rank - 1) or not (before := _scores(softmax, region)):
         return
-    first, scores = before
+    first, scores, factors = before
     if not scores.tables or not follows_the_product(scores.formula):
         return
     second = output = _product_after(softmax, region)
@@ -151,10 +153,12 @@ def find_written_out(search: Search, softmax: fx.Node) -> Iterator[Candidate | N
             return
     if second is None or output is None or region.is_read_before(output):
         yield NoMatch("the scores or the weights are used for more than a product with the values, as by dropout")
+    elif scores.formula.variables - {PRODUCT, *scores.tables}:
+        yield NoMatch("its scores read a number that may change, other than as a factor of the products")
     elif fake(second).dtype != scores.dtype or not known_equal(fake(source_of(second)).shape, fake(first).shape):
         yield NoMatch("its two products differ in their dtype or their batch")
     else:
-        factors: Any = *first.args, second.args[1]
-        query, key, value = (Operand(it, (*scores.shape[:2], *fake(it).shape[1:])) for it in factors)
+        operands: Any = *first.args, second.args[1]
+        query, key, value = (Operand(it, (*scores.shape[:2], *fake(it).shape[1:])) for it in operands)
         key, after = key._replace(transposed=True), view_of(output, lambda node: node is second)
-        yield from _candidates(search, Found(output, region, query, key, value, scores, after=after))
+        yield from _candidates(search, Found(output, region, query, key, value, scores, after=after, factors=factors))

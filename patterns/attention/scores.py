@@ -3,14 +3,14 @@
 import bisect
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from ...kernels.attention.blocks import BLOCK
-from ...kernels.formula.expr import Expr, variable
+from ...kernels.formula.expr import Expr, rewritten, variable
 from ...kernels.sizes import ceil_div
 from ..core.calls import call_of
 from ..core.graph import fake, is_cast, known_equal, size_hint
@@ -31,6 +31,26 @@ def follows_the_product(y: Expr) -> bool:
     fixed = {"where": y.args[0], "div": y.args[-1]}.get(y.op)
     allowed = y.op in _MODERATE if fixed is None else not fixed.has(PRODUCT)
     return allowed and all(map(follows_the_product, y.args))
+
+
+def without_factors(formula: Expr, numbers: Mapping[Expr, Any]) -> tuple[Expr, list[tuple[str, Any]]]:
+    """Take out the `numbers` that the product is first multiplied or divided by, if it is used once."""
+    factors = []
+
+    def uses(y: Expr) -> int:
+        return 1 if y == PRODUCT else sum(map(uses, y.args))
+
+    def is_multiple(y: Expr) -> bool:
+        return y == PRODUCT or (y.op in ("mul", "div") and y.args[1].value is not None and is_multiple(y.args[0]))
+
+    def take(y: Expr) -> Expr:
+        for multiple, number in {"mul": (y.args, y.args[::-1]), "div": (y.args,)}.get(y.op, ()):
+            if number in numbers and is_multiple(multiple):
+                factors.append((y.op, numbers[number]))
+                return multiple
+        return y
+
+    return rewritten(formula, take) if uses(formula) == 1 else formula, factors
 
 
 class Band(NamedTuple):

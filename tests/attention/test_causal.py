@@ -208,6 +208,16 @@ def test_attention_that_is_written_out(fn, dynamic):
     assert is_causal(done) == [True] and not [op for op in done.ops if "bmm" in op]
 
 
+def test_a_scale_that_changes_takes_as_many_graphs_as_stock():
+    def fn(q, k, v, temperature):
+        return (q @ k.mT * 0.25 / temperature + additive(causal(q, k), q)).softmax(-1) @ v
+
+    compiled = torch.compile(fn, backend=(done := Probe()))
+    for temperature in (0.5, 0.7, 1.3, 2.1):
+        assert_agrees(compiled, fn, *operands(N), temperature)
+    assert is_causal(done) == [True, True]
+
+
 def test_a_result_that_was_written_out_may_be_edited_before_the_backward():
     def step(fn):
         torch.manual_seed(0)
