@@ -108,7 +108,7 @@ def test_generate(cache, reports):
     model.forward = torch.compile(model.forward)
     got = model.generate(prompt, cache_implementation=cache, **options)
     torch.testing.assert_close((got.sequences, got.logits), (want.sequences, want.logits))
-    assert {rewrite.family for rewrite in _report.joined(reports["inference"]).rewrites} == {"gate"}
+    assert {rewrite.family for rewrite in _report.joined(reports["inference"]).rewrites} == {"attention", "gate"}
 
 
 def test_gpt2_is_told_how_to_mend_its_graph_break():
@@ -118,7 +118,7 @@ def test_gpt2_is_told_how_to_mend_its_graph_break():
     assert declined.family == "logsumexp" and "a graph break at modeling_gpt2.py:" in declined.reason
     exec(declined.reason.rpartition(", set ")[2], {"model": model})
     torch.compile(model, backend=(done := Probe()), fullgraph=True)(ids, labels=ids, use_cache=False)
-    assert done.families == ["gate", "logsumexp"]
+    assert done.families == ["attention", "gate", "logsumexp"]
 
 
 @pytest.mark.slow

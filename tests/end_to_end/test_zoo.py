@@ -13,10 +13,10 @@ from benchmarks.zoo.trial import COMPILERS, UNTRACED, trial
 from inductor_ext.kernels.launch import devices
 
 SAMPLE = {  # the patterns, and which of them is missed
-    "causal/gpt_oss": (["loss", "other gate"], None),
+    "causal/gpt_oss": (["loss", "masked attention", "other gate"], "masked attention"),
     "causal/bamba": (["gated MLP", "loss", "other gate", "other gate"], None),
-    "causal/gpt2": (["loss", "plain MLP"], "loss"),
-    "masked/albert": (["loss", "plain MLP"], None),
+    "causal/gpt2": (["loss", "masked attention", "plain MLP"], "loss"),
+    "masked/albert": (["loss", "masked attention", "plain MLP"], None),
     "diffusers/swiglu": (["gated MLP"], None),
     "x-transformers/glu+glu_mult_bias": (["gated MLP"], None),
 }
@@ -35,8 +35,9 @@ def plain_ops(monkeypatch):
 def test_the_sample(name):
     (kinds, missed), outcome = SAMPLE[name], outcome_of(name)
     assert (outcome.verdict, sorted(finding.kind for finding in outcome.findings)) == ("right", kinds), outcome
-    assert {it.kind: it.missed for it in outcome.findings if it.missed} == ({missed: UNTRACED} if missed else {})
-    counts = " | ".join(table.row(outcome).split(" | ")[:6])
+    why = {"loss": UNTRACED, "masked attention": "not matched"}
+    assert {it.kind: it.missed for it in outcome.findings if it.missed} == ({missed: why[missed]} if missed else {})
+    counts = " | ".join(table.row(outcome).split(" | ")[:7])
     assert counts in (ROOT / "docs" / "coverage-table.md").read_text(encoding="utf-8")
 
 
@@ -77,6 +78,8 @@ def filled(x):
         (lambda x, w: F.linear(x, w).tanh().log_softmax(-1), ["loss"]),
         (lambda x, w: loop(x.exp(), [0, 1] * 4), ["Sinkhorn"]),
         (lambda x, w: loop(x.exp(), [1] * 8), []),
+        (lambda x, w: ((x[None] @ x[None].mT) + torch.ones(4, 4).triu()).softmax(-1), ["masked attention"]),
+        (lambda x, w: (x[None] @ x[None].mT / 2).softmax(-1), []),
         (lambda x, w: x * x.square().mean(-1, keepdim=True).rsqrt() * w.exp(), []),
         (lambda x, w: (F.linear(x, w) @ x.T).logsumexp(-1), []),
         (lambda x, w: F.linear(2 * F.linear(x, w) + 1, w) * x, []),
