@@ -179,6 +179,5 @@ def test_each_pass_counts_its_matches():
 
     counters.clear()
     probe(fn, normal(4, 6, 8), normal(20, 8))
-    assert counters["inductor_ext"] == {
-        f"inductor_ext_{name}": 1 + (name == "gate") for name in ("sinkhorn", "loss", "mlp", "gate")
-    }
+    matches = {"attention": 0, "sinkhorn": 1, "loss": 1, "mlp": 1, "gate": 2}
+    assert counters["inductor_ext"] == {f"inductor_ext_{name}": count for name, count in matches.items()}

@@ -155,7 +155,7 @@ def test_the_command(pretrained, without_inductor, monkeypatch, tmp_path, capsys
     words = [tmp_path, "--pretrained", "--forward"] if pretrained else [tmp_path / "config.json", "--ignored", 0.5]
     command(monkeypatch, *words, "--batch", 2, "--dtype", "float32", "--json", tmp_path / "out.json")
     saved, printed = json.loads((tmp_path / "out.json").read_text()), capsys.readouterr().out
-    assert printed.startswith("LlamaForCausalLM, float32, 2 x 16 tokens\ninductor_ext: 2 rewritten")
+    assert printed.startswith("LlamaForCausalLM, float32, 2 x 16 tokens\ninductor_ext: 3 rewritten")
     assert saved["backward"] != pretrained and saved["inductor_ext"]["output_error"] < 1e-5
 
 
@@ -197,5 +197,5 @@ def test_the_explain_command_needs_neither_the_gpu_nor_its_memory(monkeypatch, t
         sys, "argv", ["inductor-ext", "explain", str(tmp_path), "--gpu", "H100", "--json", str(out := tmp_path / "out")]
     )
     main()
-    assert "3 rewritten, 0 declined" in capsys.readouterr().out
+    assert "5 rewritten, 0 declined" in capsys.readouterr().out
     assert json.loads(out.read_text())["rewrites"][0]["shape"] == [8192, 128256]

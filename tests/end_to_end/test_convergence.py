@@ -66,14 +66,14 @@ def curve(model, backend, steps):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("build", "loops"), [(gemma, set()), (Mhc, {"sinkhorn"})])
-def test_300_steps_follow_stock_as_stock_follows_eager(build, loops, monkeypatch):
+@pytest.mark.parametrize(("build", "others"), [(gemma, {"attention"}), (Mhc, {"sinkhorn"})])
+def test_300_steps_follow_stock_as_stock_follows_eager(build, others, monkeypatch):
     monkeypatch.setattr(_report, "listeners", [(reports := []).append])
     model = build().to(DEVICE, torch.bfloat16)
     (eager, _), (stock, _), (ours, held) = (curve(model, backend, 300) for backend in (None, "inductor", FORCED))
     distance, allowed = (ours - stock).abs().mean(), (stock - eager).abs().mean()
     print(f"loss {ours[0]:.3f} to {ours[-1]:.3f}; ours from stock {distance:.2e}, stock from eager {allowed:.2e}")
-    assert {rewrite.family for rewrite in _report.joined(reports).rewrites} == {"gate", "logsumexp", *loops}
+    assert {rewrite.family for rewrite in _report.joined(reports).rewrites} == {"gate", "logsumexp", *others}
     assert ours[-20:].mean() < ours[0] / 2
     assert distance <= 2 * allowed  # Both are samples of how far rounding carries a run, and their ratio is near 1.
     assert max(held[10:]) <= held[9]
@@ -101,5 +101,5 @@ def test_a_pretrained_model_on_real_text(monkeypatch):
     errors = [(error(ours, want), error(plain, want)) for ours, plain, want in zip(got, eager, exact, strict=True)]
     print(f"loss {got[0]:.6f}, eager's {eager[0]:.6f}; largest errors {list(map(max, zip(*errors, strict=True)))}")
     assert all(ours <= max(FLOOR[torch.float32], 2 * plain) for ours, plain in errors)
-    assert done.families == ["gate"] * model.config.num_hidden_layers + ["logsumexp"]
+    assert done.families == sorted(["attention", "gate"] * model.config.num_hidden_layers + ["logsumexp"])
     assert got[0] < 5, "the model should be able to read the text"

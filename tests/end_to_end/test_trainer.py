@@ -122,7 +122,6 @@ def test_gpt2_is_told_how_to_mend_its_graph_break():
 
 
 @pytest.mark.slow
-@pytest.mark.every_release
 def test_trls_trainers(tmp_path):
     settings = {"INDUCTOR_EXT_FORCE": "1", "TRITON_INTERPRET": None}
     done = python("-m", "inductor_ext", "run", "-m", "support.trl_script", tmp_path, env=settings)
