@@ -204,9 +204,11 @@ def test_flex_repeats_its_gradients_bit_for_bit(rewritten):
 
 @pytest.mark.slow
 @pytest.mark.skipif(DEVICE == "cuda", reason="the GPU runs the real kernels")
-@pytest.mark.parametrize(("name", "lengths"), [("three axes", (140, 270, 20)), ("softcapped", (140,))])
+@pytest.mark.parametrize(
+    ("name", "lengths"), [("three axes", (140, 270, 20)), ("filled", (140,)), ("two masks", (140,))]
+)
 def test_flexs_own_triton_kernels_in_the_interpreter(name, lengths, unfused_flex, monkeypatch, rewritten):
-    """Unlike the unfused function, they read the lists of blocks."""
+    """Unlike the unfused function, they read the lists of blocks. The interpreter lacks a softcap's `tanh`."""
     compiled = torch.compile(SPARSE[name], backend=FORCED, options=lower_as_on_a_gpu(monkeypatch))
     with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
         for length in lengths:

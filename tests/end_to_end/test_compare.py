@@ -198,4 +198,4 @@ def test_the_explain_command_needs_neither_the_gpu_nor_its_memory(monkeypatch, t
     )
     main()
     assert "5 rewritten, 0 declined" in capsys.readouterr().out
-    assert json.loads(out.read_text())["rewrites"][0]["shape"] == [8192, 128256]
+    assert json.loads(out.read_text())["rewrites"][2]["shape"] == [8192, 128256]
