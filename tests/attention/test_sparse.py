@@ -38,7 +38,7 @@ def packed(q, k, real):
 
 def softcapped(q, k, v, real):
     scores = (q @ repeated(k[:, :2]).mT * 0.25 / 2).tanh() * 2
-    return (scores + additive(padded(q, k, real), q, LOWEST)).softmax(-1) @ repeated(v[:, :2])
+    return (scores + additive(padded(q, k, real), q, torch.finfo(q.dtype).min)).softmax(-1) @ repeated(v[:, :2])
 
 
 def two_masks(q, k, v, real):
@@ -181,17 +181,13 @@ def test_changing_lengths_take_as_many_graphs_as_stock(unfused_flex, without_ker
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])
 @pytest.mark.parametrize("name", ["padded", "packed", "softcapped"])
 def test_the_real_kernels_at_changing_lengths(name, mode, rewritten):
-    def fn(q, k, v, real):
-        return (
-            SPARSE[name](q, k, v, real) if name != "softcapped" else softcapped(q.float(), k.float(), v.float(), real)
-        )
-
-    compiled = torch.compile(fn, backend=FORCED, mode=mode)
-    for length, left in [(LENGTH, False), (515, True), (515, False), (515, True), (384, False), (90, True)]:
-        torch.compiler.cudagraph_mark_step_begin()
-        tensors = operands(length, width=64, dtype=torch.bfloat16)
-        assert_agrees(compiled, fn, *tensors, real_tokens(length, left, DEVICE))
-    assert rewritten() == ["attention"] and torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 2
+    compiled = torch.compile(fn := SPARSE[name], backend=FORCED, mode=mode)
+    with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
+        for length, left in [(LENGTH, False), (515, True), (515, False), (515, True), (384, False), (90, True)]:
+            torch.compiler.cudagraph_mark_step_begin()
+            tensors = operands(length, width=64, dtype=torch.bfloat16)
+            assert_agrees(compiled, fn, *tensors, real_tokens(length, left, DEVICE))
+    assert rewritten() == ["attention"]
 
 
 @pytest.mark.gpu
