@@ -1,6 +1,7 @@
 """`inductor_ext::opaque_copy`: a copy that no pass removes or computes again. Inductor fuses it like any other."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -40,3 +41,11 @@ def opaque_copy(x: Tensor, beside: Tensor | None = None) -> Tensor:
     """To the partitioner, it also reads `beside`. This also runs on FX proxies."""
     result: Tensor = torch.ops.inductor_ext.opaque_copy.default(x, beside)
     return result
+
+
+def stacked(tensors: Sequence[Tensor]) -> Tensor:
+    """For values that the graph may read again.
+
+    Inductor would compute each within the stack, and may then reuse its part and the whole for two tensors at once.
+    """
+    return torch.stack([opaque_copy(tensor) for tensor in tensors])

@@ -19,6 +19,7 @@ from ...kernels.formula.gradient import gradients
 from ...kernels.formula.programs import value_of
 from ...kernels.loss.spec import PRODUCT, Extras, Head, Keeps, Spec, Trained
 from ...kernels.specs import encode
+from ...ops._copy import stacked
 from ...ops._loss.returned import DroppedLogits, Projection, linked
 from ...ops._loss.second_derivative import refuse_second_derivative
 from ...ops._loss.statistics import linear_statistics
@@ -179,7 +180,7 @@ class LossCall:
             bias = bias if fake(columns.bias).ndim == 1 else bias.reshape(-1)
         for part in (step.index(graph) for step in columns.slices):
             weight, bias = weight[part], None if bias is None else bias[part]
-        scalars = torch.stack([terms[term].make(graph) for term in self.scalars]) if self.scalars else None
+        scalars = stacked([terms[term].make(graph) for term in self.scalars]) if self.scalars else None
         needs = [] if ONE in self.needs else sorted(self.needs, key=repr)
         masks = [self._evaluated(graph, cast(need, Kind.BOOL), {}) for need in needs]
         wanted = {"pick": self.uses(PICKED, LOG_P), "class_weight": self.uses(WEIGHTED)}
@@ -245,7 +246,7 @@ class LossCall:
         if self.objective is not None:
             vectors = [outside[term] if term in outside else terms[term].make(graph) for term in self.vectors]
             rows = [vector.detach().float().expand(graph.numbers(self.sizes[:1])) for vector in vectors]
-            head = head._replace(terms=torch.stack(rows) if rows else None)
+            head = head._replace(terms=stacked(rows) if rows else None)
         results = linear_statistics(head, spec, budget)
         statistics = dict(zip(STATISTICS, results.statistics, strict=True)) | {ARGMAX: results.argmax} | outside
         return Replacement(

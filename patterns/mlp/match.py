@@ -13,6 +13,7 @@ from ...kernels.formula.expr import Expr, numbered
 from ...kernels.formula.gradient import is_curved
 from ...kernels.formula.syntax import text
 from ...kernels.mlp.spec import Spec, Up
+from ...ops._copy import stacked
 from ...ops._mlp.mlp import mlp
 from ..core.candidate import Builder, Candidate, Replacement
 from ..core.cost import goes_to_memory
@@ -102,7 +103,7 @@ class Mlp(Candidate):
             vectors = [graph.tensor(node).float() for node in self.hidden.vectors]
             vectors += map(graph.scalar, self.hidden.region.numbers.values())
             columns = graph.number(self.up.width)
-            up = up._replace(vectors=torch.stack([vector.reshape(-1).expand(columns) for vector in vectors]))
+            up = up._replace(vectors=stacked([vector.reshape(-1).expand(columns) for vector in vectors]))
         down, bias = (None, None) if self.down is None else self.down.parameters(graph)
         joined = rows is not None and width is not None and rows >= MANY_ROWS * width
         result = mlp(up, down, bias, self.spec, recompute=self.settings.recompute_mlp, joined=joined)

@@ -203,3 +203,20 @@ def test_kept_rows_through_inductor_with_changing_lengths(rewritten):
                 *(t.repeat(1, repeats) for t in (y, mask)),
             )
     assert rewritten() == ["logsumexp"]
+
+
+@pytest.mark.every_release
+def test_a_rows_weight_that_is_read_again_shares_no_memory_with_later_tensors(rewritten, without_kernels):
+    def fn(x, w, y, class_weight, other, scale, classes):
+        z = torch.einsum("...d,vd->...v", x, w * 1).clamp(-0.75, 0.75)
+        losses = F.cross_entropy(z.reshape(-1, 8), y.flatten(), class_weight, reduction="none", label_smoothing=0.1)
+        total = (((1 + losses.tanh()) * losses) / (1 + ((losses * 1e30).clamp(-1, 1) * losses).abs()) + 1000).mean()
+        later = x @ other.T * scale.exp()
+        later = later - later.amax(-1, keepdim=True)
+        later = (1 + later.tanh()) * later
+        return total, F.cross_entropy(later.reshape(-1, 4), classes, reduction="none").relu().sqrt().sum(), later
+
+    x, y = normal(4, 8, 1, grad=False).permute(2, 1, 0), labels(1, 11, classes=8, ignored=0.2)[:, 1:-2]
+    others = normal(8, grad=False).abs(), normal(4, 4, grad=False), normal(), labels(8, classes=4)
+    assert_agrees(torch.compile(fn, backend=FORCED), fn, x, normal(8, 4), y, *others)
+    assert "logsumexp" in rewritten()

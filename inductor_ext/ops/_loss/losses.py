@@ -19,6 +19,7 @@ from .._checks import (
     check_shape,
     check_tensors,
 )
+from .._copy import stacked
 from .statistics import linear_statistics
 
 
@@ -197,7 +198,7 @@ def linear_cross_entropy(
     else:
         spec = spec._replace(objective=objective, trained=trained)
         terms = factors.log_p, factors.logsumexp, factors.weighted, factors.share * z_loss
-        head = head._replace(terms=torch.stack(terms))
+        head = head._replace(terms=(stacked if torch.compiler.is_compiling() else torch.stack)(terms))
 
     outputs = linear_statistics(head, spec, budget)
     top, log_sum, _, log_p, weighted, _ = outputs.statistics
