@@ -16,15 +16,17 @@ from ..core.cards import Card
 from ..core.graph import fake, known_equal, size_hint
 from ..core.judge import Estimate, Judge, Size
 from ..core.region import Region
+from ..core.surroundings import ATTENTION_BACKWARD
 from ..core.view import view_of
 from ..core.work import Kernel, Unit, Work
 from .scores import Band, Scores
 
 RISK = 0.03  # of the whole graph's time, which a mask that turns out dense may cost
 USUAL = 0.75  # of the blocks that a mask might allow, those that it does
-BACKWARD = 2.5  # times the forward's products
 SCORE_PASSES = 4, 10  # over written-out scores besides the products' own: in a forward, and in training
 UNPIPELINED = 2  # how much slower flex is assumed to be if it does not load ahead
+
+_BANDS = "bands"  # key in a placeholder's `meta`
 
 
 class Slowness(NamedTuple):
@@ -38,7 +40,7 @@ class Slowness(NamedTuple):
     def kernels(self, dtype: torch.dtype, width: int, flops: float, trains: bool) -> list[Kernel]:
         factor = self.fp32 if dtype == torch.float32 else self.narrow if width <= 128 else self.wide
         forward = Kernel(0, flops * factor, "fp32" if dtype == torch.float32 else self.unit)
-        return [forward, *[forward._replace(flops=forward.flops * BACKWARD)] * trains]
+        return [forward, *[forward._replace(flops=forward.flops * ATTENTION_BACKWARD)] * trains]
 
 
 MASKED, FLEX = Slowness(2.7, 3.6, 1.5, "half"), Slowness(3.0, 7.5, 12, "fused_half")
@@ -86,17 +88,9 @@ def is_pipelined(card: Card, scores: Scores, dtype: torch.dtype) -> bool:
     return card.device.hopper and not scores.is_biased and dtype != torch.float32
 
 
-def _sampled(scores: Scores) -> Band:
-    """Of a mask that is an input of the graph, in the call that is being compiled."""
-    node = view_of(next(iter(scores.tables.values())).base, lambda node: False)
-    while OUTSIDE in node.base.meta and node.keeps_order:
-        node = view_of(node.base.meta[OUTSIDE], lambda node: False)
-    mask = _private.real_input(call_of(node.base).node)
-    is_whole = node.keeps_order and known_equal(fake(node.base).shape[-2:], scores.shape[2:])
-    if not (scores.is_fused and is_whole and type(mask) is Tensor) or mask.is_meta:
-        return Band()
+def _band_of(mask: Tensor, far: float) -> Band:
     with _private.really(), torch.no_grad():
-        allowed = (mask if mask.dtype == torch.bool else mask > -scores.far)[None]
+        allowed = (mask if mask.dtype == torch.bool else mask > -far)[None]
         for _ in range(2):  # the queries, and then the keys
             allowed = torch.stack([part.any(-2) for part in allowed.split(BLOCK, -2)], -1)
         blocks = allowed.flatten(0, -3).any(0).nonzero().cpu()
@@ -104,6 +98,21 @@ def _sampled(scores: Scores) -> Band:
     rows, columns = (ceil_div(size, BLOCK) for size in mask.shape[-2:])
     before, after = max(-min(offsets), 0), max(max(offsets), 0)
     return Band(before if before < rows - 1 else math.inf, after if after < columns - 1 else math.inf)
+
+
+def _sampled(scores: Scores) -> Band:
+    """Of a mask that is an input of the graph, in the call that is being compiled. It is read once for all layers."""
+    view = view_of(next(iter(scores.tables.values())).base, lambda node: False)
+    while OUTSIDE in view.base.meta and view.keeps_order:
+        view = view_of(view.base.meta[OUTSIDE], lambda node: False)
+    mask = _private.real_input(call_of(view.base).node)
+    is_whole = view.keeps_order and known_equal(fake(view.base).shape[-2:], scores.shape[2:])
+    if not (scores.is_fused and is_whole and type(mask) is Tensor) or mask.is_meta:
+        return Band()
+    bands: dict[float, Band] = view.base.meta.setdefault(_BANDS, {})
+    if scores.far not in bands:
+        bands[scores.far] = _band_of(mask, scores.far)
+    return bands[scores.far]
 
 
 def _band(scores: Scores) -> Band:

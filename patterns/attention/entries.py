@@ -85,7 +85,8 @@ class _Reader:
         return self.entry(node, functools.reduce(lambda at, step: _before(step, at, self._area), steps[::-1], index))
 
     def entry(self, node: fx.Node, index: Index) -> Value:
-        node = node.meta.get(OUTSIDE, node)
+        while OUTSIDE in node.meta:
+            node = node.meta[OUTSIDE]
         index, known = _within(index, fake(node).shape), node.meta.setdefault(_KNOWN, {})
         if (key := (self._name, repr(index))) not in known:
             self._depth += 1
@@ -98,8 +99,6 @@ class _Reader:
         return self.through(broadcast(fake(operand).shape, fake(node).shape), operand, index)
 
     def _read(self, node: fx.Node, index: Index) -> Value:
-        if OUTSIDE in node.meta:
-            return self.entry(node, index)
         if (steps := () if node.target is aten.detach.default else steps_of(node)) is not None:
             return self.through(steps, source_of(node), index)
         if node.target is _private.TO_COPY and fake(node).dtype == fake(source_of(node)).dtype:

@@ -15,6 +15,7 @@ from .work import Kernel
 # With the kernels around it, a product takes a slow host so many seconds, and the GPU so many times its own time.
 HOST_PER_PRODUCT, GPU_PER_PRODUCT = 90e-6, 1.4
 ATTENTION = 2.0  # how much longer its products take than cuBLAS's, with a mask
+ATTENTION_BACKWARD = 2.5  # times the forward's products
 
 
 def _is_trained(node: fx.Node) -> bool:
@@ -36,7 +37,8 @@ def _attention(node: fx.Node) -> list[Kernel]:
     query, key, _, _, _, is_causal, *_ = arguments
     *rows, depth, columns = (size_hint(size) or 0 for size in (*fake(query).shape, fake(key).shape[-2]))
     flops = 4 * math.prod(rows) * columns * depth * ATTENTION / (2 if is_causal is True else 1)
-    return [Kernel(0, flops), *[Kernel(0, 2.5 * flops)] * (call_of(node).modes.grad and fake(query).requires_grad)]
+    trains = call_of(node).modes.grad and fake(query).requires_grad
+    return [Kernel(0, flops), *[Kernel(0, ATTENTION_BACKWARD * flops)] * trains]
 
 
 def products_in(card: Card, graph: fx.Graph) -> list[Kernel]:

@@ -142,6 +142,16 @@ def test_a_mask_may_be_edited_before_the_backward(unfused_flex):
     assert uses_flex(done) == [True]
 
 
+def test_a_mask_that_changes_through_data_after_its_checkpoint_is_declined(unfused_flex):
+    def fn(q, k, v):
+        out = checkpoint(attend, q, k, v, mask := window(q, k), use_reentrant=False)
+        mask.data[:, -1] = True
+        return out
+
+    torch.compile(fn, backend=(done := Probe()))(*operands(N))
+    assert not done.rewrites and "before it is computed again" in reasons(done)[0]
+
+
 DECLINED = {
     "has no dropout": lambda q, k, v: attend(q, k, v, window(q, k), 1.0),
     "heads of 16 to": lambda q, k, v: attend(q[..., :8], k[..., :8], v, window(q, k)),
