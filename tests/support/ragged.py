@@ -7,6 +7,7 @@ from inductor_ext import ops
 from inductor_ext.kernels.loss.spec import Head, Keeps
 from inductor_ext.kernels.loss.spec import Spec as Statistics
 from inductor_ext.kernels.mlp.spec import Spec, Up
+from inductor_ext.ops._attention import attention_blocks
 from inductor_ext.ops._loss.statistics import linear_statistics
 from inductor_ext.ops._mlp.mlp import mlp
 
@@ -37,6 +38,7 @@ def main():
         assert linear_statistics(head, spec, 128 << 20).logits.isfinite().all()
     for shape in ((67, 3, 3), (3, 13, 50), (2, 100, 120), (2, 131, 601), (1, 513, 8201)):
         differentiate(ops.sinkhorn(normal(*shape), 5, log=True))
+    assert attention_blocks(normal(2, 1, 131, 8300, grad=False) > 0)[0].any()
     print("done")
 
 
