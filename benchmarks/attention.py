@@ -6,7 +6,8 @@ from torch import Tensor
 
 from .workload import Workload, normal, unpadded
 
-MASKS = ("causal", "window", "padded", "packed", "dense")  # The last is causal in no way, and allows everything.
+# The last two are not causal. One allows everything, and the other half of each block.
+MASKS = ("causal", "window", "padded", "packed", "dense", "scattered")
 
 
 def _mask(form: str, sequences: int, length: int) -> Tensor:
@@ -18,7 +19,8 @@ def _mask(form: str, sequences: int, length: int) -> Tensor:
         "padded": unpadded(sequences, length)[:, None, None],
         "packed": document[:, None] == document,
     }
-    mask = (distance >= 0) & allowed.get(form, True) if form != "dense" else distance < length
+    others = {"dense": distance < length, "scattered": distance % 2 == 0}
+    mask = others.get(form, (distance >= 0) & allowed.get(form, True))
     return mask.expand(sequences, 1, length, length).contiguous()
 
 

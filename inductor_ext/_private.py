@@ -30,8 +30,7 @@ from torch._dynamo.utils import get_current_node as node_being_traced
 from torch._inductor.async_compile import get_compile_threads as compile_threads
 from torch._inductor.compile_fx import get_cpp_wrapper_config
 from torch._inductor.ir import Pointwise
-from torch._inductor.lowering import clone as lowered_copy
-from torch._inductor.lowering import register_lowering
+from torch._inductor.lowering import clone, register_lowering
 from torch._inductor.pattern_matcher import (
     MULTIPLE,
     CallFunction,
@@ -44,6 +43,7 @@ from torch._inductor.pattern_matcher import (
 )
 from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 from torch._inductor.utils import fresh_cache
+from torch._inductor.virtualized import V
 from torch._inductor.virtualized import ops as inductor_ops
 from torch._logging._internal import trace_structured
 from torch._ops import OpOverload, OpOverloadPacket
@@ -72,7 +72,6 @@ __all__ = [
     "fresh_cache",
     "inductor_ops",
     "is_match",
-    "lowered_copy",
     "node_being_traced",
     "really",
     "register_graph_pattern",
@@ -254,6 +253,15 @@ def restricts_attention(choice: Any = None) -> bool:
     return not names >= {"FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"} or bool(choice and choice.args[1])
 
 
+def lowered_copy(x: Any, realize: bool) -> Any:
+    """Inductor inlines even a realized buffer if it reads no tensor, unless it is told not to."""
+    copied = clone(x)
+    if realize:
+        buffer: Any = V.graph.get_buffer(copied.realize())
+        buffer._force_realize = True
+    return copied
+
+
 @functools.cache
 def _spare_flex_a_guard() -> None:
     """Its lowering guards on fewer than 128 queries, for a decoding kernel, even if that is ruled out already."""
@@ -268,15 +276,14 @@ Mod = tuple[Callable[..., Tensor], Sequence[Tensor]]  # a function, and its last
 
 
 def flex_attention(
-    tensors: Sequence[Tensor], score: Mod, mask: Mod, lists: Sequence[Any], block: int, scale: float, pipelined: bool
+    tensors: Sequence[Tensor], score: Mod, mask: Mod, lists: Sequence[Any], block: int, scale: float, tiles: Any
 ) -> Tensor:
     """The public function needs Dynamo to find what its mods read, and so cannot be called behind it."""
     _spare_flex_a_guard()
     query, key, value = tensors
     lengths: Any = query.shape[-2], key.shape[-2]
     blocks = flex.BlockMask(lengths, *lists, BLOCK_SIZE=(block, block), mask_mod=mask[0])  # type: ignore[misc]
-    chosen: Any = {"FORCE_USE_FLEX_ATTENTION": True, "FLOAT32_PRECISION": "'ieee'"}
-    chosen |= {} if pipelined else {"num_stages": 1}
+    chosen: Any = {"FORCE_USE_FLEX_ATTENTION": True, "FLOAT32_PRECISION": "'ieee'", **tiles}
     options = flex._apply_kernel_options(query, key, value, False, chosen)
     arguments: Any = score[0], blocks.as_tuple(), scale, options, tuple(score[1]), tuple(mask[1])
     return torch.ops.higher_order.flex_attention(query, key, value, *arguments)[0]  # type: ignore[no-any-return]

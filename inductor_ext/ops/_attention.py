@@ -49,6 +49,19 @@ def _entry(table: Tensor, is_broadcast: Sequence[bool], index: Sequence[Tensor])
     return widened(torch.ops.aten.index.Tensor(table, places), table.dtype)  # type: ignore[no-any-return]
 
 
+def _tiles(kernel: str, stages: int, warps: int, **sides: int) -> dict[str, int]:
+    options = {"num_stages": stages, "num_warps": warps} | {f"BLOCK_{name}": side for name, side in sides.items()}
+    return {f"{kernel}_{name}": option for name, option in options.items()}
+
+
+# On Hopper, by the widest head, where they are faster under a mask than PyTorch's own. M is queries, and N is keys.
+_TILES = {
+    64: _tiles("fwd", 3, 4, M=128, N=64) | _tiles("bwd", 3, 4, M1=64, N1=64, M2=64, N2=64),
+    128: _tiles("fwd", 2, 4, M=64, N=64),
+    256: _tiles("fwd", 2, 8, M=128, N=64) | _tiles("bwd", 2, 8, M1=64, N1=64, M2=64, N2=64),
+}
+
+
 def _attend(
     query: Tensor,
     key: Tensor,
@@ -72,9 +85,11 @@ def _attend(
         entries = [_entry(*pair, arguments[:4]) for pair in zip(arguments[4:], in_tables, strict=True)]
         return in_torch(unstamped(program), [score.float(), *entries], score)[0]
 
+    width = max(query.shape[-1], value.shape[-1])
+    tiles = next(it for widest, it in _TILES.items() if width <= widest) if pipelined else {"num_stages": 1}
     with torch.autocast("cuda" if query.is_cuda else "cpu", enabled=False):
         return _private.flex_attention(
-            (query, key, value), (score_mod, tables), (mask_mod, [allowed]), lists, blocks.BLOCK, scale, pipelined
+            (query, key, value), (score_mod, tables), (mask_mod, [allowed]), lists, blocks.BLOCK, scale, tiles
         )
 
 

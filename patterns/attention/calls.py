@@ -13,9 +13,10 @@ from ...kernels.formula.algebra import ARITHMETIC
 from ...kernels.formula.evaluation import in_torch
 from ...kernels.formula.expr import ZERO, variable
 from ...kernels.formula.programs import flatten
+from ...kernels.launch import devices
 from ...kernels.specs import stamped
 from ...ops._attention import attention_blocks, sparse_attention, widened
-from ...ops._copy import opaque_copy
+from ...ops._copy import opaque_copy, realized
 from ..core.calls import FINAL, call_of
 from ..core.candidate import Builder, Candidate, Replacement
 from ..core.cards import Card
@@ -30,6 +31,7 @@ from .scores import PRODUCT, Scores
 
 _SHIFT = variable("shift")
 _NARROWEST = 16  # features of a head that flex takes
+_RUN = 16  # entries of a boolean mask in one load
 
 
 class Found(NamedTuple):
@@ -161,6 +163,15 @@ def _compact(graph: Builder, tensor: Tensor) -> Tensor:
     return tensor[tuple(slice(1 if known_equal(stride, 0) else None) for stride in graph.example(tensor).stride())]
 
 
+def _padded(graph: Builder, tensor: Tensor, axis: int) -> Tensor:
+    """With zeros along the keys' axis, unless it is broadcast. There is always one, so that no length recompiles."""
+    if known_equal(size := graph.example(tensor).shape[axis], 1):
+        return tensor
+    keys = graph.number(size)
+    padding = *(0, 0) * (-1 - axis), 0, (keys // _RUN + 1) * _RUN - keys
+    return graph.call(F.pad, tensor, padding)  # type: ignore[no-any-return]
+
+
 @dataclass
 class Sparse(_Attention):
     card: Card | None
@@ -168,6 +179,13 @@ class Sparse(_Attention):
     @staticmethod
     def of(found: Found, views: Sequence[View], card: Card | None) -> "Sparse":
         return Sparse(*Sparse._parts(found, views, list(found.scores.tables.values())), card)  # type: ignore[call-arg]
+
+    @property
+    def _is_pipelined(self) -> bool:
+        """A card that is named decides the verdict, but the kernel has to fit the one that is here."""
+        device = fake(self.output).device
+        fits = device.type != "cuda" or devices.describe(device).hopper
+        return fits and self.card is not None and cost.is_pipelined(self.card, self.found.scores, self.dtype)
 
     def unsupported(self) -> str | None:
         scores, region = self.found.scores, self.region
@@ -181,10 +199,10 @@ class Sparse(_Attention):
             return "its sizes depend on data"
         sizes = [region.fixed(size) or 0 for view in self.views for size in shape_of(view)[1::2]]
         # Beyond this it spills its registers, or lacks shared memory.
-        widest = 256 if cost.is_pipelined(self.card, scores, self.dtype) else 128
+        widest = 256 if self._is_pipelined else 128
         if not all(_NARROWEST <= width <= widest for width in sizes[1::2]):
             return f"flex_attention takes heads of {_NARROWEST} to {widest} features here"
-        if not region.assume(scores.mask_entries < 1 << 31):
+        if not region.assume(scores.mask_entries + _RUN * math.prod(scores.shape[:3]) < 1 << 31):
             return "flex_attention cannot look up a mask of 2**31 entries or more"
         return super().unsupported()
 
@@ -211,9 +229,17 @@ class Sparse(_Attention):
             tables = [tables[0].gather(-1, penalty.argmax(-1, keepdim=True))] if scores.has_two_levels else tables
             shift = shift.masked_fill(shift == -math.inf, 0) if scores.is_fused else shift
             allowed, tables = ~(penalty - shift <= -scores.far), [*tables, shift]
-        allowed = allowed.contiguous()
-        lists = attention_blocks(allowed.expand(-1, -1, *graph.numbers(scores.shape[2:])))
-        return allowed, lists, [table.contiguous() for table in tables]
+        sizes = graph.numbers(scores.shape[2:])
+        if self._pads_keys(graph, allowed):
+            allowed, *tables = (_padded(graph, it, -1) for it in (allowed, *tables))
+            sizes[1] = -1
+        allowed, *tables = map(realized, (allowed, *tables))  # Inductor fails to compute a `pad` or `cat` within flex.
+        return allowed, attention_blocks(allowed.expand(-1, -1, *sizes)), tables
+
+    def _pads_keys(self, graph: Builder, allowed: Tensor) -> bool:
+        """Flex reads a mask a byte at a time, unless the compiler knows that the keys come in whole runs."""
+        is_matrix = not any(known_equal(size, 1) for size in graph.example(allowed).shape[2:])
+        return is_matrix and not known_equal(self.found.scores.shape[3] % _RUN, 0)
 
     @property
     def _is_autocast(self) -> bool:
@@ -225,10 +251,11 @@ class Sparse(_Attention):
         allowed, lists, tables = graph.shared(key, lambda: self._prepare(graph))
         formula = PRODUCT if scores.is_boolean else scores.formula - _SHIFT
         program = stamped(flatten([formula], [PRODUCT, *([*scores.tables, _SHIFT] if tables else [])]))
-        assert self.card is not None
-        operands, pipelined = self._operands(graph), cost.is_pipelined(self.card, scores, self.dtype)
+        operands = self._operands(graph)
+        if self._pads_keys(graph, allowed):
+            operands[1:] = (_padded(graph, it, -2) for it in operands[1:])
         with torch.no_grad():  # This is not in the graph. It spares the example value a trace of the backward.
-            result = sparse_attention(*operands, allowed, lists, tables, program, scores.scale, pipelined)
+            result = sparse_attention(*operands, allowed, lists, tables, program, scores.scale, self._is_pipelined)
         return self._replacement(graph, result)
 
     def describe(self) -> str:

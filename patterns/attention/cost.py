@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ... import _private
 from ...kernels.attention.blocks import BLOCK
+from ...kernels.formula.expr import postorder
 from ...kernels.sizes import ceil_div
 from ..core import work
 from ..core.calls import OUTSIDE, call_of
@@ -24,7 +25,7 @@ from .scores import Band, Scores
 RISK = 0.03  # of the whole graph's time, which a mask that turns out dense may cost
 USUAL = 0.75  # of the blocks that a mask might allow, those that it does
 SCORE_PASSES = 4, 10  # over written-out scores besides the products' own: in a forward, and in training
-UNPIPELINED = 2  # how much slower flex is assumed to be if it does not load ahead
+UNPIPELINED, SOFTCAPPED = 2, 1.3  # how much slower flex is if it does not load ahead, and with a `tanh`
 
 _BANDS = "bands"  # key in a placeholder's `meta`
 
@@ -43,7 +44,7 @@ class Slowness(NamedTuple):
         return [forward, *[forward._replace(flops=forward.flops * ATTENTION_BACKWARD)] * trains]
 
 
-MASKED, FLEX = Slowness(2.7, 3.6, 1.5, "half"), Slowness(3.0, 7.5, 12, "fused_half")
+MASKED, FLEX = Slowness(2.2, 3.0, 1.7, "half"), Slowness(2.6, 4.4, 25, "fused_half")
 
 
 class Problem(NamedTuple):
@@ -146,6 +147,7 @@ def estimate(judge: Judge, scores: Scores, band: Band, given: Problem, queries: 
     lists = lists._replace(host=lists.host / judge.occurrences)
     flops = 4 * it.batch * it.heads * band.blocks(it.queries, it.keys) * BLOCK**2 * it.width
     flops *= 1 if is_pipelined(judge.card, scores, it.dtype) else UNPIPELINED
+    flops *= SOFTCAPPED if any(y.op == "tanh" for y in postorder([scores.formula])) else 1
     is_a_mask = scores.penalties is not None or band != Band()  # and not just a bias
     worst, usual = (
         lists.then(Work.of_inductor(*FLEX.kernels(it.dtype, it.width, flops * share, it.trains)))

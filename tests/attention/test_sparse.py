@@ -47,6 +47,11 @@ def two_masks(q, k, v, real):
     return (scores + additive(real[:, None, None], q, LOWEST)).softmax(-1) @ v
 
 
+def joined_bias(q, k, v, real):
+    bias = torch.cat([places(q, k)[1][:3] / 2, places(q, k)[1][3:] / -9])
+    return (q @ k.mT / 4 + bias).masked_fill(~real[:, None, None], -1e9).softmax(-1) @ v
+
+
 SPARSE = {
     "window": lambda q, k, v, real: attend(q, k, v, window(q, k)),
     "padded": lambda q, k, v, real: attend(q, repeated(k[:, :2]), repeated(v[:, :2]), padded(q, k, real)),
@@ -59,6 +64,7 @@ SPARSE = {
     "a fixed bias": lambda q, k, v, real: attend(q, k, v, additive(padded(q, k, real), q) + places(q, k)[1] / 9),
     "softcapped": softcapped,
     "two masks": two_masks,
+    "a joined bias": joined_bias,
     "filled": lambda q, k, v, real: (q @ k.mT / 4).masked_fill(~padded(q, k, real), -1e9).softmax(-1) @ v,
 }
 
@@ -73,6 +79,15 @@ def test_a_sparse_mask(fn, unfused_flex, without_kernels):
     """The padding is on the left, so that the first rows of the second sequence have no key."""
     done = probe(fn, *operands(N), real_tokens(N, left=True, device=DEVICE))
     assert uses_flex(done) == [True] and "flex_attention_backward" in done.ops
+
+
+@pytest.mark.parametrize(
+    ("name", "length", "keys"), [("padded", 12, 16), ("padded", 32, 32), ("padded keys alone", 12, 12)]
+)
+def test_the_keys_are_padded_where_flex_would_read_the_mask_by_bytes(name, length, keys, unfused_flex, without_kernels):
+    done = probe(SPARSE[name], *operands(length), real_tokens(length, device=DEVICE))
+    (flex,) = (node for node in done.graphs[0].nodes if str(node.target) == "flex_attention")
+    assert [it.meta["val"].shape[2] for it in flex.args[:3]] == [length, keys, keys]
 
 
 def test_a_row_of_the_lowest_number_attends_to_all_keys(unfused_flex):
@@ -188,14 +203,26 @@ def test_changing_lengths_take_as_many_graphs_as_stock(unfused_flex, without_ker
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
-@pytest.mark.parametrize("name", ["padded", "packed", "softcapped"])
-def test_the_real_kernels_at_changing_lengths(name, mode, rewritten):
+@pytest.mark.parametrize(
+    ("name", "width", "mode"),
+    [
+        ("padded", 64, None),
+        ("padded", 128, "reduce-overhead"),
+        ("padded", 256, None),
+        ("packed", 80, None),
+        ("window", 192, "reduce-overhead"),
+        ("softcapped", 256, None),
+        ("softcapped", 16, "reduce-overhead"),
+        ("a joined bias", 128, None),
+        ("a fixed bias", 64, None),
+    ],
+)
+def test_the_real_kernels_at_changing_lengths(name, width, mode, rewritten):
     compiled = torch.compile(fn := SPARSE[name], backend=FORCED, mode=mode)
     with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
         for length, left in [(LENGTH, False), (515, True), (515, False), (515, True), (384, False), (90, True)]:
             torch.compiler.cudagraph_mark_step_begin()
-            tensors = operands(length, width=64, dtype=torch.bfloat16)
+            tensors = operands(length, width=width, dtype=torch.bfloat16)
             assert_agrees(compiled, fn, *tensors, real_tokens(length, left, DEVICE))
     assert rewritten() == ["attention"]
 
@@ -211,7 +238,13 @@ def test_flex_repeats_its_gradients_bit_for_bit(rewritten):
 @pytest.mark.slow
 @pytest.mark.skipif(DEVICE == "cuda", reason="the GPU runs the real kernels")
 @pytest.mark.parametrize(
-    ("name", "lengths"), [("three axes", (140, 270, 20)), ("filled", (140,)), ("two masks", (140,))]
+    ("name", "lengths"),
+    [
+        ("three axes", (140, 270, 256, 20)),
+        ("filled", (140,)),
+        ("a joined bias", (140,)),
+        pytest.param("two masks", (140,), marks=pytest.mark.every_release),
+    ],
 )
 def test_flexs_own_triton_kernels_in_the_interpreter(name, lengths, unfused_flex, monkeypatch, rewritten):
     """Unlike the unfused function, they read the lists of blocks. The interpreter lacks a softcap's `tanh`."""

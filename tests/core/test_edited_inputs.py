@@ -110,7 +110,7 @@ def test_nothing_is_copied_that_stock_saves():
     assert len(done.rewrites) == 4 and not any("opaque_copy" in op for op in done.ops)
 
 
-@pytest.mark.gpu
-def test_a_gate_alone_does_not_pay_for_a_copy():
-    report = Backend().explain(lambda a, b: F.relu(a) * b, normal(64, 64), torch.ones(64, 64, device=DEVICE))
-    assert "save a copy of an input" in report.declined[0].reason
+def test_a_gate_alone_does_not_pay_for_a_copy(caplog):
+    with caplog.at_level("DEBUG", "inductor_ext"):
+        report = Backend(gpu="h100").explain(lambda a, b: F.relu(a) * b, normal(64, 64), normal(64, 64, grad=False))
+    assert not report.rewrites and "save a copy of an input" in caplog.text

@@ -194,6 +194,6 @@ def test_causal_attention():
 def test_padded_attention():
     with flex_anywhere():
         (blocks, flex, gradient), forward = attention_calls(labels(5, classes=2) > 0)
-    assert blocks == ("inductor_ext.attention_blocks.default", [1, 1, 5, 5])
-    assert flex[:4] == ("flex_attention", [1, 4, 5, 16], [1, 2, 5, 16], [1, 2, 5, 16])
+    assert blocks == ("inductor_ext.attention_blocks.default", [1, 1, 5, 16])  # The keys are padded.
+    assert flex[:4] == ("flex_attention", [1, 4, 5, 16], [1, 2, 16, 16], [1, 2, 16, 16])
     assert gradient[0] == "flex_attention_backward" and "where" not in forward
