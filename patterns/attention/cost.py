@@ -135,7 +135,8 @@ def _stock(card: Card, it: Problem, mask: float) -> Work:
         passes = [Kernel(it.score_bytes * SCORE_PASSES[it.trains] / 2)] * 2
     passes += [Kernel(it.repeated_bytes / 2 * (1 + 1 / it.repeats))] * 2 * (it.repeats > 1) * (1 + it.trains)
     products = [kernel._replace(by_cublas=True) for kernel in products]
-    return Work.of_inductor(*products, *passes, peak_bytes=it.saved_bytes)
+    calls = Work(host=work.HOST_OP * len(products) * it.is_fused)  # Each is an op of several launches.
+    return Work.of_inductor(*products, *passes, peak_bytes=it.saved_bytes).then(calls)
 
 
 def estimate(judge: Judge, scores: Scores, band: Band, given: Problem, queries: int) -> Estimate:

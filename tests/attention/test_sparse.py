@@ -47,8 +47,12 @@ def two_masks(q, k, v, real):
     return (scores + additive(real[:, None, None], q, LOWEST)).softmax(-1) @ v
 
 
+def fixed_bias(q, k, v, real):
+    return attend(q, k, v, additive(padded(q, k, real), q) + (places(q, k)[1] / 9).to(q.dtype))
+
+
 def joined_bias(q, k, v, real):
-    bias = torch.cat([places(q, k)[1][:3] / 2, places(q, k)[1][3:] / -9])
+    bias = torch.cat([places(q, k)[1][:3] / 2, places(q, k)[1][3:] / -9]).to(q.dtype)
     return (q @ k.mT / 4 + bias).masked_fill(~real[:, None, None], -1e9).softmax(-1) @ v
 
 
@@ -61,7 +65,7 @@ SPARSE = {
     "a mask for each head": lambda q, k, v, real: attend(q, k, v, torch.stack([window(q, k, n) for n in (1, 2, 5, 9)])),
     "three axes": lambda q, k, v, real: attend(q[:, 0], k[:, 0], v[:, 0], padded(q, k, real)[:, 0]),
     "minus infinity": lambda q, k, v, real: attend(q, k, v, additive(padded(q, k, real), q)),
-    "a fixed bias": lambda q, k, v, real: attend(q, k, v, additive(padded(q, k, real), q) + places(q, k)[1] / 9),
+    "a fixed bias": fixed_bias,
     "softcapped": softcapped,
     "two masks": two_masks,
     "a joined bias": joined_bias,

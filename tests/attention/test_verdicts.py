@@ -33,6 +33,7 @@ VERDICTS = {
     "causal": (lambda: masked_by(causal), "is_causal"),
     "padded": (lambda: masked_by(lambda q, k, real: causal(q, k) & real, REAL), "flex"),
     "a window, with wide heads": (lambda: masked_by(window, width=256), "flex"),
+    "a step that waits for the host in any case": (lambda: masked_by(window, queries=1024, keys=1024), "flex"),
     "by positions": (lambda: masked_by(lambda q, k, at: at <= at[:, None], POSITIONS), "flex"),
     "by documents": (lambda: masked_by(lambda q, k, at: at == at[:, None], POSITIONS), "too few blocks to skip"),
     "may be dense": (lambda: masked_by(lambda q, k, real: real, REAL, width=256), "too few blocks to skip"),
@@ -43,7 +44,7 @@ VERDICTS = {
 @pytest.mark.parametrize(("explain", "words"), VERDICTS.values(), ids=VERDICTS)
 def test_attention_on_its_own(explain, words):
     (verdict,) = details(report := explain()) + reasons(report)
-    assert words in verdict
+    assert words in verdict and bool(report.rewrites) == (words in ("is_causal", "flex"))
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 2048), (128, 128)])
