@@ -4,7 +4,7 @@ import functools
 import math
 import random
 
-SWEEPS = {"fitted": (1, 260), "unseen": (3, 200)}  # a seed, and how many cases. Renew a seed that was tuned to.
+SWEEPS = {"fitted": (1, 260), "unseen": (4, 200)}  # a seed, and how many cases. Renew a seed that was tuned to.
 
 HIDDEN = (256, 384, 512, 576, 640, 768, 896, 1024, 1280, 1536, 2048, 2304, 2560, 3072, 3584, 4096, 5120, 6144, 8192)
 VOCABULARY = (

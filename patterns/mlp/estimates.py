@@ -26,7 +26,7 @@ PASS, PACKED_PASS, BIAS_PASS = 0.97, 1.6, 0.78  # stock's pointwise kernels, as 
 # An epilogue, as the depth whose products take as long: for storing, and for each instruction.
 FORWARD_DEPTH, BACKWARD_DEPTH, INSTRUCTION_DEPTH = 14.0, 50.0, 4.1
 FORWARD_STALLS, BACKWARD_STALLS = 0.14, 0.64
-UNSTACKED, RAGGED = 1.2, 1.05  # how much longer a product then takes
+UNSTACKED, WITHOUT_TMA, RAGGED = 1.4, 1.2, 1.05  # how much longer a product then takes
 
 
 class Mlp(NamedTuple):
@@ -70,7 +70,7 @@ def _fused(card: Card, mlp: Mlp, rows: int) -> tuple[Kernel, Kernel]:
     forward, backward = (INSTRUCTION_DEPTH * it for it in _instructions(mlp.formula, count, mlp.vectors))
 
     config = tiling.forward(card.device, x, [x] * count, stacked=count == 2 and mlp.stacked)
-    factor = slow * (UNSTACKED if count == 2 and not (mlp.stacked and config.tma) else 1)
+    factor = slow * (1 if count == 1 else UNSTACKED if not mlp.stacked else 1 if config.tma else WITHOUT_TMA)
     depth = work.effective_depth(config, mlp.depth) * factor + FORWARD_DEPTH + forward / count
     traffic = one * (1 + count * mlp.trains) + (rows + count * mlp.width) * mlp.depth * mlp.dtype.itemsize
     tiles = work.in_waves(card, config.tiles(rows, count * mlp.width))

@@ -104,6 +104,7 @@ JOINED, FORWARD = "and the down projection", {"grad": False}
         (swiglu, (8192, 2048, 8192), {"dtype": torch.float32}, "in fp32. It would pay in bfloat16"),
         (swiglu, (16384, 1020, 4096), FORWARD, "It would pay with dense weights whose sides are multiples of 32"),
         (unstacked, (8192, 4096, 14336), FORWARD, "It would pay with weights stored as [out, in]"),
+        (unstacked, (5517, 2048, 9400), {}, "It would pay with weights stored as [out, in]"),
         (lambda x, gate, up, down: F.gelu(x @ gate.T) @ down.T, (32768, 1024, 4096), {}, JOINED),
         (partial(swiglu, activation=F.mish), (8192, 2048, 8192), {}, JOINED),
         (partial(swiglu, between=F.dropout), (8192, 2048, 8192), {}, "no down projection to join"),
