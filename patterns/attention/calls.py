@@ -14,6 +14,7 @@ from ...kernels.formula.evaluation import in_torch
 from ...kernels.formula.expr import ZERO, variable
 from ...kernels.formula.programs import flatten
 from ...kernels.launch import devices
+from ...kernels.sizes import round_up
 from ...kernels.specs import stamped
 from ...ops._attention import attention_blocks, sparse_attention, widened
 from ...ops._copy import opaque_copy, realized
@@ -168,7 +169,7 @@ def _padded(graph: Builder, tensor: Tensor, axis: int) -> Tensor:
     if known_equal(size := graph.example(tensor).shape[axis], 1):
         return tensor
     keys = graph.number(size)
-    padding = *(0, 0) * (-1 - axis), 0, (keys // _RUN + 1) * _RUN - keys
+    padding = *(0, 0) * (-1 - axis), 0, round_up(keys + 1, _RUN) - keys
     return graph.call(F.pad, tensor, padding)  # type: ignore[no-any-return]
 
 

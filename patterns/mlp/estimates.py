@@ -70,7 +70,9 @@ def _fused(card: Card, mlp: Mlp, rows: int) -> tuple[Kernel, Kernel]:
     forward, backward = (INSTRUCTION_DEPTH * it for it in _instructions(mlp.formula, count, mlp.vectors))
 
     config = tiling.forward(card.device, x, [x] * count, stacked=count == 2 and mlp.stacked)
-    factor = slow * (1 if count == 1 else UNSTACKED if not mlp.stacked else 1 if config.tma else WITHOUT_TMA)
+    factor = slow
+    if count == 2 and not (mlp.stacked and config.tma):
+        factor *= WITHOUT_TMA if mlp.stacked else UNSTACKED
     depth = work.effective_depth(config, mlp.depth) * factor + FORWARD_DEPTH + forward / count
     traffic = one * (1 + count * mlp.trains) + (rows + count * mlp.width) * mlp.depth * mlp.dtype.itemsize
     tiles = work.in_waves(card, config.tiles(rows, count * mlp.width))
