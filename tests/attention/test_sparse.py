@@ -214,6 +214,7 @@ def test_changing_lengths_take_as_many_graphs_as_stock(unfused_flex, without_ker
         ("padded", 128, "reduce-overhead"),
         ("padded", 256, None),
         ("packed", 80, None),
+        ("packed", 64, "reduce-overhead"),
         ("window", 192, "reduce-overhead"),
         ("softcapped", 256, None),
         ("softcapped", 16, "reduce-overhead"),
