@@ -26,7 +26,7 @@ from inductor_ext.patterns.mlp import estimates as mlp
 from .cases import Case
 from .verdicts import by_case
 
-FIXED = ("UNALIGNED", "UNSTACKED", "WITHOUT_TMA")  # The sweeps have too few such cases.
+FIXED = ("UNALIGNED", "WITHOUT_TMA")  # The sweeps have too few such cases.
 CONSTANTS = [
     (module, name)
     for module in (work, loss, mlp)

@@ -21,6 +21,7 @@ import torch._dynamo.config as dynamo_config
 import torch._functorch.config as autograd_config
 import torch._inductor.config as inductor_config
 from torch import Tensor
+from torch._C._autograd import _get_current_graph_task_keep_graph as backward_keeps_graph  # type: ignore[attr-defined]
 from torch._C._dynamo.eval_frame import reset_code
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import convert_frame, eval_frame, package, pgo, symbolic_convert
@@ -29,8 +30,8 @@ from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing, cou
 from torch._dynamo.utils import get_current_node as node_being_traced
 from torch._inductor.async_compile import get_compile_threads as compile_threads
 from torch._inductor.compile_fx import get_cpp_wrapper_config
-from torch._inductor.ir import Pointwise
-from torch._inductor.lowering import clone, register_lowering
+from torch._inductor.ir import DonatedBuffer, Pointwise
+from torch._inductor.lowering import clone, fallback_handler, lowerings, register_lowering
 from torch._inductor.pattern_matcher import (
     MULTIPLE,
     CallFunction,
@@ -67,11 +68,13 @@ __all__ = [
     "Pointwise",
     "ToFloat",
     "TorchDispatchMode",
+    "backward_keeps_graph",
     "compile_threads",
     "counters",
     "fresh_cache",
     "inductor_ops",
     "is_match",
+    "lowerings",
     "node_being_traced",
     "really",
     "register_graph_pattern",
@@ -260,6 +263,24 @@ def lowered_copy(x: Any, realize: bool) -> Any:
         buffer: Any = V.graph.get_buffer(copied.realize())
         buffer._force_realize = True
     return copied
+
+
+def node_being_lowered() -> Any:
+    return V.graph.current_node
+
+
+def lowered_call(op: OpOverload, *arguments: Any) -> Any:
+    """The op as an opaque kernel."""
+    return fallback_handler(op, add_to_fallback_set=False)(*arguments)
+
+
+def is_donated(lowered: Any) -> bool:
+    """Whether it is an input of a backward that nothing else holds."""
+    return isinstance(getattr(lowered.data, "data", None), DonatedBuffer)
+
+
+def forbid_reuse(lowered: Any) -> None:
+    V.graph.never_reuse_buffers.add(lowered.get_name())
 
 
 @functools.cache

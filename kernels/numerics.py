@@ -17,6 +17,12 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
+def scalar(VALUE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Gluon does not take `tl.full`."""
+    return tl.cast(VALUE, DTYPE)
+
+
+@triton.jit
 def round_significand(x: tl.tensor, DROPPED_BITS: tl.constexpr) -> tl.tensor:
     """Round fp32 to nearest, ties to even, at a shorter significand."""
     bits = x.to(tl.int32, bitcast=True)
@@ -26,8 +32,8 @@ def round_significand(x: tl.tensor, DROPPED_BITS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Convert fp32 to a storage dtype."""
-    if INTERPRETED and dtype == tl.bfloat16:
+    """Convert to a storage dtype, from fp32 or from itself."""
+    if INTERPRETED and dtype == tl.bfloat16 and x.dtype != dtype:
         x = round_significand(x, 16)  # The interpreter truncates.
     return x.to(dtype)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
@@ -45,18 +46,18 @@ class Kernel:
     def plan(self, plan: PlanBuilder, tensors: Tensors, *constants: Hashable) -> Tensors:
         return self.planner(plan, *self._checked(tensors, plan.inputs, constants))
 
-    def run(self, tensors: Sequence[Any], *constants: Hashable) -> Any:
-        """An op cannot return None, so a result that is not wanted is empty."""
+    def run(self, tensors: Sequence[Any], *constants: Hashable, out: Tensor | None = None) -> Any:
+        """An op cannot return None, so a result that is not wanted is empty. `out` is as in `Plan.run`."""
         # An op cannot see the tangents of outer transforms, so it refuses to run wherever there may be any.
         if unpack_dual(first := tensors[0]).primal is not first:
             raise RuntimeError(_NO_FORWARD_MODE)
         plan = plan_for(self.plan, tensors, *constants)
         try:
-            results = plan.run(tensors)
+            results = plan.run(tensors, out)
         except RuntimeError as error:
             if not devices.stop_cooperating(plan.device, error):
                 raise
-            results = plan_for(self.plan, tensors, *constants).run(tensors)
+            results = plan_for(self.plan, tensors, *constants).run(tensors, out)
         return tuple([first.new_empty(0) if result is None else result for result in results])
 
     def fake(self, tensors: Sequence[Any], *constants: Any, launched: bool = True) -> tuple[Tensor, ...]:
@@ -66,3 +67,11 @@ class Kernel:
         if launched:
             precompile.request(self.plan, tensors, *constants)
         return tuple(first.new_empty(0) if it is None else first.new_empty(it.shape, dtype=it.dtype) for it in results)
+
+
+def define(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """An op with no derivative, for use within an autograd function. `custom_op` would double its cost to the host."""
+    torch.library.define(qualified := f"inductor_ext::{name}", torch.library.infer_schema(run, mutates_args=()))
+    torch.library.impl(qualified, "default", run)
+    torch.library.register_fake(qualified, fake)
+    return getattr(torch.ops.inductor_ext, name).default

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import numerics
+from ..numerics import scalar
 from .expr import NARROW_INTEGERS
 from .programs import Program, steps_of
 
@@ -158,11 +159,11 @@ def in_triton(PROGRAM: tl.constexpr, values: tl.tuple, HALF: tl.constexpr) -> tl
     """`values` are the variables, in fp32. `HALF` says that eager would have rounded them to 16 bits."""
     for i in tl.static_range(_steps(PROGRAM)):
         if _word(PROGRAM, i, 0) == "const":
-            values += (tl.full((), _word(PROGRAM, i, 1), tl.float32),)
+            values += (scalar(_word(PROGRAM, i, 1), tl.float32),)
         elif _word(PROGRAM, i, 0) == "integer":
-            values += (tl.full((), _word(PROGRAM, i, 1), tl.int64),)
+            values += (scalar(_word(PROGRAM, i, 1), tl.int64),)
         elif _word(PROGRAM, i, 0) == "boolean":
-            values += (tl.full((), _word(PROGRAM, i, 1), tl.int1),)
+            values += (scalar(_word(PROGRAM, i, 1), tl.int1),)
         else:
             operands = ()
             for j in tl.static_range(operand_count(PROGRAM, i)):

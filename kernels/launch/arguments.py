@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
+from triton.experimental.gluon.language import NVMMASharedLayout
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 ALIGNMENT = 16  # bytes. Neither TMA nor Triton's specialisation asks for more.
 _SPAN = 1 << 40  # elements that each buffer has room for. A meta tensor that is in none lies in the first such span.
@@ -18,11 +19,10 @@ Binder = Callable[[Sequence[Any]], Any]  # from a call's buffers to an argument
 
 
 class Descriptor(NamedTuple):
-    """A TMA descriptor of a matrix. With a `second`, it has a leading axis from the one to the other."""
+    """A TMA descriptor of a matrix. A block's rows are swizzled over their whole length."""
 
     matrix: Tensor
-    block: list[int]
-    second: Tensor | None = None
+    block: tuple[int, int]
 
 
 class _Pointer:
@@ -75,17 +75,13 @@ def as_view(tensor: Tensor) -> Binder:
 
 
 def _descriptor_binder(descriptor: Descriptor, leaf: Callable[[Tensor], Binder]) -> Binder:
-    matrix, block, second = descriptor
-    shape, strides, dtype, base = list(matrix.shape), list(matrix.stride()), matrix.dtype, leaf(matrix)
-    stacked = [] if second is None else [as_address(matrix), as_address(second)]
-    leading, distance = ([2], [0]) if stacked else ([], [])
-    fields = vars(TensorDescriptor(matrix, leading + shape, distance + strides, leading + block))
+    (matrix, block), base = descriptor, leaf(descriptor.matrix)
+    dtype, layout = matrix.dtype, NVMMASharedLayout(block[1] * matrix.itemsize, 8 * matrix.itemsize)
+    fields = vars(TensorDescriptor(matrix, list(matrix.shape), list(matrix.stride()), list(block), layout))
 
     def bind(buffers: Sequence[Tensor]) -> TensorDescriptor:
         bound = object.__new__(TensorDescriptor)  # Its checks have passed once, and cost as much as a launch.
         vars(bound).update(fields, base=_Pointer(base(buffers), dtype) if leaf is as_address else base(buffers))
-        if stacked and leaf is not as_it_is:
-            bound.strides = [(stacked[1](buffers) - stacked[0](buffers)) // dtype.itemsize, *strides]
         return bound
 
     return bind

@@ -38,6 +38,11 @@ class TensorMeta(NamedTuple):
     misalignment: int  # bytes
 
 
+def _is_like(tensor: Tensor, shape: Sequence[int], dtype: torch.dtype) -> bool:
+    is_dense = tensor.is_contiguous() and tensor.storage_offset() == tensor.data_ptr() % ALIGNMENT == 0
+    return is_dense and tensor.shape == tuple(shape) and tensor.dtype == dtype
+
+
 _bound: dict[tuple[Any, ...], list[Any]] = {}  # a plan's launches, by its first step and its buffers' addresses
 
 
@@ -73,9 +78,12 @@ class Plan(NamedTuple):
             _bound[key] = launches
         return launches
 
-    def run(self, inputs: Sequence[Any]) -> list[Tensor | None]:
-        device = inputs[0].device
-        buffers = [*inputs, *[torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self.buffers.values()]]
+    def run(self, inputs: Sequence[Any], out: Tensor | None = None) -> list[Tensor | None]:
+        """The first result goes to `out`, if that is just what would be allocated for it."""
+        device, buffers = inputs[0].device, list(inputs)
+        for number, (shape, dtype) in self.buffers.items():
+            fits = out is not None and number == self.results[0] and _is_like(out, shape, dtype)
+            buffers.append(out if fits else torch.empty(shape, dtype=dtype, device=device))
         with torch.cuda.device(self.device.ordinal):
             for step, launch in zip(self.steps, self._launches_for(buffers), strict=True):
                 (launch or step.bound(buffers))()
@@ -101,11 +109,11 @@ class PlanBuilder:
     def call(self, function: Callable[..., object], *arguments: Any) -> None:
         self.steps.append(Call(function, arguments))
 
-    def launch(self, kernel: Any, programs: int, *arguments: Any, **named: Any) -> None:
+    def launch(self, kernel: Any, programs: int, *arguments: Any, cluster: int = 1, **named: Any) -> None:
         """What is not a parameter of the kernel is an option of the compiler."""
         rest = [named.pop(name) for name in kernel.arg_names[len(arguments) :]]
         if programs:
-            self.steps.append(Launch(kernel, programs, (*arguments, *rest), named))
+            self.steps.append(Launch(kernel, programs, (*arguments, *rest), named, cluster))
 
     def zero(self, *tensors: Tensor | None) -> None:
         for tensor in tensors:

@@ -54,6 +54,7 @@ class Launch:
     programs: int
     arguments: tuple[Any, ...]  # all, in the order of the kernel's parameters
     options: dict[str, Any]  # the compiler's, such as `num_warps`
+    cluster: int = 1  # programs
 
     @property
     def named(self) -> dict[str, Any]:
@@ -61,14 +62,18 @@ class Launch:
 
     def compile(self, **changes: Any) -> Any:
         """For the current GPU. Triton remembers the result."""
-        if self.kernel.hash is None:
-            _hash_callees_first(self.kernel)
+        for function in (self.kernel, *self.arguments):
+            if isinstance(function, triton.runtime.jit.JITCallable) and function.hash is None:
+                _hash_callees_first(function)
         arguments = binder(self.arguments, as_it_is)(())
         return self.kernel.warmup(*arguments, grid=(self.programs,), enable_fp_fusion=True, **self.options | changes)
 
     def _load(self, compiled: Any) -> Callable[..., None]:
         try:
-            return compiled[self.programs, 1, 1]  # type: ignore[no-any-return]
+            # Triton's own clusters are one program each. It is told of these only when it launches.
+            warps, _, *rest = compiled.packed_metadata
+            compiled.packed_metadata = warps, self.cluster, *rest
+            return compiled[self.programs // self.cluster, 1, 1]  # type: ignore[no-any-return]
         except triton.OutOfResources:  # A user's formula may need shared memory. Fewer stages give the same bits.
             if compiled.metadata.num_stages == 1:
                 raise

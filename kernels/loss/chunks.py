@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..gemm import NO_MATRIX, GemmConfig, by_pointer
+from ..gemm.launch import TRITON_DTYPES, GemmConfig, by_pointer
 from ..launch.plan import PlanBuilder
 from ..sizes import ceil_div, round_up
 from . import gather, gradients, workspace
@@ -61,9 +61,9 @@ def chunk_costs(head: Head, budget: int) -> Costs:
 
 def part_costs(config: GemmConfig, depth: int) -> Costs:
     """Of the parts of the input's gradient. A tall tile may reach past the chunk's last row."""
-    height, width, _ = config.tile
+    height, width = config.rows, config.columns
     per_row = 4 * round_up(depth, width)
-    return Costs(4 * config.programs * height * width + max(height - workspace.ROWS, 0) * per_row, per_row)
+    return Costs(4 * (config.programs + 1) * height * width + max(height - workspace.ROWS, 0) * per_row, per_row)
 
 
 class Chunks:
@@ -72,7 +72,7 @@ class Chunks:
     def __init__(self, plan: PlanBuilder, head: Head, tallest: int, budget: int, programs: int) -> None:
         (self._rows, depth), self._plan, self._at_once = head.x.shape, plan, _gathers_at_once(head, budget)
         padded = round_up(self._rows, workspace.ROWS)
-        self._order, counters = plan.empty((self._rows,), torch.int32), plan.empty((4 + programs,), torch.int32)
+        self._order, counters = plan.empty((self._rows,), torch.int32), plan.empty((4 + 2 * programs,), torch.int32)
         self._found, self.arrivals = counters[:1], counters[4:]
         self._table = plan.empty((TABLE_ROWS.value, padded), torch.float32)
         self._x = padded_matrix(plan, padded if self._at_once else tallest, depth, head.x.dtype)
@@ -100,7 +100,7 @@ class GradientSums:
     """Turns blocks of the product's gradient, from `chunks` chunks, into the gradients of the head."""
 
     def __init__(self, plan: PlanBuilder, head: Head, config: GemmConfig, buffers: Gradients, chunks: int) -> None:
-        self._plan, self._head, self._config, self._written = plan, head, config, False
+        self._plan, self._head, self._config, self._summed = plan, head, config, 0
         if buffers.weight is not None and chunks > workspace.NARROW_CHUNKS:
             buffers = buffers._replace(weight=buffers.weight._replace(dtype=torch.float32))
         self.gradients = Gradients(*plan.allocate(buffers))
@@ -115,30 +115,26 @@ class GradientSums:
         """
         plan, config, weight, columns = self._plan, self._config, self._head.weight, slice(span.start, span.stop)
         (grad_x, grad_weight, grad_bias, _), is_last = self.gradients, span.stop >= len(weight)
-        for_x: tuple[object, ...]
-        for_weight: tuple[object, ...]
-        for_x, for_weight, sums = NO_MATRIX * 2, NO_MATRIX * 3, gradients.InputGradient(None, None, None, None)
-        if grad_x is not None:
-            for_x = config.operands(grad, weight[columns].T)
-            sums = gradients.InputGradient(*scratch, row_scale, grad_x if is_last else None)
         if grad_weight is not None:
-            for_weight = *config.operands(grad.T, chunk.x.T), *config.result(grad_weight[columns])
+            config = config.storing(grad_weight.dtype)
         if grad_x is not None or grad_weight is not None:
-            config.launch(
-                plan,
-                gradients.gradient_products,
-                *for_x,
-                *for_weight,
+            sums = gradients.InputGradient(*scratch, row_scale, grad_x if is_last else None)
+            given = gradients.Products(
+                grad=None if grad_x is None else config.left(grad),
+                w=None if grad_x is None else config.right(weight[columns].T),
+                transposed=None if grad_weight is None else config.left(grad.T),
+                x=None if grad_weight is None else config.right(chunk.x.T),
+                out=None if grad_weight is None else config.in_strips(grad_weight[columns]),
                 chunk=chunk.table,
-                vocabulary=grad.shape[1],
                 depth=weight.shape[1],
-                usual_steps=ceil_div(len(span), config.tile.depth),
-                sums=sums,
+                sums=None if grad_x is None else sums,
                 scale=scale,
+                earlier=self._summed,
                 ADDS_TO_X=grad_x is not None and span.start > 0,
-                ADDS_TO_WEIGHT=grad_weight is not None and self._written,
+                SUM_DTYPE=None if grad_weight is None else TRITON_DTYPES[grad_weight.dtype],
             )
+            config.launch(plan, gradients.gradient_products, given, grad.shape[1], ceil_div(len(span), config.depth))
         if grad_bias is not None:
-            arguments = *by_pointer(grad), chunk.table, row_scale, grad_bias[columns]
+            arguments = by_pointer(grad), chunk.table, row_scale, grad_bias[columns]
             plan.launch(gradients.bias_gradient, ceil_div(grad.shape[1], 64), *arguments, ROWS=64, COLUMNS=64)
-        self._written |= is_last
+        self._summed += chunk.table.height * is_last

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..gemm import widen
+from ..gemm.portable import widen
 from ..numerics import narrow
 from .epilogues import scalar_count, transform
 from .spec import Known

@@ -14,20 +14,17 @@ import math
 from typing import NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
-from ..gemm import NO_MATRIX, GemmConfig
+from ..gemm.launch import TRITON_DTYPES, GemmConfig, by_pointer
 from ..launch.plan import PlanBuilder, Tensors
-from ..sizes import ceil_div, round_up
+from ..sizes import round_up
 from . import epilogues, fp16, gather, reference, rows, tiling, workspace
 from .chunks import Chunk, Chunks, GradientSums, chunk_costs, padded_matrix, part_costs, pitched
 from .gather import Strided
 from .spec import Gradients, Head, Keeps, Known, Results, Spec, gradient_buffers, programs, result_buffers
 from .table import SCALE, Planes, RowResults, Stores, Vectors
 from .workspace import Costs
-
-_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
 def _add_up(total: Tensor, parts: Tensor, scale: Tensor | None) -> None:
@@ -44,7 +41,7 @@ class _Pass:
         self.head = head = Head(x, head.weight, *map(plan.contiguous, head[2:]))
         self.programs, self.configs = programs(head, spec), tiling.configs(plan.device, head, spec)
         self.vectors = Vectors(head.bias, head.scalars, head.class_weight)
-        self.constants = {"TRANSFORM": self.programs.transform, "DTYPE": _DTYPES[x.dtype]}
+        self.constants = {"TRANSFORM": self.programs.transform, "DTYPE": TRITON_DTYPES[x.dtype]}
         self.parts = part_costs(self.configs.gradients, x.shape[1]) if spec.trained.x else Costs(0, 0)
         self._partial_sums: dict[int, Tensor] = {}
 
@@ -93,22 +90,20 @@ class _Pass:
     ) -> None:
         """Fill `block` with the gradient of the columns from `offset`, or if that is None of the products in it."""
         config, width = self.configs.pointwise if offset is None else self.configs.recomputed, block.shape[1]
-        operands = NO_MATRIX * 2 if offset is None else config.operands(chunk.x, self.head.weight[offset:][:width])
-        strips = config.tiles(*block.shape) * config.tile.columns // config.strip
-        config.launch(
-            self.plan,
-            epilogues.gradient_tiles,
-            *operands,
-            *config.result(block),
+        strips = config.tiles(*block.shape) * config.rows * config.columns // (config.block * config.strip)
+        given = epilogues.LogitGradient(
+            x=config.left(block if offset is None else chunk.x),
+            ws=() if offset is None else (config.right(self.head.weight[offset:][:width]),),
+            out=config.in_strips(block),
             chunk=chunk.table,
-            offset=offset or 0,
-            sizes=(width, chunk.x.shape[1]),
+            columns=width,
+            depth=chunk.x.shape[1],
             vectors=self.vectors,
             scalar_sums=(scalar_sums := self.partial_sums(sums.gradients.scalars, strips)),
             PLANES=self.planes(),
-            STRIP=config.strip,
             **self.constants,
         )
+        config.launch(self.plan, epilogues.gradient_tiles, given, offset or 0)
         if scalar_sums is not None:
             self.plan.call(_add_up, sums.gradients.scalars, scalar_sums, scale)
 
@@ -167,31 +162,32 @@ class _Forward(_Pass):
         self.reducing = self._product(plain.forward, Stores())
 
     def _product(self, config: GemmConfig, stores: Stores) -> _Product:
-        strips = round_up(len(self.head.weight), config.tile.columns) // config.strip
+        strips = round_up(len(self.head.weight), config.columns) // config.strip
         return _Product(config, stores, self.planes(steepest=self.undo is not None), strips)
 
     def _reduce(self, chunk: Chunk, product: _Product, partials: Tensor, chunk_logits: Tensor | None) -> None:
         config, weight, results = product.config, self.head.weight, self.results
-        column_sums = self.partial_sums(results.column_sums, ceil_div(chunk.rows, config.tile.rows))
-        config.launch(
-            self.plan,
-            epilogues.statistics_tiles,
-            *config.operands(chunk.x, weight),
-            *(NO_MATRIX if chunk_logits is None else config.result(chunk_logits)),
+        blocks = round_up(chunk.rows, config.rows) // config.block
+        outputs = [] if results.logits is None else [by_pointer(results.logits.view(-1, len(weight)))]
+        given = epilogues.Statistics(
+            x=config.left(chunk.x),
+            w=config.right(weight),
+            outputs=(*outputs, *([] if chunk_logits is None else [config.in_strips(chunk_logits)])),
             chunk=chunk.table,
-            all_rows=None if results.logits is None else chunk.rows,
-            sizes=tuple(weight.shape),
+            columns=len(weight),
+            depth=weight.shape[1],
             vectors=self.vectors,
-            outputs=(partials, column_sums),
+            partials=partials,
+            column_sums=(column_sums := self.partial_sums(results.column_sums, blocks)),
             logits=results.logits,
             LOGITS=self.programs.logits,
-            ACCESS=epilogues.Access.of(0 if results.logits is None else len(weight)),
+            VECTOR=1 if results.logits is None else math.gcd(len(weight), 8),
             STORES=product.stores,
             PLANES=product.planes,
-            RAGGED=len(weight) % config.tile.columns != 0,
-            STRIP=config.strip,
+            RAGGED=len(weight) % config.columns != 0,
             **self.constants,
         )
+        config.launch(self.plan, epilogues.statistics_tiles, given, None if results.logits is None else chunk.rows)
         if column_sums is not None:
             self.plan.call(_add_up, results.column_sums, column_sums, None)
 
@@ -239,13 +235,13 @@ class _Forward(_Pass):
             (len(self.head.x), len(self.head.weight)),
         )
         per_row = max(partial_bytes, self.parts.per_row)  # The two take turns in one buffer.
-        per_row += 4 * vocabulary // self.configs.forward.tile.rows if self.spec.extras.column_sums else 0
+        per_row += 4 * vocabulary // self.configs.forward.block if self.spec.extras.column_sums else 0
         costs = chunk_costs(head, budget).plus(Costs(self.parts.fixed, per_row))
         if self.spec.stores and kept is None:
             costs = costs.plus(Costs(0, round_up(vocabulary, workspace.PITCH) * head.x.itemsize))
             summed = head.weight.nbytes * self.spec.trained.weight
             height = workspace.stored_rows(
-                count, costs, summed, budget, self.configs.gradients.tile.rows, head.x.dtype == torch.bfloat16
+                count, costs, summed, budget, self.configs.gradients.rows, head.x.dtype == torch.bfloat16
             )
             padded = round_up(count, workspace.ROWS)
             return [min(height, padded - start) for start in range(0, count, height)], []

@@ -19,18 +19,18 @@ def forward(up: Up, spec: Spec, results: Results) -> None:
     program = spec.programs(up.x.dtype, up.vectors).forward
     hidden.copy_(in_torch(program, [*operands, *_vectors(up.vectors)], operands[0])[0])
     if saved is not None:
-        saved.zero_()[: len(hidden), : len(operands) * hidden.shape[1]] = torch.cat(operands, 1)
+        saved.copy_(torch.cat(operands, 1))
 
 
 def backward(down: Down, spec: Spec, outputs: Gradients) -> None:
     packed, hidden, sums = outputs
     with torch.autocast(down.grad.device.type, enabled=False):
         grad = (down.grad if down.weight is None else down.grad @ down.weight).float()
-    operands = down.saved[: len(packed), : packed.shape[1]].float().tensor_split(spec.operands, 1)
+    operands = down.saved.float().tensor_split(spec.operands, 1)
     program = spec.programs(packed.dtype, down.vectors).backward
     value, *grads = (t.expand_as(grad) for t in in_torch(program, [*operands, *_vectors(down.vectors), grad], grad))
-    packed.copy_(spec.pack(torch.stack(grads[: spec.operands], 1), 1))
     if hidden is not None:
         hidden.copy_(value)
     if sums is not None:
         sums.zero_()[:1] = torch.stack([part.sum(0) for part in grads])
+    packed.copy_(spec.pack(torch.stack(grads[: spec.operands], 1), 1))  # Last, as it may lie where the operands do.

@@ -7,11 +7,10 @@ from torch import Tensor
 
 from ..formula.activations import Programs, programs_of
 from ..launch.plan import Buffer
-from ..sizes import ceil_div, round_up
+from ..sizes import ceil_div
 
 # Where `a` and `b` come from: there is only `a`, each has a weight, or they share one's rows.
 PACKINGS = ("single", "separate", "halves", "interleaved")
-PADDING = 128  # What is saved has whole tiles, so that no access to it needs a mask.
 SUMMED_ROWS = 64  # The backward leaves a sum over each so many rows, for the gradients of biases and vectors.
 
 
@@ -84,7 +83,7 @@ class Down(NamedTuple):
 
 class Results(NamedTuple):
     hidden: Any
-    saved: Any  # the operands, in a layout that only the backward knows
+    saved: Any  # the operands, side by side
 
 
 class Gradients(NamedTuple):
@@ -94,7 +93,7 @@ class Gradients(NamedTuple):
 
 
 def saved_shape(rows: Any, width: Any, spec: Spec) -> tuple[Any, Any]:
-    return round_up(rows, PADDING), spec.operands * round_up(width, PADDING)
+    return rows, spec.operands * width
 
 
 def result_buffers(up: Up, spec: Spec, save: bool) -> Results:

@@ -3,37 +3,23 @@
 import torch
 from torch import Tensor
 
-from ..gemm import GemmConfig, Tile, tma_can_multiply
+from ..gemm.launch import GemmConfig, tma_can_multiply, tma_can_read
 from ..launch.devices import Device
 
-SHALLOW = 1024  # the depth up to which an epilogue, but for a stack's, needs another program's product to hide under
-VERY_SHALLOW = 640  # the depth up to which the backward is bound by memory
 
-
-def suits_tma(device: Device, *matrices: Tensor) -> bool:
+def _suits_tma(device: Device, *matrices: Tensor) -> bool:
     return device.hopper and matrices[0].dtype != torch.float32 and all(map(tma_can_multiply, matrices))
 
 
-def _two_to_an_sm(device: Device) -> GemmConfig:
-    return GemmConfig(Tile(128, 128, 64), 8, 3, 2 * device.sm_count, tma=True, store_bytes=128, strip=64, registers=128)
-
-
-def forward(device: Device, x: Tensor, weights: list[Tensor], stacked: bool) -> GemmConfig:
-    if not suits_tma(device, x, *weights):
+def forward(device: Device, x: Tensor, weights: list[Tensor]) -> GemmConfig:
+    if not _suits_tma(device, x, *weights) or len(set(map(tma_can_read, weights))) > 1:
         return GemmConfig.portable(x.dtype, device, len(weights))._replace(strip=32)
-    if len(weights) == 2 and not stacked:  # Flattened, a loop with two accumulators waits for every product.
-        return _two_to_an_sm(device)._replace(warps=4, flatten=False, registers=None)
-    return _two_to_an_sm(device) if x.shape[1] <= SHALLOW and not stacked else GemmConfig.wide(device)
+    return GemmConfig.cooperative(device, strip=32)
 
 
-def backward(device: Device, grad: Tensor, weight: Tensor | None, sums: bool) -> tuple[GemmConfig, int]:
-    """Also how many strips of the saved operands to read ahead."""
+def backward(device: Device, grad: Tensor, weight: Tensor | None, saved: list[Tensor]) -> GemmConfig:
     if weight is None:
-        return GemmConfig(Tile(64, 128, 1), warps=4, stages=1, programs=4 * device.sm_count, tma=False, strip=32), 1
-    if not suits_tma(device, grad, weight):
-        return GemmConfig.portable(grad.dtype, device)._replace(strip=32), 1
-    if grad.shape[1] <= VERY_SHALLOW:
-        return GemmConfig(Tile(64, 128, 64), warps=4, stages=4, programs=2 * device.sm_count, tma=True, strip=32), 3
-    if grad.shape[1] <= SHALLOW:  # Narrow strips spill less, but the warps wait for each other at each strip's sums.
-        return _two_to_an_sm(device)._replace(strip=32 if sums else 16), 1
-    return GemmConfig.wide(device)._replace(strip=32), 2
+        return GemmConfig.pointwise(64, 128, strip=32, warps=4, programs=4 * device.sm_count)
+    if not _suits_tma(device, grad, weight) or not all(map(tma_can_read, saved)):
+        return GemmConfig.portable(grad.dtype, device)._replace(strip=32)
+    return GemmConfig.cooperative(device, strip=32, inputs=2)

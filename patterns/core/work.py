@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from ...kernels.gemm import GemmConfig
+from ...kernels.gemm.launch import GemmConfig
 from ...kernels.sizes import round_up
 from .cards import Card
 from .profiles import Profile
@@ -86,14 +86,12 @@ def fused(
     card: Card, dtype: torch.dtype, config: GemmConfig, tiles: float, depth: float, traffic: float, stalls: float
 ) -> Kernel:
     """`depth` includes the epilogue's worth."""
-    return Kernel(
-        traffic, 2 * tiles * config.tile.rows * config.tile.columns * depth * FUSED, _unit(card, dtype, True), stalls
-    )
+    return Kernel(traffic, 2 * tiles * config.rows * config.columns * depth * FUSED, _unit(card, dtype, True), stalls)
 
 
 def effective_depth(config: GemmConfig, depth: int) -> float:
     """Of a product whose tiles sweep wide matrices."""
-    return round_up(depth, config.tile.depth) * (1 + DEEP * min(depth / 4096, 2) ** 2)
+    return round_up(depth, config.depth) * (1 + DEEP * min(depth / 4096, 2) ** 2)
 
 
 def in_waves(card: Card, tiles: int) -> int:

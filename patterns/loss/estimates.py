@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ...kernels.formula.programs import operations_in
-from ...kernels.gemm import GemmConfig
+from ...kernels.gemm.launch import Product
 from ...kernels.launch.plan import Plan, TensorMeta, make_plan
 from ...kernels.launch.steps import Launch
 from ...kernels.loss import plan as planners
+from ...kernels.loss.epilogues import Statistics
+from ...kernels.loss.gradients import Products
 from ...kernels.loss.spec import STATISTICS, Head, Known, Results, Spec, Trained
 from ...kernels.sizes import ceil_div, round_up
 from ..core import work
@@ -113,46 +115,43 @@ def plans(card: Card, loss: Loss, rows: int, budget: int) -> tuple[Plan, Plan | 
     return forward, make_plan(_planned, card.device, (*head, None, table, table, *kept), spec, budget)
 
 
-def _config(launch: Launch) -> GemmConfig:
-    return GemmConfig(launch.named["TILE"], 0, 0, launch.programs, tma=False)
-
-
 def _slowness(card: Card, loss: Loss, *sides: int) -> float:
     """Without TMA, a side that does not end on a whole vector also splits the loads."""
     return 1 if loss.aligned and (card.device.hopper or all(side % 16 == 0 for side in sides)) else work.UNALIGNED
 
 
-def _logit_tiles(card: Card, loss: Loss, launch: Launch, active: int) -> Iterator[Kernel]:
+def _logit_tiles(card: Card, loss: Loss, product: Product, active: int) -> Iterator[Kernel]:
     """The first GEMM, in the forward or again, or the pass over its products. The chunk has so many active rows."""
-    given, config, size = launch.named, _config(launch), loss.dtype.itemsize
-    columns, rows, is_forward = given["sizes"][0], given.get("all_rows") or active, "STORES" in given
-    if given["x"] is None:
+    (config, given, all_rows), size = product, loss.dtype.itemsize
+    columns, is_forward = given.columns, isinstance(given, Statistics)
+    rows, logits = (all_rows or active, given.logits) if is_forward else (active, None)
+    if not is_forward and not given.ws:
         yield Kernel(2 * PASS * active * columns * size)
         return
     depth = work.effective_depth(config, loss.depth) * _slowness(card, loss, loss.depth)
     depth += (STATISTICS_DEPTH if is_forward else GRADIENT_DEPTH) + EXTRA_DEPTH * sum(loss.spec.extras)
-    depth += STEP_DEPTH * (len(operations_in(given["TRANSFORM"])) + loss.bias)
-    stored = active * columns * size * (not is_forward or any(given["STORES"]))
-    shown = 0 if given.get("logits") is None else rows * columns * given["logits"].itemsize * (2 if columns % 8 else 1)
+    depth += STEP_DEPTH * (len(operations_in(given.TRANSFORM)) + loss.bias)
+    stored = active * columns * size * (not is_forward or any(given.STORES))
+    shown = 0 if logits is None else rows * columns * logits.itemsize * (2 if columns % 8 else 1)
     traffic = columns * loss.depth * size * bool(rows) + stored + shown
     stalls = (STORE_STALLS * stored + LOGITS_STALLS * shown) / max(traffic, 1)
     yield work.fused(card, loss.dtype, config, work.in_waves(card, config.tiles(rows, columns)), depth, traffic, stalls)
 
 
-def _gradient_products(card: Card, loss: Loss, launch: Launch, active: int) -> Iterator[Kernel]:
-    given, config, size, depth = launch.named, _config(launch), loss.dtype.itemsize, loss.depth
-    columns, out, slowness = given["vocabulary"], given["out"], _slowness(card, loss, depth, loss.columns)
-    if given["grad"] is not None and active:
+def _gradient_products(card: Card, loss: Loss, product: Product, active: int) -> Iterator[Kernel]:
+    (config, given, columns), size, depth = product, loss.dtype.itemsize, loss.depth
+    slowness = _slowness(card, loss, depth, loss.columns)
+    if given.grad is not None and active:
         traffic = (active + depth) * columns * size
         yield work.fused(
             card, loss.dtype, config, config.tiles(active, depth), columns * slowness, traffic, READ_STALLS
         )
         yield Kernel(12 * active * depth, waits=-work.LAUNCH)  # Its parts are summed within the same launch.
-    if out is not None and (active or not given["ADDS_TO_WEIGHT"]):
-        wide = getattr(out, "matrix", out).itemsize
-        read, written = active * columns * size, columns * depth * wide * (1 + given["ADDS_TO_WEIGHT"])
+    if given.out is not None and (active or not given.earlier):
+        wide = given.SUM_DTYPE.primitive_bitwidth // 8
+        read, written = active * columns * size, columns * depth * wide * (1 + bool(given.earlier))
         stalled = READ_STALLS * read + SUM_STALLS * written * (WIDE_SUM if wide > size else 1)
-        tiles, summed = work.in_waves(card, config.tiles(columns, depth)), round_up(active, config.tile.depth)
+        tiles, summed = work.in_waves(card, config.tiles(columns, depth)), round_up(active, config.depth)
         yield work.fused(
             card, loss.dtype, config, tiles, summed * slowness + SUM_DEPTH, read + written, stalled / (read + written)
         )
@@ -162,12 +161,13 @@ def _work(card: Card, loss: Loss, plan: Plan, counts: list[int]) -> Work:
     """`counts` has the active rows of each pass over the chunks. Five allocations take the host as long as a step."""
     kernels, remaining, found = [], iter(counts), 0
     for step in plan.steps:
-        given = step.named if isinstance(step, Launch) else {}
+        given, product = (step.named, Product.of(step)) if isinstance(step, Launch) else ({}, None)
+        given = given if product is None else product.given._asdict()
         found = next(remaining) if "found" in given else found
         active = min(max(found - given["chunk"].start, 0), given["chunk"].height) if "chunk" in given else 0
-        if "TILE" in given:
-            estimate = _logit_tiles if "TRANSFORM" in given else _gradient_products
-            kernels += list(estimate(card, loss, step, active)) or [Kernel(0)]  # type: ignore[arg-type]
+        if product is not None:
+            estimate = _gradient_products if isinstance(product.given, Products) else _logit_tiles
+            kernels += list(estimate(card, loss, product, active)) or [Kernel(0)]
         else:  # Those for each row are bound by latency. The bias's gradient is a pass.
             width = loss.columns if "grad" in given else 4 * loss.depth + ceil_div(loss.columns, 16)
             kernels.append(Kernel(active * width * loss.dtype.itemsize))

@@ -26,8 +26,9 @@ class Layers(NamedTuple):
 
 def _described(layers: Layers, formula: str, vectors: int, trains: bool) -> Mlp:
     (up, operands, linears, down, last), facts = layers, layers.last.graph.output_node().meta
-    pitches = {size_hint(fake(it.weight).stride(int(it.transposed))) for it in linears}
-    stacked = len(pitches) == 1 and pitches != {1}
+    # TMA reads two weights into one block only if both lie the same way, and cannot read alternate columns.
+    by_columns = {size_hint(fake(it.weight).stride(int(it.transposed))) == 1 for it in linears}
+    alike = len(by_columns) == 1 and (by_columns == {False} or up.packing != "interleaved")
     aligned = all(is_aligned(fake(it.weight)) for it in (*linears, down) if it is not None)
     return Mlp(
         depth=size_hint(fake(up.linear.x).shape[-1]) or 1,
@@ -43,8 +44,7 @@ def _described(layers: Layers, formula: str, vectors: int, trains: bool) -> Mlp:
         trained_up=any(fake(it.weight).requires_grad for it in linears),
         trained_down=trains and down is not None and fake(down.weight).requires_grad,
         biased=any(it.bias is not None and fake(it.bias).requires_grad for it in linears),
-        stacked=stacked,
-        aligned=aligned and (stacked or up.packing != "interleaved"),  # TMA cannot read alternate columns.
+        aligned=aligned and alike,
         fuses_onward=down is None and not (len(last.users) == 1 and goes_to_memory(last)),
         checkpointed=not facts[FINAL],
         selective=facts[SELECTIVE],
@@ -55,7 +55,7 @@ def _cause(mlp: Mlp) -> str | None:
     causes = {
         "the fused GEMMs are slower than cuBLAS in fp32": mlp.dtype == torch.float32,
         "a checkpoint's policy may save the products, which the op would compute again": mlp.trains and mlp.selective,
-        "the weights are not dense and aligned": not mlp.aligned,
+        "the weights are not dense, aligned and alike": not mlp.aligned,
         "there is no down projection to join, so the op saves little traffic": mlp.trains and not mlp.result,
     }
     return next((cause for cause, holds in causes.items() if holds), None)
@@ -70,7 +70,6 @@ def reason_to_decline(judge: Judge, candidate: Candidate, layers: Layers, formul
         "in bfloat16": mlp._replace(dtype=torch.bfloat16) if mlp.dtype == torch.float32 else mlp,
         "under a checkpoint without a policy": mlp._replace(selective=False),
         f"with dense weights whose sides are multiples of {GRAIN}": mlp._replace(aligned=True, **round_sizes),
-        "with weights stored as [out, in]": mlp._replace(stacked=True),
     }
     return judge.reason_to_decline(
         candidate.region,

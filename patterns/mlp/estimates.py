@@ -26,7 +26,7 @@ PASS, PACKED_PASS, BIAS_PASS = 0.97, 1.6, 0.78  # stock's pointwise kernels, as 
 # An epilogue, as the depth whose products take as long: for storing, and for each instruction.
 FORWARD_DEPTH, BACKWARD_DEPTH, INSTRUCTION_DEPTH = 14.0, 50.0, 4.1
 FORWARD_STALLS, BACKWARD_STALLS = 0.14, 0.64
-UNSTACKED, WITHOUT_TMA, RAGGED = 1.4, 1.2, 1.05  # how much longer a product then takes
+WITHOUT_TMA, RAGGED = 1.2, 1.05  # how much longer a product then takes
 
 
 class Mlp(NamedTuple):
@@ -45,7 +45,6 @@ class Mlp(NamedTuple):
     trained_up: bool
     trained_down: bool
     biased: bool
-    stacked: bool  # whether one product can read both weights
     aligned: bool
     fuses_onward: bool  # whether stock would fuse the gate into what reads it
     checkpointed: bool
@@ -69,10 +68,8 @@ def _fused(card: Card, mlp: Mlp, rows: int) -> tuple[Kernel, Kernel]:
     slow = (1 if mlp.aligned and whole else work.UNALIGNED) * (RAGGED if mlp.width % GRAIN or mlp.depth % GRAIN else 1)
     forward, backward = (INSTRUCTION_DEPTH * it for it in _instructions(mlp.formula, count, mlp.vectors))
 
-    config = tiling.forward(card.device, x, [x] * count, stacked=count == 2 and mlp.stacked)
-    factor = slow
-    if count == 2 and not (mlp.stacked and config.tma):
-        factor *= WITHOUT_TMA if mlp.stacked else UNSTACKED
+    config = tiling.forward(card.device, x, [x] * count)
+    factor = slow * (WITHOUT_TMA if count == 2 and config.cluster == 1 else 1)
     depth = work.effective_depth(config, mlp.depth) * factor + FORWARD_DEPTH + forward / count
     traffic = one * (1 + count * mlp.trains) + (rows + count * mlp.width) * mlp.depth * mlp.dtype.itemsize
     tiles = work.in_waves(card, config.tiles(rows, count * mlp.width))
@@ -82,7 +79,7 @@ def _fused(card: Card, mlp: Mlp, rows: int) -> tuple[Kernel, Kernel]:
     if not mlp.result:
         return first, Kernel(PACKED_PASS * (traffic + one))
     grad = x.new_empty((8, round_up(mlp.result, 8)))
-    config, _ = tiling.backward(card.device, grad, grad, mlp.biased)
+    config = tiling.backward(card.device, grad, grad, [grad])
     depth = work.effective_depth(config, mlp.result) * slow + BACKWARD_DEPTH + backward
     tiles = work.in_waves(card, config.tiles(rows, mlp.width))
     return first, work.fused(card, mlp.dtype, config, tiles, depth, traffic, BACKWARD_STALLS)
@@ -106,7 +103,7 @@ def estimate(card: Card, mlp: Mlp, rows: int) -> Estimate:
             *[gemm(rows, mlp.depth, each)] * mlp.weights,
             *[Kernel(3 * rows * mlp.depth * size)] * (mlp.weights - 1),
         ]
-        together = [gemm(rows, mlp.depth, count * mlp.width)] if rows >= MANY_ROWS * mlp.width else apart
+        together = [gemm(rows, mlp.depth, count * mlp.width)] if rows >= MANY_ROWS * mlp.width else apart[: mlp.weights]
         passes = (2 * count + 1 - 2 * mlp.fuses_onward) * (PACKED_PASS if count > mlp.weights else PASS)
         passes += BIAS_PASS * count * mlp.biased
         hidden = [gemm(rows, mlp.width, mlp.result)] * bool(mlp.result)

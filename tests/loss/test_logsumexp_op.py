@@ -10,7 +10,6 @@ from support import DEVICE, DTYPES, assert_agrees, error, labels, normal, up
 
 from inductor_ext import ops
 from inductor_ext.kernels.loss.spec import Extras, Spec, Trained
-from inductor_ext.kernels.loss.tiling import SHALLOW
 from inductor_ext.kernels.specs import encode
 
 
@@ -138,9 +137,7 @@ def test_ragged_sizes(rows, depth, vocabulary, dtype, reduction):
     check_loss(*head(rows, depth, vocabulary, dtype=dtype), labels(rows, classes=vocabulary), reduction=reduction)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "depth"), [(torch.float32, 8), (torch.bfloat16, 9), (torch.bfloat16, 8), (torch.bfloat16, SHALLOW + 8)]
-)
+@pytest.mark.parametrize(("dtype", "depth"), [(torch.float32, 8), (torch.bfloat16, 9), (torch.bfloat16, 8)])
 def test_every_logit_can_be_picked_under_every_plan(dtype, depth):
     check_loss(*head(300, depth, 300, dtype=dtype), torch.arange(300, device=DEVICE), reduction="none")
 

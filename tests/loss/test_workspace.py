@@ -116,19 +116,16 @@ def test_logits_are_written_for_rows_that_are_not_active(active):
 
 
 @pytest.mark.parametrize(("depth", "height"), [(8, 256), (136, 128)])
-@pytest.mark.parametrize("tiles", [1, 2, 4, 5])
+@pytest.mark.parametrize("tiles", [1, 4, 7, 9])
 def test_a_partial_wave_of_tiles_is_shared_out(tiles, depth, height):
-    """The interpreter has three SMs, and a long product is worth cutting."""
+    """Among three clusters, each of which takes two tiles at a time. A long product is worth cutting."""
 
     def planner(plan, tensors):
         head, (grad, parts) = Head(*tensors[:2]), tensors[2:]
-        configs, buffers = (
-            tiling.configs(plan.device, head, Spec()),
-            gradient_buffers(head, Spec(trained=Trained(x=True))),
-        )
-        assert configs.gradients.tile.rows == height or not plan.device.hopper
-        sums = chunks.GradientSums(plan, head, configs.gradients, buffers, 1)
-        every = chunks.Chunks(plan, head, len(grad), 0, configs.gradients.programs)
+        config = tiling.configs(plan.device, head, Spec()).gradients._replace(programs=6)
+        assert config.rows == height or not plan.device.hopper
+        sums = chunks.GradientSums(plan, head, config, gradient_buffers(head, Spec(trained=Trained(x=True))), 1)
+        every = chunks.Chunks(plan, head, len(grad), 0, config.programs)
         for chunk in [*every.of(None, [len(grad)], lambda chunk: None)] * 2:  # The second finds the counters cleared.
             plan.zero(sums.gradients.x)
             sums.add(chunk, grad, range(len(head.weight)), (parts, every.arrivals), None)
@@ -136,6 +133,6 @@ def test_a_partial_wave_of_tiles_is_shared_out(tiles, depth, height):
 
     x, w = (normal(rows, depth, dtype=torch.bfloat16, grad=False) for rows in (tiles * height - 5, 4200))
     grad = normal(tiles * height, 4200, dtype=x.dtype, grad=False)
-    parts = torch.full(((tiles + 4 * devices.describe(x.device).sm_count) * 128 * 256,), torch.nan, device=DEVICE)
+    parts = torch.full(((tiles + 7) * 128 * 256,), torch.nan, device=DEVICE)
     (got,) = plan_for(planner, given := (x, w, grad, parts)).run(given)
     assert error(got, grad[: len(x)].double() @ w.double()) < 2e-3

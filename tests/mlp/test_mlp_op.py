@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from support import DEVICE, DTYPES, assert_agrees, normal
 
 from inductor_ext.kernels.launch import devices
-from inductor_ext.kernels.mlp import tiling
 from inductor_ext.kernels.mlp.spec import PACKINGS, Spec, Up
 from inductor_ext.ops._mlp.mlp import mlp
 from inductor_ext.ops._mlp.up import mlp_up, mlp_up_backward
@@ -58,14 +57,10 @@ def test_every_packing(packing, dtype, device):
 
 
 @pytest.mark.parametrize("packing", ["single", "separate"])
-@pytest.mark.parametrize(
-    ("limits", "bias"), [("", False), ("VERY_SHALLOW", False), ("VERY_SHALLOW", True), ("VERY_SHALLOW SHALLOW", False)]
-)
-def test_every_tile_shape_with_more_tiles_than_programs(packing, limits, bias, monkeypatch):
-    for limit in limits.split():
-        monkeypatch.setattr(tiling, limit, 0)
+@pytest.mark.parametrize("bias", [False, True])
+def test_more_tiles_than_programs_and_an_odd_number(packing, bias):
     rows = 300 if devices.INTERPRETED else 20000
-    assert_agrees(*pair(packing), *tensors(packing, rows, 72, 264, outputs=80, bias=bias, dtype=BF16))
+    assert_agrees(*pair(packing), *tensors(packing, rows, 72, 520, outputs=80, bias=bias, dtype=BF16))
 
 
 def laid_out(tensor, how):
@@ -136,7 +131,7 @@ def test_opcheck(device):
     arguments = *up, "packing=separate; formula=a*sigmoid(a)*b", True
     torch.library.opcheck(mlp_up, arguments)
     grad, saved = normal(128, 24, dtype=BF16, device=device, grad=False), mlp_up(*arguments)[1]
-    torch.library.opcheck(mlp_up_backward, (grad, down, saved, None, arguments[-2], True, True))
+    torch.library.opcheck(mlp_up_backward, (grad, down, saved, None, arguments[-2], True, True, 0))
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,6 @@ from triton.backends.compiler import GPUTarget
 from inductor_ext.kernels import numerics
 from inductor_ext.kernels.formula import activations
 from inductor_ext.kernels.formula.expr import SIGNATURES
-from inductor_ext.kernels.gemm import stacking
 from inductor_ext.kernels.launch import devices
 from inductor_ext.kernels.launch.plan import plan_for
 from inductor_ext.kernels.loss import spec as loss
@@ -146,8 +145,8 @@ def compile_mlps():
             torch.zeros(2, 256 + 256 * spec.packed, depth, dtype=dtype),
         )
         bias, vectors = (w[:, 0], torch.ones(1, 256)) if extras else (None, None)
-        other, order = (other, stacking(w, other)) if packing == "separate" else (None, 0)
-        _, saved = compiled(up.UP, mlp.Up(x, w, bias, other, None, vectors), spec, True, order)
+        other = other if packing == "separate" else None
+        _, saved = compiled(up.UP, mlp.Up(x, w, bias, other, None, vectors), spec, True)
         compiled(up.DOWN, mlp.Down(x, w[:256].T.contiguous(), saved, vectors), spec, True, extras)
 
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from ...kernels.loss.spec import STATISTICS, Gradients, Head, Results, Spec, Trained
 from ...kernels.specs import decode, encode
 from .._copy import opaque_copy
+from .._donation import Donor
+from .scaled import scaled
 
 _RESULTS = len(Results._fields)
 _LOG_SUM, _PICKED, _LOG_P, _WEIGHTED = map(STATISTICS.index, ("log_sum", "picked", "log_p", "weighted"))
@@ -68,9 +70,8 @@ def _scaled(ctx: Any, saved: _Saved, upstream: Tensor, needed: Trained) -> Grads
     """The gradients that the forward computed, times the objective's own."""
     with torch.no_grad():
         scale = functools.reduce(opaque_copy, ctx.claimed, upstream).view(1)
-        # With `out`, the product is taken in fp32 and no fp32 tensor is made.
         grads = [
-            torch.mul(grad, scale, out=torch.empty_like(grad, dtype=dtype)) if wanted else None
+            scaled(grad, scale, dtype, int(Donor.NONE)) if wanted else None
             for grad, wanted, dtype in zip(saved.early, needed, ctx.dtypes, strict=True)
         ]
     return _once(grads, saved.results.gradient_carrier, upstream)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ...kernels.mlp.spec import Spec, Up
 from ...kernels.specs import decode, encode
+from .._donation import Donor
+from .._kernel import define
 from .up import mlp_up, mlp_up_backward
 
 SMALL_WEIGHT = 1 << 22  # Up to so many entries, the GEMM for one weight's gradient has too few tiles to fill the GPU.
@@ -15,6 +17,14 @@ SMALL_WEIGHT = 1 << 22  # Up to so many entries, the GEMM for one weight's gradi
 
 def _without_autocast(tensor: Tensor) -> torch.autocast:
     return torch.autocast("cuda" if tensor.is_cuda else "cpu", enabled=False)  # Meta tensors have none.
+
+
+def _sum_of_products(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
+    """`a @ b + c @ d`, for which Inductor would copy the first product, or add in a pass of its own."""
+    return torch.mm(a, b).addmm_(c, d)
+
+
+sum_of_products = define("sum_of_products", _sum_of_products, lambda a, b, c, d: torch.mm(a, b))
 
 
 def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
@@ -31,7 +41,7 @@ def _up_gradients(up: Up, spec: Spec, packed: Tensor, sums: Tensor, needed: Up, 
         elif joined:
             grads["x"] = packed @ torch.cat([up.weight, up.other_weight])
         else:
-            grads["x"] = parts[0] @ up.weight + parts[1] @ up.other_weight
+            grads["x"] = sum_of_products(parts[0], up.weight, parts[1], up.other_weight)
     together = needed.weight and needed.other_weight and up.weight.is_contiguous()
     together = together and (joined or up.weight.numel() <= SMALL_WEIGHT)
     both = spec.unpack(packed.t() @ up.x, 0) if together else None
@@ -68,7 +78,7 @@ class _Mlp(torch.autograd.Function):
         wanted = wants_down and not ctx.recompute, bool(needed.bias or needed.other_bias or needed.vectors)
         with _without_autocast(grad):
             hidden, saved = mlp_up(*up, ctx.spec, True) if ctx.recompute else (None, saved)
-            packed, again, sums = mlp_up_backward(grad, down, saved, up.vectors, ctx.spec, *wanted)
+            packed, again, sums = mlp_up_backward(grad, down, saved, up.vectors, ctx.spec, *wanted, int(Donor.NONE))
             grad_down = _weight_gradient(grad, again if hidden is None else hidden, down) if wants_down else None
             grads = _up_gradients(up, decode(Spec, ctx.spec), packed, sums, needed, ctx.joined)
         return *grads, grad_down, grad.sum(0) if wants_bias else None, None, None, None

@@ -1,18 +1,16 @@
 """`inductor_ext::mlp_up` and its backward: the two fused kernels. `kernels/mlp/spec.py` explains the arguments."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...kernels.gemm import stacking
-from ...kernels.launch import precompile
 from ...kernels.mlp import plan
 from ...kernels.mlp.spec import PACKINGS, Down, Spec, Up, gradient_buffers, result_buffers, saved_shape
 from ...kernels.specs import decode
 from .._checks import check_floating, check_projection, check_same_dtype, check_shape
-from .._kernel import Kernel
+from .._donation import register_donation, run_over
+from .._kernel import Kernel, define
 
 _NAME = "mlp"
 
@@ -49,7 +47,7 @@ def _check_down(down: Down, spec: Spec, *options: Any) -> None:
     _check_vectors(down.vectors, down.width)
 
 
-UP = Kernel(_NAME, [Up], _check_up, lambda up, spec, save, order: result_buffers(up, spec, save), plan.forward)
+UP = Kernel(_NAME, [Up], _check_up, result_buffers, plan.forward)
 DOWN = Kernel(_NAME, [Down], _check_down, gradient_buffers, plan.backward)
 
 
@@ -63,35 +61,37 @@ def _run_up(
     spec: str,
     save: bool,
 ) -> tuple[Tensor, Tensor]:
-    order = 0 if other_weight is None else stacking(weight, other_weight)
-    return UP.run((x, weight, bias, other_weight, other_bias, vectors), decode(Spec, spec), save, order)  # type: ignore[no-any-return]
+    return UP.run((x, weight, bias, other_weight, other_bias, vectors), decode(Spec, spec), save)  # type: ignore[no-any-return]
 
 
 def _fake_up(*arguments: Any) -> tuple[Tensor, ...]:
     *tensors, spec, save = arguments
-    order = int(Up(*tensors).other_weight is not None)
-    precompile.request(UP.plan, tensors, decode(Spec, spec), save, -order)  # Either weight may lie first in memory.
-    return UP.fake(tensors, decode(Spec, spec), save, order)
+    return UP.fake(tensors, decode(Spec, spec), save)
 
 
 def _run_down(
-    grad: Tensor, weight: Tensor | None, saved: Tensor, vectors: Tensor | None, spec: str, hidden: bool, sums: bool
+    grad: Tensor,
+    weight: Tensor | None,
+    saved: Tensor,
+    vectors: Tensor | None,
+    spec: str,
+    hidden: bool,
+    sums: bool,
+    donor: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return DOWN.run((grad, weight, saved, vectors), decode(Spec, spec), hidden, sums)  # type: ignore[no-any-return]
+    """Each operand's gradient can take its place, unless they are to be interleaved."""
+    return run_over(saved, donor, DOWN.run, (grad, weight, saved, vectors), decode(Spec, spec), hidden, sums)  # type: ignore[no-any-return]
+
+
+def _is_in_order(node: Any) -> bool:
+    return not decode(Spec, node.args[len(Down._fields)]).interleaved
 
 
 def _fake_down(*arguments: Any) -> tuple[Tensor, ...]:
-    *tensors, spec, hidden, sums = arguments
+    *tensors, spec, hidden, sums, _ = arguments
+    register_donation(mlp_up_backward, Down._fields.index("saved"), _is_in_order)
     return DOWN.fake(tensors, decode(Spec, spec), hidden, sums)
 
 
-def _define(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Only `mlp` calls these, and it has their derivative. `custom_op` would double their cost to the host."""
-    torch.library.define(qualified := f"inductor_ext::{name}", torch.library.infer_schema(run, mutates_args=()))
-    torch.library.impl(qualified, "default", run)
-    torch.library.register_fake(qualified, fake)
-    return getattr(torch.ops.inductor_ext, name).default
-
-
-mlp_up = _define("mlp_up", _run_up, _fake_up)
-mlp_up_backward = _define("mlp_up_backward", _run_down, _fake_down)
+mlp_up = define("mlp_up", _run_up, _fake_up)
+mlp_up_backward = define("mlp_up_backward", _run_down, _fake_down)

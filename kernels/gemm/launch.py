@@ -1,0 +1,211 @@
+"""How a kernel with a GEMM is configured and launched, in either form of the body."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.experimental import gluon
+
+from ..launch import devices
+from ..launch.arguments import ALIGNMENT, Descriptor, place_of
+from ..launch.devices import Device
+from ..launch.plan import PlanBuilder
+from ..launch.steps import Launch
+from ..sizes import ceil_div
+from .blocks import Strided
+from .portable import run_portable
+from .specialised import REGISTERS, run_specialised
+from .staging import Mapped
+
+TRITON_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+_DESCRIPTORS, _PARAMETERS_EACH = 7, 5  # Triton passes a descriptor's two sizes and two strides after it.
+
+
+@triton.jit
+def run(jobs: tl.tuple, FORM: tl.constexpr, COUNT: tl.constexpr = 1) -> None:
+    """One after another, with no wait for other programs between them."""
+    if FORM.specialised:
+        run_specialised(jobs, COUNT, FORM)
+    else:
+        run_portable(jobs, COUNT, FORM)
+
+
+def _entry(
+    map0: "tl.tensor | None",
+    map1: "tl.tensor | None",
+    map2: "tl.tensor | None",
+    map3: "tl.tensor | None",
+    map4: "tl.tensor | None",
+    map5: "tl.tensor | None",
+    map6: "tl.tensor | None",
+    size: "int | None",
+    other_size: "int | None",
+    arguments: tl.tuple,
+    BODY: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
+    """A descriptor cannot be passed in a tuple, and Triton compiles anew for the sizes in one."""
+    BODY(arguments, size, other_size, FORM)
+
+
+class Kernel:
+    """Makes both forms of a function that takes its arguments, two sizes and the form, and passes its jobs to `run`."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.name, self.body = function.__name__, triton.jit(function)
+        options = {"repr": lambda _: self.name, "do_not_specialize": ["size", "other_size"]}
+        self.portable, self.specialised = triton.jit(_entry, **options), gluon.jit(_entry, **options)
+
+
+def tma_can_read(matrix: Tensor) -> bool:
+    """Whether the rows are dense and aligned."""
+    pitch, step = matrix.stride()
+    aligned = pitch * matrix.itemsize % ALIGNMENT == 0 and matrix.data_ptr() % ALIGNMENT == 0
+    return aligned and step == 1 and pitch >= matrix.shape[1] and matrix.numel() > 0
+
+
+def tma_can_multiply(matrix: Tensor) -> bool:
+    return tma_can_read(matrix) or tma_can_read(matrix.T)
+
+
+def by_pointer(matrix: Tensor) -> Strided:
+    return Strided(matrix, *matrix.shape, *matrix.stride())
+
+
+def _constant(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return type(value)(*map(_constant, value))
+    return None if value is None else tl.constexpr(value)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), map(_plain, value))
+    return value.value if isinstance(value, tl.constexpr) else value
+
+
+class _ByTma(NamedTuple):
+    descriptor: Descriptor
+    transposed: bool = False
+
+
+class GemmConfig(NamedTuple):
+    """How to run a product. Kernels get it as `FORM`."""
+
+    rows: int  # of a tile
+    columns: int
+    depth: int
+    block: int  # rows that an epilogue takes at a time
+    strip: int  # and columns
+    warps: int
+    stages: int
+    programs: int
+    precision: str = "ieee"  # as in `tl.dot`
+    cluster: int = 1  # programs
+    specialised: bool = False
+    buffers: int = 0  # of a consumer, for strips on their way out
+    buffer_columns: int = 0
+    buffer_bytes: int = 0  # of a row
+    kernel: str = ""  # its name, which its parameters' begin with
+    group: int = 16
+    hint: bool = False
+
+    @staticmethod
+    def portable(dtype: torch.dtype, device: Device, accumulators: int = 1) -> "GemmConfig":
+        """For any GPU and any strides. A wide tile is faster where it fits, but two accumulators then spill."""
+        if dtype == torch.float32:
+            return GemmConfig(64, 64, 32, 64, 64, 4, 3, 4 * device.sm_count, "tf32" if device.tf32 else "ieee")
+        if device.shared_memory >= 144 << 10 and accumulators == 1:
+            return GemmConfig(128, 256, 64, 128, 128, warps=8, stages=3, programs=device.sm_count)
+        return GemmConfig(128, 128, 32, 128, 128, warps=4, stages=3 if device.amd else 4, programs=2 * device.sm_count)
+
+    @staticmethod
+    def pointwise(rows: int, columns: int, strip: int, warps: int, programs: int) -> "GemmConfig":
+        """For a job with no product."""
+        return GemmConfig(rows, columns, 1, rows, strip, warps, 1, programs)
+
+    @staticmethod
+    def cooperative(device: Device, strip: int, tall: bool = False, inputs: int = 0) -> "GemmConfig":
+        """For Hopper, with the tile that loads least. `consumers.py` has the schedules."""
+        (rows, columns), programs = (256, 128) if tall else (128, 256), max(device.sm_count // 2, 1) * 2
+        config = GemmConfig(rows, columns, 64, rows // 2, strip, warps=4, stages=4, programs=programs, cluster=2)
+        width = min(strip, 32 if tall else 64)  # The stages leave a consumer 16 KiB.
+        buffers = (16 << 10) // (config.block * 2 * width) - inputs
+        return config._replace(
+            specialised=not devices.INTERPRETED, buffers=buffers, buffer_columns=width, buffer_bytes=2 * width
+        )
+
+    @staticmethod
+    def ping_pong(device: Device, strip: int) -> "GemmConfig":
+        """For Hopper, where an epilogue needs its product in fp32."""
+        return GemmConfig.cooperative(device, strip, tall=True)._replace(rows=128, stages=6)
+
+    def storing(self, dtype: torch.dtype) -> "GemmConfig":
+        return self._replace(buffer_columns=self.buffer_bytes // dtype.itemsize)
+
+    def tiles(self, rows: int, columns: int) -> int:
+        return ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
+
+    def _operand(self, matrix: Tensor, rows: int) -> Strided | _ByTma:
+        if not self.specialised:
+            return by_pointer(matrix)
+        if tma_can_read(matrix):
+            return _ByTma(Descriptor(matrix, (rows // 2, self.depth)))
+        return _ByTma(Descriptor(matrix.T, (self.depth, 64)), transposed=True)
+
+    def left(self, matrix: Tensor) -> Strided | _ByTma:
+        return self._operand(matrix, self.rows)
+
+    def right(self, matrix: Tensor) -> Strided | _ByTma:
+        return self._operand(matrix, self.columns)
+
+    def in_strips(self, matrix: Tensor) -> Strided | _ByTma:
+        """An input or an output of a job. An input of the specialised form must suit TMA."""
+        if not (self.specialised and tma_can_read(matrix)):
+            return by_pointer(matrix)
+        return _ByTma(Descriptor(matrix, (self.block, self.buffer_columns)))
+
+    def launch(self, plan: PlanBuilder, kernel: Kernel, arguments: Any, size: Any = None, other: Any = None) -> None:
+        """`arguments` is a named tuple, whose fields in capitals are constants."""
+        numbers: dict[object, tuple[int, Descriptor]] = {}
+
+        def mapped(value: Any) -> Any:
+            if isinstance(value, _ByTma):
+                matrix, block = value.descriptor
+                key = place_of(matrix), matrix.shape, matrix.stride(), block
+                number, _ = numbers.setdefault(key, (len(numbers), value.descriptor))
+                return _constant(Mapped(number * _PARAMETERS_EACH, TRITON_DTYPES[matrix.dtype], value.transposed))
+            return tuple(map(mapped, value)) if type(value) is tuple else value
+
+        fields = [_constant(it) if name.isupper() else mapped(it) for name, it in arguments._asdict().items()]
+        descriptors = [descriptor for _, descriptor in numbers.values()] + [None] * (_DESCRIPTORS - len(numbers))
+        options = {"maxnreg": REGISTERS, "cluster": self.cluster} if self.specialised else {"num_stages": self.stages}
+        form = self._replace(programs=0, kernel=kernel.name)
+        plan.launch(
+            kernel.specialised if self.specialised else kernel.portable,
+            self.programs,
+            *descriptors,
+            size,
+            other,
+            arguments._make(fields),
+            kernel.body,
+            form if devices.INTERPRETED else _constant(form),
+            num_warps=self.warps,
+            **options,
+        )
+
+
+class Product(NamedTuple):
+    """What was given to `GemmConfig.launch`. Its matrices say no more than whether they are there."""
+
+    config: GemmConfig
+    given: Any
+    size: Any
+
+    @staticmethod
+    def of(launch: Launch) -> "Product | None":
+        named = launch.named
+        return Product(_plain(named["FORM"]), _plain(named["arguments"]), named["size"]) if "BODY" in named else None
