@@ -121,9 +121,9 @@ def _rounded(job: Job, total: gl.tensor, block: Place) -> gl.tuple:
 
 @gluon.jit
 def _finish(
-    job: Job, me: Consumer, words: gl.tuple, block: Place, turn: gl.tensor, AT: gl.constexpr, FORM: gl.constexpr
+    job: Job, me: Consumer, words: gl.tuple, block: Place, turn: gl.tensor, at: gl.tensor, FORM: gl.constexpr
 ) -> None:
-    """The `AT`-th strip of a block."""
+    """The `at`-th strip of a block."""
     WIDTH: gl.constexpr = tile_width(FORM.columns, len(job.bs))
     INPUTS: gl.constexpr = len(job.inputs)
     products, inputs = (), ()
@@ -131,7 +131,7 @@ def _finish(
         values = unpack(words[j], job.epilogue.rounding)
         products += (gl.convert_layout(values, _accumulator_layout(), assert_trivial=True),)  # type: ignore[assignment]
     if INPUTS > 0:
-        ring, count = input_ring(me.barriers, me.INDEX, FORM), turn * (WIDTH // job.epilogue.strip) + AT
+        ring, count = input_ring(me.barriers, me.INDEX, FORM), turn * (WIDTH // job.epilogue.strip) + at
         wait_until_full(ring, count)
         for j in gl.static_range(INPUTS):
             offset = buffer_offset(me.INDEX, FORM.buffers + j, INPUTS, FORM)
@@ -142,8 +142,8 @@ def _finish(
     gl.static_assert(
         WIDTH // FORM.buffer_columns * len(job.outputs) % FORM.buffers == 0
     )  # Each tile starts at the first.
-    start, place = buffer_offset(me.INDEX, 0, INPUTS, FORM), place_of(block, AT * job.epilogue.strip)
-    job.epilogue.finish(products, inputs, Outputs(job.outputs, me.memory, start, AT, FORM), place, job.given)
+    start, place = buffer_offset(me.INDEX, 0, INPUTS, FORM), place_of(block, at * job.epilogue.strip)
+    job.epilogue.finish(products, inputs, Outputs(job.outputs, me.memory, start, at, FORM), place, job.given)
 
 
 @gluon.jit
@@ -167,6 +167,18 @@ def _consume_at_once(job: Job, me: Consumer, count: gl.tensor, turns: gl.tensor,
 
 
 @gluon.jit
+def _chosen(rounded: gl.tuple, at: gl.tensor) -> gl.tuple:
+    """Registers cannot be indexed."""
+    chosen = ()
+    for j in gl.static_range(len(rounded[0])):
+        words = rounded[0][j]
+        for i in gl.static_range(1, len(rounded)):
+            words = gl.where(at == i, rounded[i][j], words)
+        chosen += (words,)  # type: ignore[assignment]
+    return chosen
+
+
+@gluon.jit
 def _consume_deferring(job: Job, me: Consumer, count: gl.tensor, turns: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
     rank = gl.program_id(0) % 2
     piece, following = loaded_piece(job, 0, turns, rank, FORM), loaded_piece(job, 1, turns, rank, FORM)
@@ -175,12 +187,12 @@ def _consume_deferring(job: Job, me: Consumer, count: gl.tensor, turns: gl.tenso
     for turn in range(turns):
         block = Place(piece.row + me.ABOVE, piece.column, piece, job.sizes, prepared)
         rounded, total, done = _rounded(job, result, block), _begin(job, me, count, FORM), count + 1
-        for i in gl.static_range(len(rounded)):
-            if i > 0 or me.INDEX > 0:  # The two consumers' strips alternate, so that one of them always multiplies.
-                until = count + 1 + (2 * i + me.INDEX) * following.steps // (2 * len(rounded))
-                total, done = _go_on(job, me, total, done, until, FORM), until
+        for i in range(len(rounded)):  # Unrolled, a long formula would outgrow the instruction cache.
+            # The two consumers' strips alternate, so that one of them always multiplies.
+            until = count + 1 + (2 * i + me.INDEX) * following.steps // (2 * len(rounded))
+            total, done = _go_on(job, me, total, done, until, FORM), until
             if piece.real:
-                _finish(job, me, rounded[i], block, turn, i, FORM)
+                _finish(job, me, _chosen(rounded, i), block, turn, i, FORM)
         count += following.steps
         piece, prepared = following, _prepare(job, me, following.row, FORM)
         following = loaded_piece(job, turn + 2, turns, rank, FORM)  # Here a product hides its divisions.

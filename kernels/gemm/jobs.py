@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+GROUP = tl.constexpr(16)  # row tiles that sweep the columns together, so that both operands are reused from L2
 PIECE_STEPS = tl.constexpr(16)  # Starting and storing a piece of a tile takes about as long as this many steps.
 
 
@@ -117,8 +118,8 @@ def _origin(job: Job, tile: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     if FORM.rows > FORM.columns:
         row, column = tile // across, tile % across
     else:
-        first, within = tile // (FORM.group * across) * FORM.group, tile % (FORM.group * across)
-        height = tl.minimum(down - first, FORM.group)
+        first, within = tile // (GROUP * across) * GROUP, tile % (GROUP * across)
+        height = tl.minimum(down - first, GROUP)
         row, column = first + within % height, within // height
     return row * FORM.rows, column * tile_width(FORM.columns, len(job.bs))
 

@@ -106,12 +106,10 @@ class GemmConfig(NamedTuple):
     precision: str = "ieee"  # as in `tl.dot`
     cluster: int = 1  # programs
     specialised: bool = False
-    buffers: int = 0  # of a consumer, for strips on their way out
+    buffers: int = 0  # of a consumer, for strips on their way out: a power of two
     buffer_columns: int = 0
     buffer_bytes: int = 0  # of a row
     kernel: str = ""  # its name, which its parameters' begin with
-    group: int = 16
-    hint: bool = False
 
     @staticmethod
     def portable(dtype: torch.dtype, device: Device, accumulators: int = 1) -> "GemmConfig":

@@ -100,11 +100,6 @@ def load(source: gl.tensor, row: gl.tensor, column: gl.tensor, to: gl.tensor, ba
 
 
 @gluon.jit
-def _evict_first() -> gl.tensor:
-    return gl.inline_asm_elementwise("createpolicy.fractional.L2::evict_first.b64 $0;", "=l", (), gl.int64, True, 1)
-
-
-@gluon.jit
 def multicast(source: gl.tensor, row: gl.tensor, column: gl.tensor, to: gl.tensor, barrier: gl.tensor) -> None:
     """A load that reaches the same address, and the same barrier, in both programs of a cluster."""
     _run(
@@ -114,21 +109,13 @@ def multicast(source: gl.tensor, row: gl.tensor, column: gl.tensor, to: gl.tenso
 
 @gluon.jit
 def store(
-    target: gl.tensor,
-    row: gl.tensor,
-    column: gl.tensor,
-    address: gl.tensor,
-    wanted: gl.tensor,
-    ADD: gl.constexpr,
-    HINT: gl.constexpr,
+    target: gl.tensor, row: gl.tensor, column: gl.tensor, address: gl.tensor, wanted: gl.tensor, ADD: gl.constexpr
 ) -> None:
+    """Once for four warps."""
     COPY: gl.constexpr = "cp.async.bulk.tensor.2d.global.shared::cta"
     REDUCE: gl.constexpr = "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add"
-    REST: gl.constexpr = (
-        ".bulk_group.L2::cache_hint [$1, {$2, $3}], [$4], $6; }" if HINT else ".bulk_group [$1, {$2, $3}], [$4]; }"
-    )
-    TEXT: gl.constexpr = "{ @$5 " + (REDUCE if ADD else COPY) + REST
-    _run(TEXT, "l,r,r,r,b,l,", (target, column, row, address, wanted & _is_first(), _evict_first()))
+    TEXT: gl.constexpr = "@$5 " + (REDUCE if ADD else COPY) + ".bulk_group [$1, {$2, $3}], [$4];"
+    _run(TEXT, "l,r,r,r,b,", (target, column, row, address, wanted & _is_first()))
 
 
 @gluon.jit

@@ -63,11 +63,9 @@ def block_at(
 @gluon.jit
 def _filled(outputs: Outputs, WHICH: gl.constexpr, parts: gl.tuple, PART: gl.constexpr) -> gl.tensor:
     """Write to the next buffer, once the store that last read it has. Returns its offset."""
-    BUFFER: gl.constexpr = (
-        (outputs.ordinal * len(outputs.matrices) + WHICH) * len(parts) + PART
-    ) % outputs.FORM.buffers
+    buffer = ((outputs.ordinal * len(outputs.matrices) + WHICH) * len(parts) + PART) & (outputs.FORM.buffers - 1)
     block = parts[PART]
-    offset = outputs.start + BUFFER * block.shape[0] * outputs.FORM.buffer_bytes
+    offset = outputs.start + buffer * block.shape[0] * outputs.FORM.buffer_bytes
     wait_for_stores(outputs.FORM.buffers - 1)
     tl.debug_barrier()
     block_at(outputs.memory, offset, block.shape[0], block.shape[1], block.dtype).store(block)
@@ -85,10 +83,10 @@ def store_staged(
         tl.debug_barrier()
         target, first = tensor_map(outputs.matrices[WHICH].parameter, outputs.FORM), column + i * parts[i].shape[1]
         if add is None:
-            store(target, row, first, address, True, False, outputs.FORM.hint)
+            store(target, row, first, address, True, False)
         else:
-            store(target, row, first, address, add, True, outputs.FORM.hint)
-            store(target, row, first, address, not add, False, outputs.FORM.hint)
+            store(target, row, first, address, add, True)
+            store(target, row, first, address, not add, False)
         commit_stores()
 
 

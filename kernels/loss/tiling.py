@@ -17,8 +17,9 @@ class Configs(NamedTuple):
     pointwise: GemmConfig  # the pass over stored products
 
 
-def _hopper_forward(device: Device, head: Head, spec: Spec) -> GemmConfig:
-    return GemmConfig.ping_pong(device, strip=128)
+def _hopper_forward(device: Device, spec: Spec) -> GemmConfig:
+    """Further statistics of a whole tile would spill."""
+    return GemmConfig.ping_pong(device, strip=64 if any(spec.extras) else 128)
 
 
 def _hopper_gradients(device: Device, depth: int) -> GemmConfig:
@@ -33,6 +34,6 @@ def configs(device: Device, head: Head, spec: Spec) -> Configs:
     pointwise = GemmConfig.pointwise(16, 512, strip=512, warps=8, programs=16 * device.sm_count)
     if weight.dtype != torch.float32 and device.hopper and tma_can_multiply(weight):
         recomputed, gradients = GemmConfig.ping_pong(device, strip=32), _hopper_gradients(device, weight.shape[1])
-        return Configs(_hopper_forward(device, head, spec), recomputed, gradients, pointwise)
+        return Configs(_hopper_forward(device, spec), recomputed, gradients, pointwise)
     portable = GemmConfig.portable(weight.dtype, device)
     return Configs(portable, portable, portable, pointwise)
