@@ -17,7 +17,17 @@ from .cases import BOTH, SLOW_TO_COMPILE, Case, select
 from .measure import CONTENDERS, Result
 from .pool import Pool
 
-PACKAGES = ("torch", "triton", "transformers", "liger-kernel", "cut-cross-entropy", "hyper-connections", "trl", "peft")
+PACKAGES: tuple[str, ...] = (
+    "torch",
+    "triton",
+    "transformers",
+    "liger-kernel",
+    "cut-cross-entropy",
+    "hyper-connections",
+    "trl",
+    "peft",
+)
+PACKAGES += ("quack-kernels",)
 COLUMNS = {
     "wall_ms": ".3f",
     "device_ms": ".4f",

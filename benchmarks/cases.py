@@ -48,6 +48,8 @@ NAMED = {
     "attention/dense": "attention:4,2048,32,8,128,dense",
     "attention/scattered": "attention:4,2048,32,8,128,scattered",
     "mlp/llama3-8b": "mlp:8192,4096,14336,silu",
+    "mlp/llama3.2-1b": "mlp:8192,2048,8192,silu",
+    "mlp/llama3.2-1b-alternating": "mlp:8192,2048,8192,silu,alternating",
     "mlp/gemma2-2b": "mlp:8192,2304,9216,gelu_tanh",
     "mlp/modernbert": "mlp:32768,768,1152,gelu",
     "mlp/sd-unet": "mlp:65536,320,1280,gelu",

@@ -46,12 +46,21 @@ def _liger_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     return out[0]
 
 
-# `a` and `b`, given `x` and two tensors: a weight for each, or one weight and its bias.
+def _quack_mlp(x: Tensor, both: Tensor, _: Tensor, down: Tensor) -> Tensor:
+    """It takes one weight, whose rows alternate between the two projections."""
+    from quack.mlp import mlp_func
+
+    out: Tensor = mlp_func(x, both, down, "swiglu", tuned=False)
+    return out
+
+
+# `a` and `b`, given `x` and two tensors: a weight for each, or one weight and a bias, which "alternating" leaves out.
 LAYOUTS: dict[str, Function] = {
     "separate": lambda x, first, second: (x @ first.T, x @ second.T),
     "transposed": lambda x, first, second: (x @ first, x @ second),
     "packed": lambda x, weight, bias: F.linear(x, weight, bias).chunk(2, -1),
     "interleaved": lambda x, weight, bias: F.linear(x, weight, bias).unflatten(-1, (-1, 2)).unbind(-1),
+    "alternating": lambda x, weight, _: F.linear(x, weight).unflatten(-1, (-1, 2)).unbind(-1),
     "ungated": lambda x, weight, bias: (F.linear(x, weight, bias), 1),
 }
 
@@ -60,7 +69,7 @@ def mlp(tokens: int, hidden: int, inner: int, activation: str = "silu", layout: 
     x, upstream = normal(tokens, hidden), normal(tokens, hidden, grad=False)
     columns = inner if layout == "ungated" else 2 * inner
     both, down = normal(columns, hidden, std=hidden**-0.5), normal(hidden, inner, std=inner**-0.5)
-    first, second = both, normal(columns)
+    first, second = both, normal(columns, grad=layout != "alternating")
     if layout in ("separate", "transposed"):
         halves = (half.T if layout == "transposed" else half for half in both.detach().chunk(2))
         first, second = (half.clone(memory_format=torch.contiguous_format).requires_grad_() for half in halves)
@@ -77,6 +86,8 @@ def mlp(tokens: int, hidden: int, inner: int, activation: str = "silu", layout: 
     peers = {name: around(fn) for name, fn in _liger(activation).items() if layout != "ungated"}
     if peers and (activation, layout) == ("silu", "separate"):
         peers["liger-mlp"] = _liger_mlp
+    if installed("quack") and (activation, layout) == ("silu", "alternating"):
+        peers["quack"] = _quack_mlp
     plain = around(lambda a, b: ACTIVATIONS[activation](a) * b)
     settings = ("autotuned", "recomputed") if layout == "separate" else ("recomputed",)  # Tuning takes minutes.
     return Workload(plain, (x, first, second, down), upstream, peers, gemms, settings=settings)

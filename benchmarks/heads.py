@@ -76,6 +76,16 @@ def _peers(softcap: float | None) -> dict[str, Function]:
         from cut_cross_entropy import linear_cross_entropy
 
         peers["cce"] = lambda x, w, y: linear_cross_entropy(x, w, y, softcap=softcap)
+    if softcap is not None:
+        return peers
+    if installed("quack"):
+        from quack.linear_cross_entropy import chunked_linear_cross_entropy
+
+        peers["quack"] = partial(chunked_linear_cross_entropy, tuned=False)
+    if installed("trl"):
+        peers["trl"] = lambda x, w, y: -_trl(x, w, y, y >= 0, 1.0, ())[0].sum() / (y >= 0).sum()
+    if chunked := getattr(F, "linear_cross_entropy", None):
+        peers["torch"] = partial(chunked, options=torch.nn.LinearCrossEntropyOptions())
     return peers
 
 
@@ -128,7 +138,7 @@ def cross_entropy(
         _peers(softcap or None) if form == "mean" else {},
         _floor(x.detach() if y.is_meta else x.detach()[y >= 0], vocabulary),
     )
-    settings = {"mean": ("smallest",), "logits": ("dropped",)}.get(form, ())
+    settings = {"mean": ("smallest", "chunker"), "logits": ("dropped",)}.get(form, ())
     return Workload(plain, (x, w, y), upstream, peers, floor, exact, settings=settings)
 
 

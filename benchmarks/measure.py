@@ -28,11 +28,12 @@ BACKENDS: dict[str, Any] = {
 }
 SETTINGS: dict[str, dict[str, Any]] = {  # arguments of `torch.compile`, for the cases that name them
     "autotuned": {"mode": "max-autotune-no-cudagraphs"},
+    "chunker": {"options": {"auto_chunker.enable": True}},
     "smallest": {"backend": inductor_ext.Backend(workspace=128 << 20)},
     "dropped": {"backend": inductor_ext.Backend(drop_logits=True)},
     "recomputed": {"backend": inductor_ext.Backend(recompute_mlp=True)},
 }
-PEERS = ("liger", "liger-16", "liger-mlp", "cce", "hyper-connections", "trl")
+PEERS = ("liger", "liger-16", "liger-mlp", "cce", "hyper-connections", "trl", "quack", "torch")
 CONTENDERS = ("eager", *BACKENDS, *SETTINGS, "floor", *PEERS)
 TURN_SECONDS = 0.02
 CASE_SECONDS, FEWEST_ROUNDS = 3, 7  # A slow case, whose turns scatter less, gets fewer rounds and profiles.

@@ -28,7 +28,8 @@ def run_over(tensor: Tensor, donor: int, run: Callable[..., Any], *arguments: An
 
         return run(*arguments, out=None if backward_keeps_graph() else tensor)
     results = run(*arguments, out=tensor.detach())
-    tensor.set_()  # Inductor holds on to what it may not reuse until the graph ends.
+    # Inductor holds on to what it may not reuse until the graph ends.
+    tensor.set_()  # type: ignore[call-overload]
     return results
 
 

@@ -2,7 +2,7 @@
 
 | schedule | a consumer takes | its epilogue hides under |
 | --- | --- | --- |
-| deferred | half of each tile's rows | the next tile's product. The strips wait in 16 bits, and take turns with its steps. |
+| deferred | half of each tile's rows | the next product, between whose steps it takes strips that wait in 16 bits |
 | ping-pong | every other tile, of half the size | the other consumer's product |
 | cooperative | half of each tile's rows | nothing, which suits a very deep product |
 """

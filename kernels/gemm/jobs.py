@@ -39,11 +39,11 @@ class Job(NamedTuple):
     a: Any
     bs: Any
     extent: Extent
-    inputs: Any  # matrices of the product's shape, whose strips the epilogue is handed
-    outputs: Any  # matrices, to each of which the epilogue stores one strip, or to none of them
     epilogue: Epilogue
     given: Any  # the kernel's arguments
     sizes: Any  # what else the epilogue needs to know
+    inputs: Any  # matrices of the product's shape, whose strips the epilogue is handed
+    outputs: Any  # matrices, to each of which it stores every strip of a tile, or none
 
 
 class Cut(NamedTuple):
@@ -101,7 +101,7 @@ def tile_width(columns: int, bs: int) -> int:
 
 @triton.constexpr_function
 def defers(rounding: Any, rows: int, block: int) -> bool:
-    """Whether a block's epilogue can wait for the next product: there are spare registers for half a tile in 16 bits."""
+    """Whether an epilogue can wait for the next product. The spare registers hold half a tile in 16 bits."""
     return bool(rounding.primitive_bitwidth == 16 and block < rows)
 
 
@@ -141,7 +141,7 @@ def _sharing(units: tl.tensor, steps: int, clusters: int) -> tl.tuple:
 
 @triton.jit
 def _units(job: Job, FORM: tl.constexpr) -> tl.tuple:
-    """A cluster takes a tile for each of its programs at a time. How many of those there are, whose, and of how many."""
+    """A unit is a tile for each program of a cluster. Returns their number, this cluster's, and the clusters'."""
     down, across = _tiles(job, FORM)
     return tl.cdiv(down * across, FORM.cluster), tl.program_id(0) // FORM.cluster, tl.num_programs(0) // FORM.cluster
 

@@ -16,6 +16,7 @@ from ..launch.plan import PlanBuilder
 from ..launch.steps import Launch
 from ..sizes import ceil_div
 from .blocks import Strided
+from .jobs import Job
 from .portable import run_portable
 from .specialised import REGISTERS, run_specialised
 from .staging import Mapped
@@ -25,12 +26,17 @@ _DESCRIPTORS, _PARAMETERS_EACH = 7, 5  # Triton passes a descriptor's two sizes 
 
 
 @triton.jit
-def run(jobs: tl.tuple, FORM: tl.constexpr, COUNT: tl.constexpr = 1) -> None:
-    """One after another, with no wait for other programs between them."""
+def run_all(jobs: tl.tuple, COUNT: tl.constexpr, FORM: tl.constexpr) -> None:
+    """One after another, with no wait between them. Triton 3.6 cannot take the length of a tuple with text in it."""
     if FORM.specialised:
         run_specialised(jobs, COUNT, FORM)
     else:
         run_portable(jobs, COUNT, FORM)
+
+
+@triton.jit
+def run(job: Job, FORM: tl.constexpr) -> None:
+    run_all((job,), 1, FORM)
 
 
 def _entry(

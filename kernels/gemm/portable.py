@@ -58,10 +58,10 @@ def _run_block(job: Job, piece: Piece, row: int, FORM: tl.constexpr) -> None:
         totals = (load_block(job.a, row, piece.column, FORM.block, FORM.columns).to(tl.float32),)
     else:
         totals = _products(job, piece, row, FORM)
-    parts = ()
+    parts = ()  # for each `b`
     for j in tl.static_range(len(totals)):
         parts += (strips(totals[j], STRIP),)  # type: ignore[assignment]
-    for i in tl.static_range(len(parts[0])):
+    for i in tl.static_range(tile_width(FORM.columns, len(job.bs)) // STRIP):
         place, products, inputs = Place(row, piece.column + i * STRIP, piece, job.sizes, prepared), (), ()
         for j in tl.static_range(len(parts)):
             products += (parts[j][i],)  # type: ignore[assignment]

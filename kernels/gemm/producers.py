@@ -30,7 +30,7 @@ def _load_half(matrix: Mapped, where: gl.tuple, ROWS: gl.constexpr, LOAD: gl.con
 
 @gluon.jit
 def _load_block(matrices: gl.tuple, where: gl.tuple, shared: gl.tensor, ROWS: gl.constexpr, FORM: gl.constexpr) -> None:
-    """Its halves are rows of one matrix, or the same rows of two. If it is `shared`, each program loads one for both."""
+    """Its halves are rows of one matrix, or the same rows of two. If `shared`, each program loads one for both."""
     row, depth, offset, full = where
     for i in gl.static_range(2):
         half = row + i * ROWS // 2 * (len(matrices) == 1), depth, dynamic_memory() + offset + i * ROWS // 2 * LINE, full

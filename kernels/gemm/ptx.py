@@ -1,4 +1,4 @@
-"""The instructions of Hopper that move tiles and order their use. An address is one in shared memory, unless it is a map's.
+"""Hopper's instructions that move tiles and order their use. Addresses are in shared memory, but for a tensor map's.
 
 Triton 3.6 has no multicast and no barrier between programs, and takes no address of its own buffers or descriptors.
 """
@@ -31,6 +31,12 @@ def _is_first() -> gl.tensor:
 def dynamic_memory() -> gl.tensor:
     """The address at which Triton puts a kernel's largest buffer."""
     return _read("mov.u32 $0, global_smem;")
+
+
+@gluon.jit
+def trap_unless_it_holds(address: gl.tensor, word: gl.tensor) -> None:
+    TEXT: gl.constexpr = "{ .reg .pred p; .reg .b32 t; ld.shared.b32 t, [$1]; setp.ne.b32 p, t, $2; @p trap; }"
+    _run(TEXT, "r,r,", (address, word))
 
 
 @gluon.jit

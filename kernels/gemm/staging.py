@@ -7,9 +7,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from .ptx import commit_stores, dynamic_memory, store, tensor_map, wait_for_stores
+from .ptx import commit_stores, dynamic_memory, store, tensor_map, trap_unless_it_holds, wait_for_stores
 
 SHARED_BYTES = gl.constexpr(224 << 10)  # of the 227 KiB. Barriers and the compiler's scratch take the rest.
+_MARK = gl.constexpr(0x5EED5EED)
 _REINTERPRET_IS_PUBLIC = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))  # not in Triton 3.6
 
 
@@ -32,14 +33,8 @@ class Outputs(NamedTuple):
 
 
 @gluon.constexpr_function
-def shared_layout(row_bytes: int, dtype: Any) -> Any:
+def _shared_layout(row_bytes: int, dtype: Any) -> Any:
     return gl.NVMMASharedLayout(min(row_bytes, 128), dtype.primitive_bitwidth)
-
-
-@gluon.jit
-def allocate() -> gl.shared_memory_descriptor:
-    """All in one buffer, so that the address of each part is known."""
-    return gl.allocate_shared_memory(gl.float16, [SHARED_BYTES // 8192, 64, 64], shared_layout(128, gl.float16))
 
 
 @gluon.jit
@@ -54,10 +49,21 @@ def block_at(
     ROW_BYTES: gl.constexpr = COLUMNS * DTYPE.primitive_bitwidth // 8
     COUNT: gl.constexpr = SHARED_BYTES // (ROWS * ROW_BYTES)
     if _REINTERPRET_IS_PUBLIC:
-        blocks = memory.reinterpret(DTYPE, [COUNT, ROWS, COLUMNS], shared_layout(ROW_BYTES, DTYPE))
+        blocks = memory.reinterpret(DTYPE, [COUNT, ROWS, COLUMNS], _shared_layout(ROW_BYTES, DTYPE))
     else:
-        blocks = memory._reinterpret(DTYPE, [COUNT, ROWS, COLUMNS], shared_layout(ROW_BYTES, DTYPE))
+        blocks = memory._reinterpret(DTYPE, [COUNT, ROWS, COLUMNS], _shared_layout(ROW_BYTES, DTYPE))
     return blocks.index(offset // (ROWS * ROW_BYTES))
+
+
+@gluon.jit
+def allocate() -> gl.shared_memory_descriptor:
+    """All in one buffer, so that the address of each part is known. Should a Triton put it elsewhere, this stops."""
+    memory = gl.allocate_shared_memory(gl.float16, [SHARED_BYTES // 8192, 64, 64], _shared_layout(128, gl.float16))
+    block_at(memory, 0, 16, 32, gl.int32).store(gl.full((16, 32), _MARK, gl.int32, _along_rows(32, 4)))
+    fence_async_shared()
+    tl.debug_barrier()
+    trap_unless_it_holds(dynamic_memory(), _MARK)
+    return memory
 
 
 @gluon.jit

@@ -109,9 +109,10 @@ class PlanBuilder:
     def call(self, function: Callable[..., object], *arguments: Any) -> None:
         self.steps.append(Call(function, arguments))
 
-    def launch(self, kernel: Any, programs: int, *arguments: Any, cluster: int = 1, **named: Any) -> None:
-        """What is not a parameter of the kernel is an option of the compiler."""
+    def launch(self, kernel: Any, programs: int, *arguments: Any, **named: Any) -> None:
+        """What is not a parameter of the kernel is an option of the compiler, but for the size of a `cluster`."""
         rest = [named.pop(name) for name in kernel.arg_names[len(arguments) :]]
+        cluster = named.pop("cluster", 1)
         if programs:
             self.steps.append(Launch(kernel, programs, (*arguments, *rest), named, cluster))
 

@@ -197,17 +197,15 @@ def statistics_tiles(given: Statistics, all_rows: int, _: None, FORM: tl.constex
     extent = Extent(active if given.logits is None else all_rows, given.columns, given.depth)
     sizes = active, extent.rows, strip_count
     run(
-        (
-            Job(
-                given.x,
-                (given.w,),
-                extent,
-                (),
-                given.outputs,
-                Epilogue(_row_shifts, unchanged, tl.float32, _statistics, FORM.strip),
-                given,
-                sizes,
-            ),
+        Job(
+            given.x,
+            (given.w,),
+            extent,
+            Epilogue(_row_shifts, unchanged, tl.float32, _statistics, FORM.strip),
+            given,
+            sizes,
+            inputs=(),
+            outputs=given.outputs,
         ),
         FORM,
     )
@@ -262,17 +260,15 @@ def gradient_tiles(given: LogitGradient, offset: int, _: None, FORM: tl.constexp
     extent = Extent(padded(active), given.columns, given.depth)
     sizes = active, offset, strip_count
     run(
-        (
-            Job(
-                given.x,
-                given.ws,
-                extent,
-                (),
-                (given.out,),
-                Epilogue(_row_factors, unchanged, tl.float32, _logit_gradient, FORM.strip),
-                given,
-                sizes,
-            ),
+        Job(
+            given.x,
+            given.ws,
+            extent,
+            Epilogue(_row_factors, unchanged, tl.float32, _logit_gradient, FORM.strip),
+            given,
+            sizes,
+            inputs=(),
+            outputs=(given.out,),
         ),
         FORM,
     )

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ..gemm.blocks import Strided, columns_in, load_block, rows_in, spread, store_block, strips
 from ..gemm.jobs import Epilogue, Extent, Job, Place, nothing_to_prepare, unchanged
-from ..gemm.launch import Kernel, run
+from ..gemm.launch import Kernel, run, run_all
 from ..gemm.staging import Outputs
 from ..numerics import narrow, scalar
 from .table import Table, active_rows
@@ -30,7 +30,7 @@ class Products(NamedTuple):
     out: Any
     chunk: Table
     depth: Any
-    sums: InputGradient
+    sums: Any  # an `InputGradient`
     scale: Any
     earlier: Any  # rows whose sum `out` has already
     ADDS_TO_X: bool
@@ -100,9 +100,11 @@ def _weight_gradient(products: tl.tuple, _: tl.tuple, outputs: Outputs, place: P
 @triton.jit
 def _run_wanted(of_x: Job, of_weight: Job, FORM: tl.constexpr) -> None:
     if of_x.a is None:
-        run((of_weight,), FORM)
+        run(of_weight, FORM)
+    elif of_weight.a is None:
+        run(of_x, FORM)
     else:
-        run((of_x, of_weight), FORM, 1 if of_weight.a is None else 2)
+        run_all((of_x, of_weight), 2, FORM)
 
 
 @Kernel
@@ -116,21 +118,21 @@ def gradient_products(given: Products, vocabulary: int, usual_steps: int, FORM: 
             given.grad,
             (given.w,),
             of_x,
-            (),
-            (),
             Epilogue(nothing_to_prepare, unchanged, tl.float32, _input_gradient, FORM.columns),
             given,
             sizes,
+            inputs=(),
+            outputs=(),
         ),
         Job(
             given.transposed,
             (given.x,),
             of_weight,
-            (),
-            (given.out,),
             Epilogue(nothing_to_prepare, _scaled, given.SUM_DTYPE, _weight_gradient, FORM.strip),
             given,
             sizes,
+            inputs=(),
+            outputs=(given.out,),
         ),
         FORM,
     )

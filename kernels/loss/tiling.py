@@ -18,8 +18,8 @@ class Configs(NamedTuple):
 
 
 def _hopper_forward(device: Device, spec: Spec) -> GemmConfig:
-    """Further statistics of a whole tile would spill."""
-    return GemmConfig.ping_pong(device, strip=64 if any(spec.extras) else 128)
+    """Further statistics of a whole tile would spill. Sums over rows pass through the little shared memory left."""
+    return GemmConfig.ping_pong(device, strip=32 if spec.extras.column_sums else 64 if any(spec.extras) else 128)
 
 
 def _hopper_gradients(device: Device, depth: int) -> GemmConfig:

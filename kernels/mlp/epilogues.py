@@ -79,17 +79,15 @@ def _gate(operands: tl.tuple, _: tl.tuple, outputs: Outputs, place: Place, given
 def gate_tiles(given: Forward, rows: int, _: None, FORM: tl.constexpr) -> None:
     extent = Extent(rows, given.GATE.width, given.depth)
     run(
-        (
-            Job(
-                given.x,
-                given.weights,
-                extent,
-                (),
-                given.outputs,
-                Epilogue(nothing_to_prepare, _with_biases, given.GATE.dtype, _gate, FORM.strip),
-                given,
-                (rows,),
-            ),
+        Job(
+            given.x,
+            given.weights,
+            extent,
+            Epilogue(nothing_to_prepare, _with_biases, given.GATE.dtype, _gate, FORM.strip),
+            given,
+            sizes=(),
+            inputs=(),
+            outputs=given.outputs,
         ),
         FORM,
     )
@@ -126,17 +124,15 @@ def _gradients(upstream: tl.tuple, saved: tl.tuple, outputs: Outputs, place: Pla
 def gate_gradient_tiles(given: Backward, rows: int, _: None, FORM: tl.constexpr) -> None:
     extent = Extent(rows, given.GATE.width, given.depth)
     run(
-        (
-            Job(
-                given.grad,
-                given.weights,
-                extent,
-                given.saved,
-                given.outputs,
-                Epilogue(nothing_to_prepare, unchanged, given.GATE.dtype, _gradients, FORM.strip),
-                given,
-                (rows,),
-            ),
+        Job(
+            given.grad,
+            given.weights,
+            extent,
+            Epilogue(nothing_to_prepare, unchanged, given.GATE.dtype, _gradients, FORM.strip),
+            given,
+            sizes=(rows,),
+            inputs=given.saved,
+            outputs=given.outputs,
         ),
         FORM,
     )

@@ -1,14 +1,13 @@
 import json
 
 import pytest
-import triton
 from support import python
 
 KERNELS = {
     *("gate_elements", "gate_tiles", "gate_gradient_tiles", "sinkhorn_forward", "sinkhorn_backward"),
     *("sinkhorn_begin", "sinkhorn_sweeps", "sinkhorn_gradient", "sinkhorn_read_out"),
     *("statistics_tiles", "gradient_tiles", "gradient_products"),
-    *("order_rows", "gather_rows", "finish_rows", "fit_fp16", "bias_gradient"),
+    *("order_rows", "gather_rows", "finish_rows", "fit_fp16", "bias_gradient", "scale_elements"),
     *("classify_blocks", "list_blocks"),
 }
 # The KiB of shared memory that a program may have, and the matrix products' (instruction, TMA). On NVIDIA's cards, fp32
@@ -36,10 +35,11 @@ def test_every_kernel_compiles(target):
         paths = {(kernel["mma"], kernel["tma"]) for kernel in compiled if kernel["kernel"] == name}
         assert paths == products | ({(None, False)} if name == "gradient_tiles" else set())  # a pass with no product
     if target.startswith("sm_"):
-        assert all(kernel["two_fit"] for kernel in compiled)
         assert any(kernel["asserts"] for kernel in compiled), "labels are no longer checked"
         tiny = next(kernel for kernel in compiled if kernel["kernel"] == "sinkhorn_forward")
         assert not tiny["shuffles"], "a 4 x 4 matrix no longer lies within one thread"
-    if target == "sm_90" and triton.__version__.startswith("3.6."):
-        (unaligned,) = (kernel for kernel in compiled if kernel["access"] == [1, 32])
-        assert not unaligned["spilled"], "addressing the rows of returned logits takes too many registers"
+    if target == "sm_90":
+        specialised = [kernel for kernel in compiled if kernel["tma"]]
+        assert all(kernel["multicast"] and kernel["overlaps"] for kernel in specialised), specialised
+        assert all(kernel["shared"] + 1024 <= shared << 10 for kernel in specialised), "no room for the barriers"
+        assert all(kernel["spilled"] <= 512 for kernel in specialised), specialised

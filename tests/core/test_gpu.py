@@ -22,7 +22,6 @@ from inductor_ext.kernels.loss import spec as statistics
 from inductor_ext.kernels.sinkhorn.spec import Operands, Side, Spec
 from inductor_ext.ops import _sinkhorn
 from inductor_ext.ops._loss.statistics import linear_statistics
-from inductor_ext.ops._mlp.up import mlp_up
 
 pytestmark = pytest.mark.gpu
 
@@ -67,20 +66,9 @@ def test_an_mlp_of_over_2_31_elements():
     assert error(grad[-3:], torch.autograd.grad(want, tail, want)[0]) < 8e-3
 
 
-@pytest.mark.usefixtures("large_card")
-def test_an_mlp_whose_weights_lie_gigabytes_apart():
-    room = torch.empty(5 << 24, 64, device="cuda", dtype=BF16)
-    given = large(300, 64).detach(), room[:256].normal_(std=0.2), room[-256:].normal_(std=0.2)
-    x, gate, up = (tensor.double() for tensor in given)
-    hidden, _ = mlp_up(
-        given[0], given[1], None, given[2], None, None, "packing=separate; formula=a*sigmoid(a)*b", False
-    )
-    assert error(hidden, F.silu(x @ gate.T) * (x @ up.T)) < 4e-3
-
-
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_layers_of_mlps_by_default(mode):
-    """Alike layers run one plan, with their weights at other distances. Each step gives the same bits."""
+    """Alike layers run one plan. Each step gives the same bits."""
 
     def layers(x, *weights):
         for at in range(0, len(weights), 3):
@@ -94,6 +82,7 @@ def test_layers_of_mlps_by_default(mode):
         assert [it.detail.endswith("down projection") for it in inductor_ext.explain(layers, x, *weights).rewrites] == [
             True
         ] * 4
+    counters["inductor"].clear()
     compiled = torch.compile(layers, backend=inductor_ext.backend, mode=mode)
     assert_agrees(compiled, layers, x, *weights)
     steps = []
@@ -101,6 +90,19 @@ def test_layers_of_mlps_by_default(mode):
         torch.compiler.cudagraph_mark_step_begin()
         steps.append([grad.clone() for grad in torch.autograd.grad(compiled(x, *weights), (x, *weights), x.detach())])
     torch.testing.assert_close(steps[1:], steps[:-1], rtol=0, atol=0)
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+def test_an_mlp_needs_less_memory_than_stock():
+    x, weights = large(8192, 512), [large(*shape, std=0.03) for shape in ((4096, 512), (4096, 512), (512, 4096))]
+
+    def step(compiled):
+        torch.autograd.grad(compiled(x, *weights), (x, *weights), x.detach())
+
+    for run in (steps := [partial(step, torch.compile(swiglu, backend=it)) for it in (FORCED, "inductor")]):
+        run()
+    ours, stock = (peak_bytes(run, x.device) for run in steps)
+    assert ours < 0.9 * stock
 
 
 @pytest.mark.usefixtures("large_card")

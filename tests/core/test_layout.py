@@ -84,8 +84,12 @@ def test_private_pytorch_names_have_one_home():
 
 def test_there_is_one_gemm_body():
     """The other is Sinkhorn's sum of outer products, whose operands are computed in place and never in memory."""
-    users = {".".join(module[2:]) for module, path in MODULES.items() if "tl.dot(" in path.read_text(encoding="utf-8")}
-    assert users == {"gemm", "sinkhorn.large.gradient"}
+    users = {
+        ".".join(module[2:])
+        for module, path in MODULES.items()
+        if re.search(r"tl\.dot\(|warpgroup_mma\(", path.read_text(encoding="utf-8"))
+    }
+    assert users == {"gemm.portable", "gemm.consumers", "sinkhorn.large.gradient"}
 
 
 def test_every_folder_is_installed():

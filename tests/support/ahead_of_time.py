@@ -5,6 +5,7 @@ usage: python -m support.ahead_of_time sm_90     (prints a JSON line for each ke
 
 import itertools
 import json
+import os
 import re
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 from inductor_ext.kernels import numerics
 from inductor_ext.kernels.formula import activations
 from inductor_ext.kernels.formula.expr import SIGNATURES
+from inductor_ext.kernels.gemm.launch import Product
 from inductor_ext.kernels.launch import devices
 from inductor_ext.kernels.launch.plan import plan_for
 from inductor_ext.kernels.loss import spec as loss
@@ -25,7 +27,7 @@ from inductor_ext.kernels.mlp import spec as mlp
 from inductor_ext.kernels.sinkhorn.large import gradient
 from inductor_ext.kernels.sinkhorn.spec import Operands, Side, Spec
 from inductor_ext.ops import _attention, _sinkhorn
-from inductor_ext.ops._loss import statistics
+from inductor_ext.ops._loss import scaled, statistics
 from inductor_ext.ops._mlp import gate, up
 
 # Large arguments of the sine and cosine are reduced in float64.
@@ -47,13 +49,23 @@ class AbsentDriver:
         return 0
 
 
-def resources(compiled):
+def dumped(compiled, option):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
-    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+        tools = os.path.dirname(triton.knobs.nvidia.cuobjdump.path)  # It calls the disassembler beside it.
+        command = [triton.knobs.nvidia.cuobjdump.path, option, cubin.name]
+        return subprocess.check_output(command, text=True, env=os.environ | {"NVDISASM_PATH": tools})
+
+
+def resources(compiled):
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", dumped(compiled, "-res-usage")).groups()
     return {"registers": int(registers), "spilled": int(stack)}
+
+
+def products_overlap(compiled):
+    """If the assembler cannot follow an accumulator, it waits for each instruction, and leaves no step running."""
+    return "WARPGROUP.DEPBAR.LE gsb0, 0x1" in dumped(compiled, "-sass")
 
 
 def has_scattered_threads(compiled):
@@ -66,19 +78,20 @@ def has_scattered_threads(compiled):
     return False
 
 
-def nvidia_facts(compiled, options):
+def nvidia_facts(compiled):
     ptx = compiled.asm["ptx"]
     return resources(compiled) | {
         "tma": "cp.async.bulk.tensor" in ptx,
+        "multicast": "multicast::cluster" in ptx,
+        "overlaps": "setmaxnreg" not in ptx or products_overlap(compiled),
         "mma": next((name for name in ("wgmma", "tcgen05.mma", "mma.sync") if name in ptx), None),
-        "two_fit": options.get("maxnreg") is None or 2 * (compiled.metadata.shared + 1024) <= 228 << 10,
         "fp64": ".f64" in ptx,
         "shuffles": "shfl.sync" in ptx,
         "asserts": "__assertfail" in ptx,
     }
 
 
-def amd_facts(compiled, options):
+def amd_facts(compiled):
     code = compiled.asm["amdgcn"]
     return {
         "tma": False,
@@ -107,14 +120,15 @@ def compiled(kernel, tensors, *constants):
     for launch, binary in zip(plan.launches, plan.precompile(), strict=True):
         if binary.hash not in seen:
             seen.add(binary.hash)
+            product = Product.of(launch)
             facts = {
                 "kernel": binary.name,
                 "shared": binary.metadata.shared,
                 "threads": binary.metadata.num_warps * plan.device.lanes,
-                "access": launch.named.get("ACCESS"),
+                "vector": getattr(product and product.given, "VECTOR", None),
                 "scattered": has_scattered_threads(binary),
             }
-            facts |= (amd_facts if plan.device.amd else nvidia_facts)(binary, launch.options)
+            facts |= (amd_facts if plan.device.amd else nvidia_facts)(binary)
             print(json.dumps(facts), flush=True)
     return [
         None if at is None else torch.zeros(plan.buffers[at].shape, dtype=plan.buffers[at].dtype) for at in plan.results
@@ -207,5 +221,6 @@ if __name__ == "__main__":
     compile_gates(is_thorough)
     compile_mlps()
     compile_sinkhorn()
+    compiled(scaled.SCALED, [torch.zeros(9, 7, dtype=torch.bfloat16), torch.ones(1)], torch.bfloat16)
     compiled(_attention.BLOCKS, [torch.ones(2, 1, 256, 256, dtype=torch.bool)])
     compile_losses(is_thorough)

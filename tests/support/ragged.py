@@ -19,7 +19,7 @@ def differentiate(result):
 
 def main():
     differentiate(ops.gate(normal(37, 131), normal(131, 37).T))
-    for depth in (72, 136, 37):  # through TMA in tall and in wide tiles, and through pointers
+    for depth in (72, 136, 37):  # specialised in tall and in wide tiles, and portable
         x, w, other = (normal(rows, depth, std=0.3, dtype=torch.bfloat16) for rows in (131, 264, 264))
         down = normal(depth, 264, std=0.1, dtype=torch.bfloat16)
         up = Up(x, w, w[:, 0], other)

@@ -1,0 +1,87 @@
+"""The specialised form of the GEMM body against the portable one. Only the latter runs in the interpreter."""
+
+from functools import partial
+
+import pytest
+import torch
+from support import error, labels, normal, results
+
+from inductor_ext import ops
+from inductor_ext.kernels.launch import devices
+from inductor_ext.kernels.launch.steps import Launch
+from inductor_ext.kernels.mlp.spec import Spec, Up
+from inductor_ext.ops._mlp.mlp import mlp
+
+pytestmark = pytest.mark.gpu
+
+BF16 = torch.bfloat16
+
+
+@pytest.fixture
+def compare(monkeypatch):
+    """Also with an odd number of SMs, and that the specialised form gives the same bits each time."""
+    card, bound, forms = devices.describe(torch.device("cuda", 0)), Launch.bound, set()
+    if not card.hopper:
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr(Launch, "bound", lambda it, buffers: forms.add(it.cluster) or bound(it, buffers))
+
+    def on(fn, inputs, **changes):
+        monkeypatch.setattr(devices, "describe", lambda _: card._replace(**changes))
+        forms.clear()
+        return results(fn, inputs)
+
+    def check(fn, *inputs):
+        portable = on(fn, inputs, hopper=False)
+        assert forms == {1}
+        specialised = on(fn, inputs)
+        assert 2 in forms
+        for got in (specialised, on(fn, inputs, sm_count=7)):
+            assert all(error(got[name], want) < torch.finfo(inputs[0].dtype).eps / 2 for name, want in portable.items())
+        for _ in range(10):
+            torch.testing.assert_close(on(fn, inputs), specialised, rtol=0, atol=0)
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("packing", "dtype", "rows", "depth", "width", "transposed"),
+    [
+        ("separate", BF16, 9000, 1032, 2600, False),
+        ("separate", torch.float16, 4099, 64, 1160, True),  # one step for each tile
+        ("interleaved", BF16, 3000, 328, 1288, False),
+        ("halves", BF16, 700, 200, 1284, False),  # TMA can store `a`, but neither `b` nor `hidden`
+        ("single", BF16, 129, 4104, 8, False),
+    ],
+    ids=str,
+)
+def test_an_mlp(packing, dtype, rows, depth, width, transposed, compare):
+    spec = Spec(packing, "gelu(a)" + "*b" * (packing != "single"))
+    columns, weight = width * (1 + spec.packed), partial(normal, std=depth**-0.5, dtype=dtype, grad=False)
+    first, other = (weight(depth, columns).T if transposed else weight(columns, depth) for _ in range(2))
+
+    def fused(x, first, bias, down, other=None):
+        return mlp(Up(x, first, bias, other), down, None, spec, recompute=False, joined=False)
+
+    inputs = (
+        weight(rows, depth) * depth**0.5,
+        first,
+        weight(columns),
+        weight(depth, width),
+        *[other] * (packing == "separate"),
+    )
+    compare(fused, *(tensor.requires_grad_() for tensor in inputs))
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "ignored", "options"),
+    [
+        (5000, 520, 0.3, {}),
+        (3000, 384, 0.0, {"workspace": 128 << 20}),  # tall tiles
+        (2100, 200, 0.97, {"reduction": "none", "softcap": 9.0}),
+        (9000, 264, 0.1, {"reduction": "none", "workspace": 128 << 20}),  # recomputed, in slices
+    ],
+    ids=str,
+)
+def test_a_loss(rows, depth, ignored, options, compare):
+    x, w = normal(rows, depth, dtype=BF16), normal(50257, depth, std=3 / depth**0.5, dtype=BF16)
+    compare(partial(ops.linear_cross_entropy, **options), x, w, labels(rows, classes=len(w), ignored=ignored))
