@@ -12,6 +12,7 @@ from triton.experimental import gluon
 from ..launch import devices
 from ..launch.arguments import ALIGNMENT, Descriptor, place_of
 from ..launch.devices import Device
+from ..launch.launcher import ENCODED
 from ..launch.plan import PlanBuilder
 from ..launch.steps import Launch
 from ..sizes import ceil_div
@@ -22,7 +23,7 @@ from .specialised import REGISTERS, run_specialised
 from .staging import Mapped
 
 TRITON_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
-_DESCRIPTORS, _PARAMETERS_EACH = 7, 5  # Triton passes a descriptor's two sizes and two strides after it.
+_DESCRIPTORS = 7
 
 
 @triton.jit
@@ -166,9 +167,14 @@ class GemmConfig(NamedTuple):
     def right(self, matrix: Tensor) -> Strided | _ByTma:
         return self._operand(matrix, self.columns)
 
-    def in_strips(self, matrix: Tensor) -> Strided | _ByTma:
-        """An input or an output of a job. An input of the specialised form must suit TMA."""
-        if not (self.specialised and tma_can_read(matrix)):
+    def in_strips(self, matrix: Tensor, padded: bool = False) -> Strided | _ByTma:
+        """An input or an output of a job. An input of the specialised form must suit TMA.
+
+        A store writes the last 16 bytes of a row whole, so those must be the matrix's, unless it is `padded`.
+        """
+        if not (
+            self.specialised and tma_can_read(matrix) and (padded or matrix.shape[1] * matrix.itemsize % ALIGNMENT == 0)
+        ):
             return by_pointer(matrix)
         return _ByTma(Descriptor(matrix, (self.block, self.buffer_columns)))
 
@@ -181,7 +187,7 @@ class GemmConfig(NamedTuple):
                 matrix, block = value.descriptor
                 key = place_of(matrix), matrix.shape, matrix.stride(), block
                 number, _ = numbers.setdefault(key, (len(numbers), value.descriptor))
-                return _constant(Mapped(number * _PARAMETERS_EACH, TRITON_DTYPES[matrix.dtype], value.transposed))
+                return _constant(Mapped(number * len(ENCODED), TRITON_DTYPES[matrix.dtype], value.transposed))
             return tuple(map(mapped, value)) if type(value) is tuple else value
 
         fields = [_constant(it) if name.isupper() else mapped(it) for name, it in arguments._asdict().items()]

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from . import devices
 from .arguments import ALIGNMENT
+from .launcher import redescribed
 from .plan import Planner, TensorMeta, make_plan
 
 log = logging.getLogger("inductor_ext")
@@ -37,7 +38,7 @@ def _meta_of(fake: Tensor) -> TensorMeta:
 
 def _build_launcher(kernel: Any) -> None:
     """Triton 3.6 compiles a C stub for each signature. This leaves it in the cache, and does not touch the GPU."""
-    compiled = kernel.result() if hasattr(kernel, "result") else kernel
+    compiled = redescribed(kernel.result() if hasattr(kernel, "result") else kernel)
     triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
 
 

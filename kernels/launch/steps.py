@@ -12,6 +12,7 @@ from torch import Tensor
 
 from . import devices
 from .arguments import Binder, as_address, as_it_is, as_view, binder
+from .launcher import encoded, redescribed
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,23 +69,22 @@ class Launch:
         arguments = binder(self.arguments, as_it_is)(())
         return self.kernel.warmup(*arguments, grid=(self.programs,), enable_fp_fusion=True, **self.options | changes)
 
-    def _load(self, compiled: Any) -> Callable[..., None]:
+    def _load(self, compiled: Any) -> tuple[Callable[..., None], Binder]:
         try:
-            # Triton's own clusters are one program each. It is told of these only when it launches.
-            warps, _, *rest = compiled.packed_metadata
-            compiled.packed_metadata = warps, self.cluster, *rest
-            return compiled[self.programs // self.cluster, 1, 1]  # type: ignore[no-any-return]
+            launch = redescribed(compiled, self.cluster)[self.programs // self.cluster, 1, 1]
         except triton.OutOfResources:  # A user's formula may need shared memory. Fewer stages give the same bits.
             if compiled.metadata.num_stages == 1:
                 raise
             return self._load(self.compile(num_stages=compiled.metadata.num_stages - 1))
+        bind = binder(self.arguments, as_address)
+        return launch, lambda buffers: encoded(compiled, bind(buffers))
 
     @functools.cached_property
     def _launcher(self) -> tuple[Callable[..., None], Binder]:
         """A compiled kernel is called without Triton's look at every argument, which takes longer than a launch."""
         if devices.INTERPRETED:
             return functools.partial(_interpret, self.kernel, self.programs), binder(self.arguments, as_view)
-        return self._load(self.compile()), binder(self.arguments, as_address)
+        return self._load(self.compile())
 
     def bound(self, buffers: Sequence[Tensor]) -> Callable[[], object]:
         """On a GPU it holds addresses, and no tensors."""

@@ -94,7 +94,7 @@ class _Pass:
         given = epilogues.LogitGradient(
             x=config.left(block if offset is None else chunk.x),
             ws=() if offset is None else (config.right(self.head.weight[offset:][:width]),),
-            out=config.in_strips(block),
+            out=config.in_strips(block, padded=True),
             chunk=chunk.table,
             columns=width,
             depth=chunk.x.shape[1],
@@ -172,7 +172,7 @@ class _Forward(_Pass):
         given = epilogues.Statistics(
             x=config.left(chunk.x),
             w=config.right(weight),
-            outputs=(*outputs, *([] if chunk_logits is None else [config.in_strips(chunk_logits)])),
+            outputs=(*outputs, *([] if chunk_logits is None else [config.in_strips(chunk_logits, padded=True)])),
             chunk=chunk.table,
             columns=len(weight),
             depth=weight.shape[1],

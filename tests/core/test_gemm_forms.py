@@ -36,7 +36,8 @@ def compare(monkeypatch):
         specialised = on(fn, inputs)
         assert 2 in forms
         for got in (specialised, on(fn, inputs, sm_count=7)):
-            assert all(error(got[name], want) < torch.finfo(inputs[0].dtype).eps / 2 for name, want in portable.items())
+            errors = {name: error(got[name], want) for name, want in portable.items()}
+            assert max(errors.values()) < torch.finfo(inputs[0].dtype).eps / 2, errors
         for _ in range(10):
             torch.testing.assert_close(on(fn, inputs), specialised, rtol=0, atol=0)
 
@@ -49,7 +50,7 @@ def compare(monkeypatch):
         ("separate", BF16, 9000, 1032, 2600, False),
         ("separate", torch.float16, 4099, 64, 1160, True),  # one step for each tile
         ("interleaved", BF16, 3000, 328, 1288, False),
-        ("halves", BF16, 700, 200, 1284, False),  # TMA can store `a`, but neither `b` nor `hidden`
+        ("halves", BF16, 700, 200, 1284, False),  # TMA could reach `a`, but would write over `b`'s first columns
         ("single", BF16, 129, 4104, 8, False),
     ],
     ids=str,

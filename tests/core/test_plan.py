@@ -3,15 +3,15 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
 import torch
 import triton
 from support import DEVICE, assert_agrees, labels, normal
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from inductor_ext import ops
-from inductor_ext.kernels.launch import devices
+from inductor_ext.kernels.launch import devices, launcher
 from inductor_ext.kernels.launch.arguments import Descriptor
 from inductor_ext.kernels.launch.plan import make_plan, plan_for
 from inductor_ext.kernels.loss.spec import Head, Spec, Trained
@@ -22,21 +22,31 @@ from inductor_ext.ops._loss import statistics
 pytestmark = pytest.mark.every_release
 
 
+class Metadata(NamedTuple):
+    num_stages: int
+    tensordesc_meta: list | None
+
+
 class Compiled:
     """Stands for a kernel and for its binary, which needs a stage of shared memory less than it is first given."""
 
-    arg_names, hash = ("first", "second", "stack", "BLOCK"), "known"
+    arg_names, hash, packed_metadata = ("first", "second", "matrix", "BLOCK"), "known", (4, 1, 0)
+    src = SimpleNamespace(
+        signature=dict(enumerate(["*fp32", (("*fp32", "i32"), "constexpr"), "tensordesc<>", "constexpr"]))
+    )
 
     def __init__(self, launched):
         self.launched = launched
 
     def warmup(self, *arguments, num_stages, **options):
-        self.metadata = SimpleNamespace(num_stages=num_stages)
+        self.metadata = Metadata(num_stages, ["its layout"])
         return self
 
     def __getitem__(self, grid):
         if self.metadata.num_stages > 2:
             raise triton.OutOfResources(2, 1, "shared memory")
+        assert (grid, self.packed_metadata, self.metadata.tensordesc_meta) == ((3, 1, 1), (4, 2, 0), None)
+        assert list(self.src.signature.values())[2:] == ["nvTmaDesc", "i32", "i32", "i64", "i64", "constexpr"]
         return self.launched
 
 
@@ -44,18 +54,20 @@ class Compiled:
 def planner_for(monkeypatch):
     """Launches take the way that they take on a GPU, up to the compiled kernel."""
     monkeypatch.setattr(devices, "INTERPRETED", False)
+    monkeypatch.setattr(launcher, "_encode", lambda it, layout: [(it.base.data_ptr(), layout), *it.shape, *it.strides])
 
     def planner_for(launched):
         def planner(plan, tensors):
-            (a, b, c), out = tensors, plan.empty((4, 8), torch.float32)
+            (a, c), out = tensors, plan.empty((4, 8), torch.float32)
             plan.launch(
                 Compiled(launched),
-                1,
+                6,
                 c[1:],
                 (Pitched(out[2:], 8), None),
-                Descriptor(a, [4, 8], b),
+                Descriptor(a, (4, 8)),
                 BLOCK=3,
                 num_stages=3,
+                cluster=2,
             )
             return [out]
 
@@ -66,15 +78,13 @@ def planner_for(monkeypatch):
 
 def inputs():
     room = torch.zeros(5, 4, 8)
-    return room[0], room[torch.randint(1, 4, ()).item()], room[4, 0, 1:]
+    return room[torch.randint(1, 4, ()).item()], room[4, 0, 1:]
 
 
 def assert_bound(arguments, given, out):
-    (first, second, stack, block), (a, b, c) = arguments, given
+    (first, second, *matrix, block), (a, c) = arguments, given
     assert (first, second, block) == (c[1:].data_ptr(), ((out[2:].data_ptr(), 8), None), 3)
-    assert type(second[0]) is Pitched and type(stack) is TensorDescriptor
-    assert (stack.base.data_ptr(), stack.shape, stack.block_shape) == (a.data_ptr(), [2, 4, 8], [2, 4, 8])
-    assert stack.strides == [b.storage_offset() - a.storage_offset(), 8, 1]
+    assert type(second[0]) is Pitched and matrix == [(a.data_ptr(), "its layout"), 4, 8, 8, 1]
 
 
 def test_a_launch_follows_its_tensors(planner_for):

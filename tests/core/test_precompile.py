@@ -18,6 +18,13 @@ pytestmark = pytest.mark.every_release
 EVERY_FAMILY = {"gate_tiles", "gate_gradient_tiles", "statistics_tiles", "sinkhorn_forward", "sinkhorn_backward"}
 
 
+class Binary:
+    src, metadata, packed_metadata = None, None, (4, 1, 0)
+
+    def __getitem__(self, grid):
+        return lambda *arguments: None
+
+
 def model(x, first, second, down, head, y):
     for gate, up in ((first, second), (second, first)):
         x = F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
@@ -39,8 +46,8 @@ def compiled_by_thread():
     from support.ahead_of_time import pose_as
 
     def compile_(source, **_):
-        compiled.append((source.name, threading.current_thread() is threading.main_thread()))
-        return mock.MagicMock(spec=["__getitem__", "src", "metadata"])
+        compiled.append((source.fn.repr(None), threading.current_thread() is threading.main_thread()))
+        return Binary()
 
     def backend(graph, example_inputs):
         with precompile.in_background(2):
@@ -48,6 +55,7 @@ def compiled_by_thread():
 
     compiled, driver = [], pose_as("sm_90")
     driver.launcher_cls, triton.compiler.compile = mock.Mock(), compile_
+    steps.encoded = lambda compiled, arguments: arguments
     step(backend, dynamic=True)
     assert driver.launcher_cls.call_count >= len(compiled)
     return compiled
@@ -56,7 +64,7 @@ def compiled_by_thread():
 def keys(order):
     from inductor_ext.kernels.loss import epilogues, gradients, rows
 
-    kernels = [epilogues.statistics_tiles, gradients.gradient_products, rows.finish_rows][::order]
+    kernels = [epilogues.statistics_tiles.body, gradients.gradient_products.body, rows.finish_rows][::order]
     for kernel in kernels:
         steps._hash_callees_first(kernel)
     return sorted(kernel.cache_key for kernel in kernels)

@@ -80,11 +80,6 @@ def selective(*given):
     return checkpoint(swiglu, *given, use_reentrant=False, context_fn=policy)
 
 
-def unstacked(x, gate, up, down):
-    """Both up projections read a weight that is stored as [in, out]."""
-    return swiglu(x, down.T, down.T, down)
-
-
 def mlp(tokens, depth, width, **options):
     return tensors((tokens, depth), (width, depth), (width, depth), (depth, width), **options)
 
@@ -103,8 +98,8 @@ JOINED, FORWARD = "and the down projection", {"grad": False}
         (swiglu, (1, 4096, 14336), FORWARD, "on its own: about"),
         (swiglu, (8192, 2048, 8192), {"dtype": torch.float32}, "in fp32. It would pay in bfloat16"),
         (swiglu, (16384, 1020, 4096), FORWARD, "It would pay with dense weights whose sides are multiples of 32"),
-        (unstacked, (8192, 4096, 14336), FORWARD, "It would pay with weights stored as [out, in]"),
-        (unstacked, (5517, 2048, 9400), {}, "It would pay with weights stored as [out, in]"),
+        (lambda x, gate, up, down: swiglu(x, down.T, down.T, down), (8192, 2048, 8192), {}, JOINED),  # as [in, out]
+        (lambda x, gate, up, down: swiglu(x, gate, down.T, down), (8192, 2048, 8192), FORWARD, "aligned and alike"),
         (lambda x, gate, up, down: F.gelu(x @ gate.T) @ down.T, (32768, 1024, 4096), {}, JOINED),
         (partial(swiglu, activation=F.mish), (8192, 2048, 8192), {}, JOINED),
         (partial(swiglu, between=F.dropout), (8192, 2048, 8192), {}, "no down projection to join"),
