@@ -29,8 +29,8 @@ def scale_elements(grad: tl.tensor, scale: tl.tensor, out: tl.tensor, count: int
             tl.store(out + at, narrow(values, out.dtype.element_ty), at < count)
 
 
-def _reference(grad: Tensor, scale: Tensor, out: Tensor) -> None:
-    torch.mul(grad, scale, out=out)  # With `out`, the product is taken in fp32 and no fp32 tensor is made.
+def reference(grad: Tensor, scale: Tensor, out: Tensor) -> Tensor:
+    return torch.mul(grad, scale, out=out)  # With `out`, the product is taken in fp32 and no fp32 tensor is made.
 
 
 def result_buffers(given: Scaled, dtype: torch.dtype) -> list[Buffer]:
@@ -43,5 +43,5 @@ def scaled(plan: PlanBuilder, given: Scaled, dtype: torch.dtype) -> tuple[Tensor
         programs = min(ceil_div(count, BLOCK), 8 * plan.device.sm_count)
         plan.launch(scale_elements, programs, plan.contiguous(given.grad), given.scale, out, count, BLOCK, num_warps=8)
     else:
-        plan.call(_reference, *given, out)
+        plan.call(reference, *given, out)
     return (out,)

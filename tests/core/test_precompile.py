@@ -46,7 +46,9 @@ def compiled_by_thread():
     from support.ahead_of_time import pose_as
 
     def compile_(source, **_):
-        compiled.append((source.fn.repr(None), threading.current_thread() is threading.main_thread()))
+        compiled.append(
+            (source.fn.repr(None).rpartition(".")[2], threading.current_thread() is threading.main_thread())
+        )
         return Binary()
 
     def backend(graph, example_inputs):

@@ -15,6 +15,8 @@ SCALED = Kernel("scaled", [scaling.Scaled], lambda *_: None, scaling.result_buff
 
 
 def _run(grad: Tensor, scale: Tensor, dtype: torch.dtype, donor: int) -> Tensor:
+    if not donor:
+        return scaling.reference(grad, scale, grad.new_empty(grad.shape, dtype=dtype))
     return run_over(grad, donor, SCALED.run, (grad, scale), dtype)[0]  # type: ignore[no-any-return]
 
 
@@ -25,11 +27,15 @@ def _is_result(node: Any) -> bool:
     )
 
 
+def _is_large(grad: Tensor, dtype: torch.dtype) -> bool:
+    """And needs no cast."""
+    return grad.dtype == dtype and isinstance(count := grad.numel(), int) and count * dtype.itemsize >= LARGE
+
+
 def _is_a_pass(node: Any) -> bool:
     """Inductor would fuse the product into a cast or a sum that follows, at no cost."""
     grad, _, dtype, _ = node.args
-    size = grad.meta["val"].numel() * dtype.itemsize
-    return grad.meta["val"].dtype == dtype and isinstance(size, int) and size >= LARGE and _is_result(node)
+    return _is_large(grad.meta["val"], dtype) and _is_result(node)
 
 
 def _pointwise(grad: Any, scale: Any, dtype: torch.dtype) -> Any:
@@ -41,7 +47,7 @@ def _pointwise(grad: Any, scale: Any, dtype: torch.dtype) -> Any:
 
 def _fake(grad: Tensor, scale: Tensor, dtype: torch.dtype, donor: int) -> Tensor:
     register_donation(scaled, 0, _is_a_pass, _pointwise)
-    return SCALED.fake((grad, scale), dtype, launched=bool(donor))[0]
+    return SCALED.fake((grad, scale), dtype, launched=_is_large(grad, dtype))[0]
 
 
 scaled = define("scaled", _run, _fake)
