@@ -77,7 +77,7 @@ def _step(
 @gluon.jit
 def _begin(job: Job, me: Consumer, count: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
     """Were this step in a loop that might not run, the assembler would wait for every instruction of the product."""
-    unread = gl.zeros((FORM.block, FORM.columns), gl.float32, _accumulator_layout(FORM.columns))
+    unread = gl.full((FORM.block, FORM.columns), 0.0, gl.float32, _accumulator_layout(FORM.columns))
     return _step(job, me, unread, count, False, FORM)
 
 

@@ -1,6 +1,7 @@
 """How a kernel with a GEMM is configured and launched, in either form of the body."""
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -51,20 +52,20 @@ def _entry(
     size: "int | None",
     other_size: "int | None",
     arguments: tl.tuple,
-    BODY: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
     """A descriptor cannot be passed in a tuple, and Triton compiles anew for the sizes in one."""
-    BODY(arguments, size, other_size, FORM)
+    body(arguments, size, other_size, FORM)  # type: ignore[name-defined]  # noqa: F821, as `Kernel` provides it
 
 
 class Kernel:
     """Makes both forms of a function that takes its arguments, two sizes and the form, and passes its jobs to `run`."""
 
     def __init__(self, function: Callable[..., None]) -> None:
-        self.name, self.body = function.__name__, triton.jit(function)
+        self.name, entry = function.__name__, FunctionType(_entry.__code__, globals() | {"body": triton.jit(function)})
+        entry.__annotations__ = _entry.__annotations__
         options = {"repr": lambda _: self.name, "do_not_specialize": ["size", "other_size"]}
-        self.portable, self.specialised = triton.jit(_entry, **options), gluon.jit(_entry, **options)
+        self.portable, self.specialised = triton.jit(entry, **options), gluon.jit(entry, **options)
 
 
 def tma_can_read(matrix: Tensor) -> bool:
@@ -82,10 +83,14 @@ def by_pointer(matrix: Tensor) -> Strided:
     return Strided(matrix, *matrix.shape, *matrix.stride())
 
 
+class dtype(tl.constexpr):  # type: ignore[misc]
+    """For its compile hooks, Triton writes constants as JSON, and knows a dtype by this name alone."""
+
+
 def _constant(value: Any) -> Any:
     if isinstance(value, tuple):
         return type(value)(*map(_constant, value))
-    return None if value is None else tl.constexpr(value)
+    return None if value is None else dtype(value) if isinstance(value, tl.dtype) else tl.constexpr(value)
 
 
 def _plain(value: Any) -> Any:
@@ -201,8 +206,7 @@ class GemmConfig(NamedTuple):
             size,
             other,
             arguments._make(fields),
-            kernel.body,
-            form if devices.INTERPRETED else _constant(form),
+            form,
             num_warps=self.warps,
             **options,
         )
@@ -218,4 +222,4 @@ class Product(NamedTuple):
     @staticmethod
     def of(launch: Launch) -> "Product | None":
         named = launch.named
-        return Product(_plain(named["FORM"]), _plain(named["arguments"]), named["size"]) if "BODY" in named else None
+        return Product(named["FORM"], _plain(named["arguments"]), named["size"]) if "map0" in named else None

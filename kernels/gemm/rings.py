@@ -76,7 +76,8 @@ def end_turn(barriers: gl.tensor, turn: gl.tensor) -> None:
 @gluon.jit
 def initialise_barriers(barriers: gl.tensor, FORM: gl.constexpr) -> None:
     """Each warp that reads a buffer arrives: for the operands, those of both programs."""
-    for i in gl.static_range(FORM.stages):
+    STAGES: gl.constexpr = FORM.stages
+    for i in gl.static_range(STAGES):
         initialise(_full(operand_ring(barriers, FORM), i), 1)
         initialise(empty(operand_ring(barriers, FORM), i), 8 * FORM.rows // FORM.block)
     for i in gl.static_range(2):

@@ -63,9 +63,8 @@ class Launch:
 
     def compile(self, **changes: Any) -> Any:
         """For the current GPU. Triton remembers the result."""
-        for function in (self.kernel, *self.arguments):
-            if isinstance(function, triton.runtime.jit.JITCallable) and function.hash is None:
-                _hash_callees_first(function)
+        if self.kernel.hash is None:
+            _hash_callees_first(self.kernel)
         arguments = binder(self.arguments, as_it_is)(())
         return self.kernel.warmup(*arguments, grid=(self.programs,), enable_fp_fusion=True, **self.options | changes)
 

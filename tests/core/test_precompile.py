@@ -66,7 +66,9 @@ def compiled_by_thread():
 def keys(order):
     from inductor_ext.kernels.loss import epilogues, gradients, rows
 
-    kernels = [epilogues.statistics_tiles.body, gradients.gradient_products.body, rows.finish_rows][::order]
+    kernels = [epilogues.statistics_tiles.specialised, gradients.gradient_products.specialised, rows.finish_rows][
+        ::order
+    ]
     for kernel in kernels:
         steps._hash_callees_first(kernel)
     return sorted(kernel.cache_key for kernel in kernels)

@@ -216,6 +216,7 @@ def compile_losses(thorough):
 
 if __name__ == "__main__":
     pose_as(sys.argv[1])
+    triton.knobs.runtime.jit_post_compile_hook = lambda **_: None  # With one, Triton writes the constants as JSON.
     # One target for each of the compiler's backends also gets the formulas that bring no tile shape of their own.
     is_thorough = sys.argv[1] in ("sm_90", "gfx942")
     compile_gates(is_thorough)
