@@ -34,6 +34,7 @@ def _multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION
 def _products(job: Job, piece: Piece, row: int, FORM: tl.constexpr) -> tl.tuple:
     """An fp32 block for each `b`."""
     COLUMNS: tl.constexpr = tile_width(FORM.columns, len(job.bs))
+    PRECISION: tl.constexpr = FORM.precision
     totals = ()
     for _ in tl.static_range(len(job.bs)):
         totals += (tl.full((FORM.block, COLUMNS), 0.0, tl.float32),)  # type: ignore[assignment]
@@ -45,7 +46,7 @@ def _products(job: Job, piece: Piece, row: int, FORM: tl.constexpr) -> tl.tuple:
             transposed = Strided(b.data, b.columns, b.rows, b.column_stride, b.row_stride)
             rights += (load_block(transposed, at, piece.column, FORM.depth, COLUMNS),)  # type: ignore[assignment]
         for i in tl.static_range(len(job.bs)):
-            sums += (_multiply_add(left, rights[i], totals[i], FORM.precision),)  # type: ignore[assignment]
+            sums += (_multiply_add(left, rights[i], totals[i], PRECISION),)  # type: ignore[assignment]
         totals = sums
     return totals
 

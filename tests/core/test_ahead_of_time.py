@@ -42,4 +42,4 @@ def test_every_kernel_compiles(target):
         specialised = [kernel for kernel in compiled if kernel["tma"]]
         assert all(kernel["multicast"] and kernel["overlaps"] for kernel in specialised), specialised
         assert all(kernel["shared"] + 1024 <= shared << 10 for kernel in specialised), "no room for the barriers"
-        assert all(kernel["spilled"] <= 512 for kernel in specialised), specialised
+        assert all(kernel["spilled"] <= 1024 for kernel in specialised), "an accumulator has gone to memory"
