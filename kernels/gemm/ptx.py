@@ -69,7 +69,7 @@ def publish_barriers() -> None:
 @gluon.jit
 def meet_cluster() -> None:
     """Every thread of the cluster must."""
-    _run("barrier.cluster.arrive.relaxed; barrier.cluster.wait;", "", ())
+    _run("barrier.cluster.arrive; barrier.cluster.wait;", "", ())
 
 
 @gluon.jit

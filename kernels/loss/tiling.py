@@ -17,9 +17,12 @@ class Configs(NamedTuple):
     pointwise: GemmConfig  # the pass over stored products
 
 
-def _hopper_forward(device: Device, spec: Spec) -> GemmConfig:
+def _hopper_forward(device: Device, spec: Spec, columns: int) -> GemmConfig:
     """Further statistics of a whole tile would spill. Sums over rows pass through the little shared memory left."""
-    return GemmConfig.ping_pong(device, strip=32 if spec.extras.column_sums else 64 if any(spec.extras) else 128)
+    config = GemmConfig.ping_pong(device, strip=32 if spec.extras.column_sums else 64 if any(spec.extras) else 128)
+    if spec.logits and columns % 4:  # Narrow stores give a thread many rows to address, and a flat tile half as many.
+        return config._replace(rows=64, columns=256, block=64, stages=5)
+    return config
 
 
 def _hopper_gradients(device: Device, depth: int) -> GemmConfig:
@@ -34,6 +37,6 @@ def configs(device: Device, head: Head, spec: Spec) -> Configs:
     pointwise = GemmConfig.pointwise(16, 512, strip=512, warps=8, programs=16 * device.sm_count)
     if weight.dtype != torch.float32 and device.hopper and tma_can_multiply(weight):
         recomputed, gradients = GemmConfig.ping_pong(device, strip=32), _hopper_gradients(device, weight.shape[1])
-        return Configs(_hopper_forward(device, spec), recomputed, gradients, pointwise)
+        return Configs(_hopper_forward(device, spec, len(weight)), recomputed, gradients, pointwise)
     portable = GemmConfig.portable(weight.dtype, device)
     return Configs(portable, portable, portable, pointwise)

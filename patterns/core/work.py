@@ -13,6 +13,7 @@ Unit = Literal["half", "tf32", "fp32", "fused_half", "fused_tf32", "fused_fp32"]
 
 LAUNCH = 5.7e-6  # seconds for which even an empty kernel holds the GPU
 FUSED = 0.91  # how much longer a fused product takes than the profile's, which includes a loss's other kernels
+SPECIALISED = 0.94  # and how much longer again in Hopper's form
 CUBLAS_STALLS = 0.027  # see `Kernel.stalls`
 DEEP = 0.016  # how much longer it takes at a depth of 4096, where its operands begin to outgrow the L2 cache
 UNALIGNED = 4.0  # how much longer a fused GEMM takes if it must load its operands an element at a time
@@ -86,7 +87,8 @@ def fused(
     card: Card, dtype: torch.dtype, config: GemmConfig, tiles: float, depth: float, traffic: float, stalls: float
 ) -> Kernel:
     """`depth` includes the epilogue's worth."""
-    return Kernel(traffic, 2 * tiles * config.rows * config.columns * depth * FUSED, _unit(card, dtype, True), stalls)
+    flops = 2 * tiles * config.rows * config.columns * depth * FUSED * (SPECIALISED if config.cluster > 1 else 1)
+    return Kernel(traffic, flops, _unit(card, dtype, True), stalls)
 
 
 def effective_depth(config: GemmConfig, depth: int) -> float:

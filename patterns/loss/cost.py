@@ -61,8 +61,8 @@ def _gathered_from(call: LossCall) -> int:
 def _estimate(card: Card, call: LossCall, loss: Loss, repeats: int, stays: bool, rows: int) -> Estimate:
     """`repeats` ops do what stock does with one product. If the logits `stay`, it is still computed."""
     budget, stock = workspace_bytes(call.settings.workspace), estimates.stock(card, loss, rows)
-    active = rows, rows if ONE in call.needs else math.ceil(USUAL * rows)
-    ours = [estimates.fused(card, loss, rows, count, budget) for count in active]
+    usual = rows if ONE in call.needs else math.ceil(USUAL * rows)
+    ours = [estimates.fused(card, loss, rows, rows, budget), estimates.fused(card, loss, rows, usual, budget, False)]
     if stays:
         ours = [it.then(estimates.products(card, loss, rows)) for it in ours]
     if size_hint(call.sizes[0]) is None:
@@ -127,7 +127,7 @@ def reason_to_decline(
 
 
 def defers_better(card: Card | None, late: LossCall) -> bool:
-    """Whether to keep the exponentials though there is an objective, which spares a pass over the weight's gradient.
+    """Whether to keep the exponentials though there is an objective, which spares a scaled loss a pass.
 
     That takes no more memory if all rows are one chunk anyway. A weight that is cast has such a pass in any case.
     The backward then calls an op too, so the host must be well ahead.

@@ -15,6 +15,7 @@ from ...kernels.loss.epilogues import Statistics
 from ...kernels.loss.gradients import Products
 from ...kernels.loss.spec import STATISTICS, Head, Known, Results, Spec, Trained
 from ...kernels.sizes import ceil_div, round_up
+from ...ops._loss.scaled import LARGE
 from ..core import work
 from ..core.cards import Card
 from ..core.work import Kernel, Work
@@ -26,11 +27,11 @@ FOR_TRANSFORM, FOR_EXTRA, FOR_DENSE, FOR_RAGGED = 30.0, 16.0, 24.0, 49.0
 SCATTERED, RETURNED = 1.7, 0.82  # the traffic for the dense gradient of an index, and of returned logits, by its size
 
 # An epilogue, as the depth whose products take as long.
-STATISTICS_DEPTH, STEP_DEPTH, EXTRA_DEPTH = 66.0, 22.0, 63.0  # each step of the transform, and each extra statistic
-GRADIENT_DEPTH, SUM_DEPTH = 120.0, 46.0
-STORE_STALLS, LOGITS_STALLS, SUM_STALLS = 0.27, 0.64, 0.53
+STATISTICS_DEPTH, STEP_DEPTH, EXTRA_DEPTH = 61.0, 20.0, 60.0  # each step of the transform, and each extra statistic
+GRADIENT_DEPTH, SUM_DEPTH = 120.0, 50.0
+STORE_STALLS, LOGITS_STALLS, SUM_STALLS = 0.27, 0.54, 0.56
 READ_STALLS = 0.22
-WIDE_SUM = 2.2  # how much more an fp32 sum of the weight's gradient stalls than its size says
+WIDE_SUM = 2.5  # how much more an fp32 sum of the weight's gradient stalls than its size says
 OUTSIDE = 1.37  # passes over the weight in each direction, for a sum of logits that is taken outside the op
 PASS = 1.7  # the pass over stored products, as a multiple of its traffic
 
@@ -177,7 +178,8 @@ def _work(card: Card, loss: Loss, plan: Plan, counts: list[int]) -> Work:
     return Work(tuple(kernels), work.HOST_OP + work.HOST_STEP * (len(plan.steps) + len(plan.buffers) / 5), held)
 
 
-def fused(card: Card, loss: Loss, rows: int, active: int, budget: int) -> Work:
+def fused(card: Card, loss: Loss, rows: int, active: int, budget: int, scaled: bool = True) -> Work:
+    """The loss is `scaled` outside the graph, as where gradients are accumulated, or else its own gradient is 1."""
     (forward, backward), spec, size = plans(card, loss, rows, budget), loss.spec, loss.dtype.itemsize
     weight = loss.columns * loss.depth
     total = _work(card, loss, forward, [active]).then(Work.of_inductor(Kernel(0), Kernel(0), Kernel(0)))
@@ -199,5 +201,8 @@ def fused(card: Card, loss: Loss, rows: int, active: int, budget: int) -> Work:
             wide, early = plan.buffers[at].dtype.itemsize, plan is forward
             if wide > size and not (early and loss.dtype == torch.float16):
                 total, wide = total.then(Work.of_inductor(Kernel(weight * (wide + size)))), size
-            total = total.then(Work.of_inductor(*[Kernel(weight * (wide + size))] * early))
+            if early and wide == size and weight * size >= LARGE:
+                total = total.then(Work.of_op(Kernel(2 * weight * size * scaled)))
+            elif early:
+                total = total.then(Work.of_inductor(Kernel(weight * (wide + size))))
     return total.then(Work.of_inductor(*[Kernel(rows * loss.depth * (4 + size))] * spec.trained.x))

@@ -24,8 +24,8 @@ INSTRUCTIONS |= {"sin": 60, "cos": 60}
 
 PASS, PACKED_PASS, BIAS_PASS = 0.97, 1.6, 0.78  # stock's pointwise kernels, as multiples of their traffic
 # An epilogue, as the depth whose products take as long: for storing, and for each instruction.
-FORWARD_DEPTH, BACKWARD_DEPTH, INSTRUCTION_DEPTH = 14.0, 50.0, 4.1
-FORWARD_STALLS, BACKWARD_STALLS = 0.14, 0.64
+FORWARD_DEPTH, BACKWARD_DEPTH, INSTRUCTION_DEPTH = 13.0, 50.0, 3.6
+FORWARD_STALLS, BACKWARD_STALLS = 0.12, 0.71
 WITHOUT_TMA, RAGGED = 1.2, 1.05  # how much longer a product then takes
 
 

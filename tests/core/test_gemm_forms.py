@@ -4,7 +4,8 @@ from functools import partial
 
 import pytest
 import torch
-from support import error, labels, normal, results
+import torch.nn.functional as F
+from support import FORCED, error, labels, normal, results
 
 from inductor_ext import ops
 from inductor_ext.kernels.launch import devices
@@ -86,3 +87,12 @@ def test_an_mlp(packing, dtype, rows, depth, width, transposed, compare):
 def test_a_loss(rows, depth, ignored, options, compare):
     x, w = normal(rows, depth, dtype=BF16), normal(50257, depth, std=3 / depth**0.5, dtype=BF16)
     compare(partial(ops.linear_cross_entropy, **options), x, w, labels(rows, classes=len(w), ignored=ignored))
+
+
+@pytest.mark.parametrize("vocabulary", [20001, 20004])
+def test_returned_logits_whose_rows_are_not_aligned(vocabulary, compare):
+    def fn(x, w, y):
+        return F.cross_entropy((z := x @ w.T).float(), y), z.detach()
+
+    x, w = normal(2100, 136, dtype=BF16), normal(vocabulary, 136, std=0.3, dtype=BF16)
+    compare(torch.compile(fn, backend=FORCED), x, w, labels(2100, classes=vocabulary, ignored=0.4))
