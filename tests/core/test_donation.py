@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import FORCED, assert_agrees, error, labels, normal, up
+from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 from inductor_ext.kernels.launch.plan import Plan
@@ -112,3 +113,24 @@ def test_a_kept_graph_is_left_alone_though_its_code_was_cached_for_one_that_is_n
         for _ in range(2):
             torch.testing.assert_close(gradients(result, retain_graph=True), want, rtol=0, atol=0)
     assert len(overwritten) == 1
+
+
+@pytest.mark.gpu
+def test_under_cuda_graphs(monkeypatch):
+    def model(x, gate, up, down, w, y):
+        return loss(swiglu(checkpoint(swiglu, x, gate, up, down, use_reentrant=False), gate, up, down), w, y)
+
+    run, given = Plan.run, []  # The fixture would hold on to tensors of the graphs' pool.
+    monkeypatch.setattr(
+        Plan, "run", lambda plan, inputs, out=None: given.append(out is not None) or run(plan, inputs, out)
+    )
+    monkeypatch.setattr(scaled, "LARGE", 4000)
+    counters["inductor"].clear()
+    compiled, leaves = torch.compile(model, backend=FORCED, mode="reduce-overhead"), [*mlp_inputs(), loss_inputs()[1]]
+    for factor in (1.0, 1.0, 0.5, 1.0, -2.0):
+        torch.compiler.cudagraph_mark_step_begin()
+        y = labels(70, classes=401)
+        got = torch.autograd.grad(factor * compiled(*leaves, y), leaves)
+        want = torch.autograd.grad(factor * model(*(leaf.double() for leaf in leaves), y), leaves)
+        assert all(error(a, b) < 3e-2 for a, b in zip(got, want, strict=True))
+    assert sum(given) >= 3 and not counters["inductor"]["cudagraph_skips"]
