@@ -35,8 +35,11 @@ def dynamic_memory() -> gl.tensor:
 
 @gluon.jit
 def trap_unless_it_holds(address: gl.tensor, word: gl.tensor) -> None:
-    TEXT: gl.constexpr = "{ .reg .pred p; .reg .b32 t; ld.shared.b32 t, [$1]; setp.ne.b32 p, t, $2; @p trap; }"
-    _run(TEXT, "r,r,", (address, word))
+    """As the first thread sees it."""
+    TEXT: gl.constexpr = (
+        "{ .reg .pred p; .reg .b32 t; @$3 ld.shared.b32 t, [$1]; setp.ne.and.b32 p, t, $2, $3; @p trap; }"
+    )
+    _run(TEXT, "r,r,b,", (address, word, _is_first()))
 
 
 @gluon.jit

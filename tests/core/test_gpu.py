@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -385,12 +384,9 @@ def test_the_sanitizer_finds_nothing_on_ragged_shapes(tool):
         "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
         "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]),
     }
-    command = ["compute-sanitizer", "--tool", tool, sys.executable, "-m", "support.ragged"]
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, "-m", "support.ragged"]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0 and "done" in done.stdout, done.stdout[-4000:] + done.stderr[-2000:]
-    # Racecheck objects to how Triton starts the partitions of any warp-specialised kernel. These files do no more.
-    places = set(re.findall(r"access at \S+(?: in (\w+)\.py)?", done.stdout))
-    assert places <= {"specialised", "launch"} and (places or " 0 errors" in done.stdout.replace("(", " ")), done.stdout
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
