@@ -28,7 +28,8 @@ def redescribed(compiled: Any, cluster: int = 1) -> Any:
 
 def encoded(compiled: Any, arguments: Sequence[Any]) -> list[Any]:
     """For the `redescribed` kernel."""
-    layouts, results = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ()), []
+    layouts = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
+    results: list[Any] = []
     for argument in arguments:
         results += _encode(argument, next(layouts)) if type(argument) is TensorDescriptor else [argument]
     return results
