@@ -143,7 +143,7 @@ t33 = add.Tensor(t32, t13)
 t34 = add.Tensor(t33, t24[4])
 backward
 t0 = view(grad[], [1])
-t1 = mul.Tensor(in[3,4], t0)""",
+t1 = inductor_ext.scaled(in[3,4], t0, torch.float32, 0)""",
     )
 
 

@@ -31,7 +31,8 @@ def inputs(dtype=torch.float32):
 
 
 def gemms(done):
-    return sum(op in ("aten.mm.default", "aten.addmm.default", "aten.bmm.default") for op in done.ops)
+    single = sum(op in ("aten.mm.default", "aten.addmm.default", "aten.bmm.default") for op in done.ops)
+    return single + 2 * done.ops.count("inductor_ext.sum_of_products.default")
 
 
 def separate(gate):
