@@ -99,7 +99,9 @@ def _store_sums(sums: tl.tensor, place: Place, grad: tl.tensor, WIDTH: tl.conste
     for i in tl.static_range(grad.shape[0] // _SUMMED_ROWS):
         total = tl.sum(tl.where((row // _SUMMED_ROWS == i) & (row < rows - place.row), grad, 0.0), 0)
         group = place.row // _SUMMED_ROWS + i
-        tl.store(sums + group.to(tl.int64) * PITCH + column, total, (group * _SUMMED_ROWS < rows) & (column < WIDTH))
+        tl.store(
+            sums + group.to(tl.int64) * PITCH + column, total, column < tl.where(group * _SUMMED_ROWS < rows, WIDTH, 0)
+        )
 
 
 @triton.jit

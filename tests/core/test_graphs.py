@@ -61,12 +61,10 @@ t0 = inductor_ext.mlp_up(in[3,4], in[8,4], None, in[8,4], None, None, 'packing=s
 t1 = t(in[4,8])
 t2 = mm(t0[0], t1)
 backward
-t0 = inductor_ext.mlp_up_backward(grad[3,4], in[4,8], in[128,256], None, 'packing=separate; formula=gelu(a) * b #version', False, False)
+t0 = inductor_ext.mlp_up_backward(grad[3,4], in[4,8], in[3,16], None, 'packing=separate; formula=gelu(a) * b #version', False, False, 0)
 t1 = slice.Tensor(t0[0], 1, 0, 8)
 t2 = slice.Tensor(t0[0], 1, 8, 16)
-t3 = mm(t1, in[8,4])
-t4 = mm(t2, in[8,4])
-t5 = add.Tensor(t3, t4)""",
+t3 = inductor_ext.sum_of_products(t1, in[8,4], t2, in[8,4])""",
     )
 
 
