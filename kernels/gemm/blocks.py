@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.experimental.gluon import language as gl
 
 from ..numerics import narrow, scalar
-from .staging import Outputs, rearranged, skip_buffers, store_staged
+from .staging import Mapped, Outputs, rearranged, skip_buffers, store_staged
 
 
 class Strided(NamedTuple):
@@ -23,6 +23,11 @@ class Strided(NamedTuple):
 @triton.constexpr_function
 def has_layout(block_type: Any) -> bool:
     return hasattr(block_type, "layout")
+
+
+@triton.constexpr_function
+def _is_mapped(matrix_type: Any) -> bool:
+    return tuple(matrix_type.fields) == Mapped._fields
 
 
 @triton.jit
@@ -90,9 +95,7 @@ def load_block(matrix: Strided, row: int, column: int, ROWS: tl.constexpr, COLUM
 def _store_strided(matrix: Strided, row: int, column: int, block: tl.tensor, add: "tl.tensor | None") -> None:
     at, inside = _addresses(matrix, row + rows_in(block), column + columns_in(block))
     if add is not None and add:
-        tl.store(
-            at, narrow(block.to(tl.float32) + tl.load(at, inside).to(tl.float32), matrix.data.dtype.element_ty), inside
-        )
+        tl.store(at, narrow(block + tl.load(at, inside).to(tl.float32), matrix.data.dtype.element_ty), inside)
     else:
         tl.store(at, narrow(block, matrix.data.dtype.element_ty), inside)
 
@@ -104,7 +107,7 @@ def store_block(
     """Write or add a strip to an output. Each entry has one writer in a launch, so the order of the sums is fixed."""
     if not has_layout(block.type):
         _store_strided(outputs.matrices[WHICH], row, column, block, add)
-    elif len(outputs.matrices[WHICH]) > 3:
+    elif not _is_mapped(outputs.matrices[WHICH].type):
         _store_strided(outputs.matrices[WHICH], row, column, block, add)
         skip_buffers(block.shape[1] // outputs.FORM.buffer_columns)
     else:

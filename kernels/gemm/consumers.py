@@ -27,6 +27,7 @@ from .rings import (
     buffer_offset,
     empty,
     end_turn,
+    input_offset,
     input_ring,
     operand_ring,
     stage_offsets,
@@ -134,9 +135,9 @@ def _finish(
         ring, count = input_ring(me.barriers, me.INDEX, FORM), turn * (WIDTH // job.epilogue.strip) + at
         wait_until_full(ring, count)
         for j in gl.static_range(INPUTS):
-            offset = buffer_offset(me.INDEX, FORM.buffers + j, INPUTS, FORM)
+            offset = input_offset(me.INDEX, count, j, INPUTS, FORM)
             buffer = block_at(me.memory, offset, FORM.block, job.epilogue.strip, job.inputs[j].dtype)
-            inputs += (buffer.load(_accumulator_layout()),)  # type: ignore[assignment]
+            inputs += (buffer.load(_accumulator_layout()).to(gl.float32),)  # type: ignore[assignment]
         fence_async_shared()
         arrive(empty(ring, count))
     gl.static_assert(

@@ -24,9 +24,7 @@ class Extent(NamedTuple):
 class Epilogue(NamedTuple):
     """Three functions, which run in either form of the body. They see a block: some or all of a tile's rows."""
 
-    prepare: (
-        Any  # (rows, sizes, given) -> a tuple. It loads what each row needs, before the product, which hides the wait.
-    )
+    prepare: Any  # (rows, sizes, given) -> a tuple. It loads what each row needs, and the product hides the wait.
     adjust: Any  # (strips, place, given) -> strips. It does what must precede the rounding.
     rounding: Any  # a dtype. The strips reach `finish` in fp32 all the same.
     finish: Any  # (strips, inputs, outputs, place, given). There is a strip for each `b`.
@@ -42,7 +40,7 @@ class Job(NamedTuple):
     epilogue: Epilogue
     given: Any  # the kernel's arguments
     sizes: Any  # what else the epilogue needs to know
-    inputs: Any  # matrices of the product's shape, whose strips the epilogue is handed
+    inputs: Any  # matrices of the product's shape, whose strips the epilogue is handed in fp32
     outputs: Any  # matrices, to each of which it stores every strip of a tile, or none
 
 

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ..numerics import INTERPRETED, narrow, round_significand
 from .blocks import Strided, load_block, strips
-from .jobs import Job, Piece, Place, piece_of, tile_width, turns_of
+from .jobs import Job, Piece, Place, piece_of, place_of, tile_width, turns_of
 from .staging import Outputs
 
 
@@ -59,15 +59,15 @@ def _run_block(job: Job, piece: Piece, row: int, FORM: tl.constexpr) -> None:
         totals = (load_block(job.a, row, piece.column, FORM.block, FORM.columns).to(tl.float32),)
     else:
         totals = _products(job, piece, row, FORM)
-    parts = ()  # for each `b`
+    block, parts = Place(row, piece.column, piece, job.sizes, prepared), ()  # The parts are for each `b`.
     for j in tl.static_range(len(totals)):
         parts += (strips(totals[j], STRIP),)  # type: ignore[assignment]
     for i in tl.static_range(tile_width(FORM.columns, len(job.bs)) // STRIP):
-        place, products, inputs = Place(row, piece.column + i * STRIP, piece, job.sizes, prepared), (), ()
+        place, products, inputs = place_of(block, i * STRIP), (), ()
         for j in tl.static_range(len(parts)):
             products += (parts[j][i],)  # type: ignore[assignment]
         for j in tl.static_range(len(job.inputs)):
-            inputs += (load_block(job.inputs[j], place.row, place.column, FORM.block, STRIP),)  # type: ignore[assignment]
+            inputs += (load_block(job.inputs[j], place.row, place.column, FORM.block, STRIP).to(tl.float32),)  # type: ignore[assignment]
         if len(inputs) > 0:
             tl.debug_barrier()  # An output may lie where an input does.
         products, rounded = job.epilogue.adjust(products, place, job.given), ()

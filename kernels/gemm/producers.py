@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from .jobs import Job, Piece, defers, piece_of, turns_of
 from .ptx import dynamic_memory, load, multicast, tensor_map
-from .rings import LINE, buffer_offset, input_ring, operand_ring, stage_offsets, start_filling
+from .rings import LINE, input_offset, input_ring, operand_ring, stage_offsets, start_filling
 from .staging import Mapped
 
 
@@ -65,7 +65,7 @@ def load_inputs(job: Job, barriers: gl.tensor, CONSUMER: gl.constexpr, FORM: gl.
             size = len(job.inputs) * FORM.block * FORM.buffer_bytes
             full = start_filling(input_ring(barriers, CONSUMER, FORM), count, size)
             for j in gl.static_range(len(job.inputs)):
-                address = dynamic_memory() + buffer_offset(CONSUMER, FORM.buffers + j, len(job.inputs), FORM)
+                address = dynamic_memory() + input_offset(CONSUMER, count, j, len(job.inputs), FORM)
                 load(
                     tensor_map(job.inputs[j].parameter, FORM), piece.row + CONSUMER * FORM.block, column, address, full
                 )

@@ -59,7 +59,7 @@ def operand_ring(barriers: gl.tensor, FORM: gl.constexpr) -> Ring:
 
 @gluon.jit
 def input_ring(barriers: gl.tensor, consumer: gl.tensor, FORM: gl.constexpr) -> Ring:
-    return Ring(barriers + 16 * (1 + FORM.stages + consumer), 1)
+    return Ring(barriers + 16 * (1 + FORM.stages + consumer * FORM.input_stages), FORM.input_stages)
 
 
 @gluon.jit
@@ -77,13 +77,15 @@ def end_turn(barriers: gl.tensor, turn: gl.tensor) -> None:
 def initialise_barriers(barriers: gl.tensor, FORM: gl.constexpr) -> None:
     """Each warp that reads a buffer arrives: for the operands, those of both programs."""
     STAGES: gl.constexpr = FORM.stages
+    INPUT_STAGES: gl.constexpr = FORM.input_stages
     for i in gl.static_range(STAGES):
         initialise(_full(operand_ring(barriers, FORM), i), 1)
         initialise(empty(operand_ring(barriers, FORM), i), 8 * FORM.rows // FORM.block)
     for i in gl.static_range(2):
         initialise(barriers + 8 * i, 4)
-        initialise(_full(input_ring(barriers, i, FORM), 0), 1)
-        initialise(empty(input_ring(barriers, i, FORM), 0), 4)
+        for j in gl.static_range(INPUT_STAGES):
+            initialise(_full(input_ring(barriers, i, FORM), j), 1)
+            initialise(empty(input_ring(barriers, i, FORM), j), 4)
     publish_barriers()
 
 
@@ -99,5 +101,15 @@ def stage_offsets(count: gl.tensor, FORM: gl.constexpr) -> gl.tuple:
 @gluon.jit
 def buffer_offset(consumer: gl.tensor, buffer: gl.tensor, INPUTS: gl.constexpr, FORM: gl.constexpr) -> gl.tensor:
     STAGES: gl.constexpr = FORM.stages * (FORM.rows + FORM.columns) * LINE
-    gl.static_assert(STAGES + 2 * (FORM.buffers + INPUTS) * FORM.block * FORM.buffer_bytes <= SHARED_BYTES)
-    return STAGES + (consumer * (FORM.buffers + INPUTS) + buffer) * FORM.block * FORM.buffer_bytes
+    BUFFERS: gl.constexpr = FORM.buffers + INPUTS * FORM.input_stages
+    gl.static_assert(STAGES + 2 * BUFFERS * FORM.block * FORM.buffer_bytes <= SHARED_BYTES)
+    return STAGES + (consumer * BUFFERS + buffer) * FORM.block * FORM.buffer_bytes
+
+
+@gluon.jit
+def input_offset(
+    consumer: gl.tensor, count: gl.tensor, WHICH: gl.constexpr, INPUTS: gl.constexpr, FORM: gl.constexpr
+) -> gl.tensor:
+    """At the ring's `count`-th use."""
+    stage = _lap_and_index(count, FORM.input_stages)[1]
+    return buffer_offset(consumer, FORM.buffers + stage * INPUTS + WHICH, INPUTS, FORM)

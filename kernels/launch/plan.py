@@ -80,10 +80,10 @@ class Plan(NamedTuple):
 
     def run(self, inputs: Sequence[Any], out: Tensor | None = None) -> list[Tensor | None]:
         """The first result goes to `out`, if that is just what would be allocated for it."""
-        device, buffers = inputs[0].device, list(inputs)
+        device, buffers, first = inputs[0].device, list(inputs), self.results[0]
+        reused = first if out is not None and first is not None and _is_like(out, *self.buffers[first]) else None
         for number, (shape, dtype) in self.buffers.items():
-            fits = out is not None and number == self.results[0] and _is_like(out, shape, dtype)
-            buffers.append(out if fits else torch.empty(shape, dtype=dtype, device=device))
+            buffers.append(out if number == reused else torch.empty(shape, dtype=dtype, device=device))
         with torch.cuda.device(self.device.ordinal):
             for step, launch in zip(self.steps, self._launches_for(buffers), strict=True):
                 (launch or step.bound(buffers))()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..gemm.launch import TRITON_DTYPES, GemmConfig, by_pointer
+from ..gemm.config import TRITON_DTYPES, GemmConfig, by_pointer
 from ..launch.plan import PlanBuilder
 from ..sizes import ceil_div, round_up
 from . import gather, gradients, workspace

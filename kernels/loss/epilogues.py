@@ -7,8 +7,8 @@ import triton.language as tl
 
 from ..formula.evaluation import in_triton, operand_count
 from ..gemm.blocks import along_rows, columns_in, per_column, rows_in, spread, store_block
+from ..gemm.entry import Kernel, run
 from ..gemm.jobs import Epilogue, Extent, Job, Place, unchanged
-from ..gemm.launch import Kernel, run
 from ..gemm.staging import Outputs
 from ..numerics import INF, INTERPRETED, LOG2_E, finite_or_zero, less_maximum, narrow, scalar
 from .table import (

@@ -1,10 +1,9 @@
 """The kernels before the loss's GEMMs, which move the active rows to the front."""
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 
+from ..gemm.blocks import Strided
 from ..gemm.portable import widen
 from ..numerics import narrow
 from .epilogues import scalar_count, transform
@@ -30,12 +29,6 @@ from .table import (
 
 # A kept row's gradient must be a multiple of the row, so the softmax gets at least this share of the target's factor.
 LEAST_SOFTMAX = tl.constexpr(1e-9)
-
-
-class Strided(NamedTuple):
-    data: Any
-    row_stride: Any
-    column_stride: Any
 
 
 @triton.jit(do_not_specialize=["rows", "programs"])
@@ -111,7 +104,6 @@ def gather_rows(
     gathered: "Pitched | None",
     chunk: Table,
     chunk_rows: int,
-    sizes: tl.tuple,
     vectors: Vectors,
     index: "tl.tensor | None",
     known: Known,
@@ -129,7 +121,7 @@ def gather_rows(
     `kept`, it and the copy get the factor that those lack.
     """
     _, _, _, order, table, pitch = chunk
-    columns, depth = sizes
+    columns, depth = w.rows, w.columns
     active, row = active_rows(chunk), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     if (tl.program_id(0) + 1) * ROWS > active:
         inactive = (row >= active) & (row < chunk_rows)

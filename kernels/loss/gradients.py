@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from ..gemm.blocks import Strided, columns_in, load_block, rows_in, spread, store_block, strips
+from ..gemm.entry import Kernel, run, run_all
 from ..gemm.jobs import Epilogue, Extent, Job, Place, nothing_to_prepare, unchanged
-from ..gemm.launch import Kernel, run, run_all
 from ..gemm.staging import Outputs
 from ..numerics import narrow, scalar
 from .table import Table, active_rows

@@ -16,12 +16,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..gemm.launch import TRITON_DTYPES, GemmConfig, by_pointer
+from ..gemm.config import TRITON_DTYPES, GemmConfig, by_pointer
 from ..launch.plan import PlanBuilder, Tensors
 from ..sizes import round_up
 from . import epilogues, fp16, gather, reference, rows, tiling, workspace
 from .chunks import Chunk, Chunks, GradientSums, chunk_costs, padded_matrix, part_costs, pitched
-from .gather import Strided
 from .spec import Gradients, Head, Keeps, Known, Results, Spec, gradient_buffers, programs, result_buffers
 from .table import SCALE, Planes, RowResults, Stores, Vectors
 from .workspace import Costs
@@ -67,12 +66,11 @@ class _Pass:
         self.plan.launch(
             gather.gather_rows,
             chunk.programs,
-            x=Strided(head.x, *head.x.stride()),
-            w=Strided(head.weight, *head.weight.stride()),
+            x=by_pointer(head.x)._replace(rows=None),  # Triton would compile anew for some counts.
+            w=by_pointer(head.weight),
             gathered=pitched(chunk.x) if kept is None or self.spec.trained.weight else None,
             chunk=chunk.table,
             chunk_rows=chunk.rows,
-            sizes=tuple(head.weight.shape),
             vectors=self.vectors,
             index=head.pick,
             known=known or Known(None, None),

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..gemm.launch import GemmConfig, tma_can_multiply
+from ..gemm.config import GemmConfig, tma_can_multiply
 from ..launch.devices import Device
 from ..sizes import round_up
 from .spec import Head, Spec

@@ -7,8 +7,8 @@ import triton.language as tl
 
 from ..formula.evaluation import in_triton
 from ..gemm.blocks import columns_in, per_column, rows_in, spread, store_block, strips
+from ..gemm.entry import Kernel, run
 from ..gemm.jobs import Epilogue, Extent, Job, Place, nothing_to_prepare, unchanged
-from ..gemm.launch import Kernel, run
 from ..gemm.staging import Outputs
 from .spec import SUMMED_ROWS
 
@@ -46,11 +46,9 @@ class Backward(NamedTuple):
 
 @triton.jit
 def _evaluate(given: "Forward | Backward", operands: tl.tuple, upstream: tl.tuple, column: int) -> tl.tuple:
-    variables, results = (), ()
-    for j in tl.static_range(len(operands)):
-        variables += (operands[j].to(tl.float32),)  # type: ignore[assignment]
+    variables, results = operands, ()
     for j in tl.static_range(given.GATE.vectors):
-        variables += (per_column(given.vectors + j * given.GATE.width, column, given.GATE.width, operands[0]),)  # type: ignore[assignment]
+        variables += (per_column(given.vectors + j * given.GATE.width, column, given.GATE.width, operands[0]),)
     values = in_triton(given.GATE.program, variables + upstream, tl.float32 != given.GATE.dtype)
     for j in tl.static_range(len(values)):
         results += (spread(values[j], operands[0]),)  # type: ignore[assignment]
@@ -95,19 +93,18 @@ def gate_tiles(given: Forward, rows: int, _: None, FORM: tl.constexpr) -> None:
 
 @triton.jit
 def _store_sums(sums: tl.tensor, place: Place, grad: tl.tensor, WIDTH: tl.constexpr, PITCH: tl.constexpr) -> None:
-    rows, row, column = place.sizes[0], rows_in(grad)[:, None], place.column + columns_in(grad)
-    for i in tl.static_range(grad.shape[0] // _SUMMED_ROWS):
-        total = tl.sum(tl.where((row // _SUMMED_ROWS == i) & (row < rows - place.row), grad, 0.0), 0)
-        group = place.row // _SUMMED_ROWS + i
-        tl.store(
-            sums + group.to(tl.int64) * PITCH + column, total, column < tl.where(group * _SUMMED_ROWS < rows, WIDTH, 0)
-        )
+    rows = place.sizes[0] - place.row
+    grad = tl.where(rows_in(grad)[:, None] < rows, grad, 0.0)
+    total = tl.sum(grad.reshape(grad.shape[0] // _SUMMED_ROWS, _SUMMED_ROWS, grad.shape[1]), 1)
+    group, column = rows_in(total)[:, None], place.column + columns_in(total)[None, :]
+    at = sums + (place.row // _SUMMED_ROWS + group).to(tl.int64) * PITCH + column
+    tl.store(at, total, (group * _SUMMED_ROWS < rows) & (column < WIDTH))
 
 
 @triton.jit
 def _gradients(upstream: tl.tuple, saved: tl.tuple, outputs: Outputs, place: Place, given: Backward) -> None:
     WIDTH: tl.constexpr = given.GATE.width
-    results = _evaluate(given, saved, (upstream[0].to(tl.float32),), place.column)  # the value, and each gradient
+    results = _evaluate(given, saved, upstream, place.column)  # the value, and each gradient
     if given.GATE.interleaved:
         halves = strips(tl.interleave(results[1], results[2]), results[1].shape[1])
         for j in tl.static_range(2):

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..gemm.launch import TRITON_DTYPES, tma_can_multiply
+from ..gemm.config import TRITON_DTYPES, tma_can_multiply
 from ..launch.arguments import ALIGNMENT
 from ..launch.plan import PlanBuilder
 from . import reference, tiling

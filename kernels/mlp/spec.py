@@ -11,7 +11,7 @@ from ..sizes import ceil_div
 
 # Where `a` and `b` come from: there is only `a`, each has a weight, or they share one's rows.
 PACKINGS = ("single", "separate", "halves", "interleaved")
-SUMMED_ROWS = 64  # The backward leaves a sum over each so many rows, for the gradients of biases and vectors.
+SUMMED_ROWS = 16  # A warp has so many. The backward leaves their sum, for the gradients of biases and vectors.
 
 
 class Spec(NamedTuple):

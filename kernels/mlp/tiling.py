@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..gemm.launch import GemmConfig, tma_can_multiply, tma_can_read
+from ..gemm.config import GemmConfig, tma_can_multiply, tma_can_read
 from ..launch.devices import Device
 
 

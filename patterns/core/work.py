@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from ...kernels.gemm.launch import GemmConfig
+from ...kernels.gemm.config import GemmConfig
 from ...kernels.sizes import round_up
 from .cards import Card
 from .profiles import Profile

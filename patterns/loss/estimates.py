@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...kernels.formula.programs import operations_in
-from ...kernels.gemm.launch import Product
+from ...kernels.gemm.config import Product
 from ...kernels.launch.plan import Plan, TensorMeta, make_plan
 from ...kernels.launch.steps import Launch
 from ...kernels.loss import plan as planners
@@ -15,7 +15,7 @@ from ...kernels.loss.epilogues import Statistics
 from ...kernels.loss.gradients import Products
 from ...kernels.loss.spec import STATISTICS, Head, Known, Results, Spec, Trained
 from ...kernels.sizes import ceil_div, round_up
-from ...ops._loss.scaled import LARGE
+from ...ops._loss.scaled import scales_in_place
 from ..core import work
 from ..core.cards import Card
 from ..core.work import Kernel, Work
@@ -198,11 +198,11 @@ def fused(card: Card, loss: Loss, rows: int, active: int, budget: int, scaled: b
         total = total.then(second, Work.of_inductor(Kernel(0)))
     for plan in filter(None, (forward, backward)):
         if (at := plan.results[-3]) is not None:  # The weight's gradient is rounded if it is fp32, and may be scaled.
-            wide, early = plan.buffers[at].dtype.itemsize, plan is forward
-            if wide > size and not (early and loss.dtype == torch.float16):
-                total, wide = total.then(Work.of_inductor(Kernel(weight * (wide + size)))), size
-            if early and wide == size and weight * size >= LARGE:
+            dtype, early = plan.buffers[at].dtype, plan is forward
+            if dtype != loss.dtype and not (early and loss.dtype == torch.float16):
+                total, dtype = total.then(Work.of_inductor(Kernel(weight * (dtype.itemsize + size)))), loss.dtype
+            if early and scales_in_place(weight, dtype, loss.dtype):
                 total = total.then(Work.of_op(Kernel(2 * weight * size * scaled)))
             elif early:
-                total = total.then(Work.of_inductor(Kernel(weight * (wide + size))))
+                total = total.then(Work.of_inductor(Kernel(weight * (dtype.itemsize + size))))
     return total.then(Work.of_inductor(*[Kernel(rows * loss.depth * (4 + size))] * spec.trained.x))

@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from inductor_ext.kernels import numerics
 from inductor_ext.kernels.formula import activations
 from inductor_ext.kernels.formula.expr import SIGNATURES
-from inductor_ext.kernels.gemm.launch import Product
+from inductor_ext.kernels.gemm.config import Product
 from inductor_ext.kernels.launch import devices
 from inductor_ext.kernels.launch.plan import plan_for
 from inductor_ext.kernels.loss import spec as loss

@@ -27,15 +27,15 @@ def _is_result(node: Any) -> bool:
     )
 
 
-def _is_large(grad: Tensor, dtype: torch.dtype) -> bool:
-    """And needs no cast."""
-    return grad.dtype == dtype and isinstance(count := grad.numel(), int) and count * dtype.itemsize >= LARGE
+def scales_in_place(count: Any, source: torch.dtype, dtype: torch.dtype) -> bool:
+    """Whether that pays for a gradient of so many entries."""
+    return source == dtype and isinstance(count, int) and count * dtype.itemsize >= LARGE
 
 
 def _is_a_pass(node: Any) -> bool:
     """Inductor would fuse the product into a cast or a sum that follows, at no cost."""
-    grad, _, dtype, _ = node.args
-    return _is_large(grad.meta["val"], dtype) and _is_result(node)
+    grad, dtype = node.args[0].meta["val"], node.args[2]
+    return scales_in_place(grad.numel(), grad.dtype, dtype) and _is_result(node)
 
 
 def _pointwise(grad: Any, scale: Any, dtype: torch.dtype) -> Any:
@@ -47,7 +47,7 @@ def _pointwise(grad: Any, scale: Any, dtype: torch.dtype) -> Any:
 
 def _fake(grad: Tensor, scale: Tensor, dtype: torch.dtype, donor: int) -> Tensor:
     register_donation(scaled, 0, _is_a_pass, _pointwise)
-    return SCALED.fake((grad, scale), dtype, launched=_is_large(grad, dtype))[0]
+    return SCALED.fake((grad, scale), dtype, launched=scales_in_place(grad.numel(), grad.dtype, dtype))[0]
 
 
 scaled = define("scaled", _run, _fake)

@@ -1,14 +1,10 @@
 """How a kernel with a GEMM is configured and launched, in either form of the body."""
 
-from collections.abc import Callable
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
-from triton.experimental import gluon
 
 from ..launch import devices
 from ..launch.arguments import ALIGNMENT, Descriptor, place_of
@@ -18,54 +14,11 @@ from ..launch.plan import PlanBuilder
 from ..launch.steps import Launch
 from ..sizes import ceil_div
 from .blocks import Strided
-from .jobs import Job
-from .portable import run_portable
-from .specialised import REGISTERS, run_specialised
+from .entry import DESCRIPTORS, Kernel
+from .specialised import REGISTERS
 from .staging import Mapped
 
 TRITON_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
-_DESCRIPTORS = 7
-
-
-@triton.jit
-def run_all(jobs: tl.tuple, COUNT: tl.constexpr, FORM: tl.constexpr) -> None:
-    """One after another, with no wait between them. Triton 3.6 cannot take the length of a tuple with text in it."""
-    if FORM.specialised:
-        run_specialised(jobs, COUNT, FORM)
-    else:
-        run_portable(jobs, COUNT, FORM)
-
-
-@triton.jit
-def run(job: Job, FORM: tl.constexpr) -> None:
-    run_all((job,), 1, FORM)
-
-
-def _entry(
-    map0: "tl.tensor | None",
-    map1: "tl.tensor | None",
-    map2: "tl.tensor | None",
-    map3: "tl.tensor | None",
-    map4: "tl.tensor | None",
-    map5: "tl.tensor | None",
-    map6: "tl.tensor | None",
-    size: "int | None",
-    other_size: "int | None",
-    arguments: tl.tuple,
-    FORM: tl.constexpr,
-) -> None:
-    """A descriptor cannot be passed in a tuple, and Triton compiles anew for the sizes in one."""
-    body(arguments, size, other_size, FORM)  # type: ignore[name-defined]  # noqa: F821, as `Kernel` provides it
-
-
-class Kernel:
-    """Makes both forms of a function that takes its arguments, two sizes and the form, and passes its jobs to `run`."""
-
-    def __init__(self, function: Callable[..., None]) -> None:
-        self.name, entry = function.__name__, FunctionType(_entry.__code__, globals() | {"body": triton.jit(function)})
-        entry.__annotations__ = _entry.__annotations__
-        options = {"repr": lambda _: self.name, "do_not_specialize": ["size", "other_size"]}
-        self.portable, self.specialised = triton.jit(entry, **options), gluon.jit(entry, **options)
 
 
 def tma_can_read(matrix: Tensor) -> bool:
@@ -119,6 +72,7 @@ class GemmConfig(NamedTuple):
     cluster: int = 1  # programs
     specialised: bool = False
     buffers: int = 0  # of a consumer, for strips on their way out: a power of two
+    input_stages: int = 1  # strips of each input that a consumer has buffers for
     buffer_columns: int = 0
     buffer_bytes: int = 0  # of a row
     kernel: str = ""  # its name, which its parameters' begin with
@@ -196,7 +150,7 @@ class GemmConfig(NamedTuple):
             return tuple(map(mapped, value)) if type(value) is tuple else value
 
         fields = [_constant(it) if name.isupper() else mapped(it) for name, it in arguments._asdict().items()]
-        descriptors = [descriptor for _, descriptor in numbers.values()] + [None] * (_DESCRIPTORS - len(numbers))
+        descriptors = [descriptor for _, descriptor in numbers.values()] + [None] * (DESCRIPTORS - len(numbers))
         options = {"maxnreg": REGISTERS, "cluster": self.cluster} if self.specialised else {"num_stages": self.stages}
         form = self._replace(programs=0, kernel=kernel.name)
         plan.launch(
