@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import attention, deepseek, gates, heads, models, sinkhorn, sweeps
+from . import adapters, attention, deepseek, gates, heads, models, sinkhorn, sweeps
 from .workload import Workload
 
 BOTH = ("forward", "train")
@@ -18,6 +18,8 @@ KINDS: dict[str, tuple[Callable[..., Workload], tuple[str, ...]]] = {
     "attention": (attention.attention, BOTH),
     "gate": (gates.gate, BOTH),
     "mlp": (gates.mlp, BOTH),
+    "lora": (adapters.mlp, BOTH),
+    "projection": (adapters.projection, BOTH),
     "mhc": (sinkhorn.mhc, BOTH),
     "log": (sinkhorn.log_domain, BOTH),
     "potentials": (sinkhorn.potentials, BOTH),
@@ -55,6 +57,12 @@ NAMED = {
     "mlp/sd-unet": "mlp:65536,320,1280,gelu",
     "mlp/sd-unet-packed": "mlp:65536,320,1280,gelu,packed",
     "mlp/gpt2": "mlp:16384,768,3072,gelu_tanh,ungated",
+    "lora/llama3-8b": "lora:8192,4096,14336",
+    "lora/llama3.2-1b": "lora:16384,2048,8192",
+    "lora/llama3.2-1b-rank-64": "lora:16384,2048,8192,64",
+    "lora/llama3.2-1b-dropout": "lora:16384,2048,8192,16,dropout",
+    "lora/llama3.2-1b-fp32": "lora:16384,2048,8192,16,fp32",
+    "lora/projection": "projection:16384,4096,4096",
     "sinkhorn/mhc-4x4": "mhc:32768,4,4",
     "sinkhorn/log-4x4": "log:32768,4,4",
     "sinkhorn/log-64x64": "log:1024,64,64",

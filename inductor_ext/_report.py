@@ -12,11 +12,11 @@ Shape = tuple[int | None, ...]  # None is a size that depends on data
 
 @dataclass(frozen=True)
 class Rewrite:
-    family: str  # "attention", "gate", "logsumexp" or "sinkhorn"
+    family: str  # "adapter", "attention", "gate", "logsumexp" or "sinkhorn"
     source: str  # "file:line" of the user's code
     code: str  # the text of that line
     detail: str  # the variant, dtype and shape, for people to read
-    shape: Shape = ()  # of the attention's result, the activation, the logits or the matrices
+    shape: Shape = ()  # of the attention's result, a layer's, the activation, the logits or the matrices
     saved_bytes: int = 0  # an estimate, against stock
     dtype: str = ""  # that the op computes with, after autocast
 

@@ -147,7 +147,7 @@ class GemmConfig(NamedTuple):
                 key = place_of(matrix), matrix.shape, matrix.stride(), block
                 number, _ = numbers.setdefault(key, (len(numbers), value.descriptor))
                 return _constant(Mapped(number * len(ENCODED), TRITON_DTYPES[matrix.dtype], value.transposed))
-            return tuple(map(mapped, value)) if type(value) is tuple else value
+            return tuple.__new__(type(value), map(mapped, value)) if isinstance(value, tuple) else value
 
         fields = [_constant(it) if name.isupper() else mapped(it) for name, it in arguments._asdict().items()]
         descriptors = [descriptor for _, descriptor in numbers.values()] + [None] * (DESCRIPTORS - len(numbers))

@@ -11,7 +11,7 @@ from .jobs import Job
 from .portable import run_portable
 from .specialised import run_specialised
 
-DESCRIPTORS = 7  # that `_entry` takes
+DESCRIPTORS = 10  # that `_entry` takes
 
 
 @triton.jit
@@ -36,6 +36,9 @@ def _entry(
     map4: "tl.tensor | None",
     map5: "tl.tensor | None",
     map6: "tl.tensor | None",
+    map7: "tl.tensor | None",
+    map8: "tl.tensor | None",
+    map9: "tl.tensor | None",
     size: "int | None",
     other_size: "int | None",
     arguments: tl.tuple,

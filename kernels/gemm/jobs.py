@@ -31,6 +31,14 @@ class Epilogue(NamedTuple):
     strip: Any  # columns. Narrow ones need fewer registers.
 
 
+class Addend(NamedTuple):
+    """A further product in a job's sum. Each operand lies by rows or by columns as the job's own does."""
+
+    a: Any
+    bs: Any
+    depth: Any
+
+
 class Job(NamedTuple):
     """`a @ b.T` for one or two `bs`, which share a tile's columns. With none, `a` is the product already."""
 
@@ -42,6 +50,7 @@ class Job(NamedTuple):
     sizes: Any  # what else the epilogue needs to know
     inputs: Any  # matrices of the product's shape, whose strips the epilogue is handed in fp32
     outputs: Any  # matrices, to each of which it stores every strip of a tile, or none
+    addends: Any  # Their steps follow those of each piece, so a job that has any is never cut.
 
 
 class Cut(NamedTuple):

@@ -31,23 +31,32 @@ def _multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION
 
 
 @triton.jit
-def _products(job: Job, piece: Piece, row: int, FORM: tl.constexpr) -> tl.tuple:
-    """An fp32 block for each `b`."""
-    COLUMNS: tl.constexpr = tile_width(FORM.columns, len(job.bs))
+def _add_steps(totals: tl.tuple, a: Strided, bs: tl.tuple, where: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
     PRECISION: tl.constexpr = FORM.precision
-    totals = ()
-    for _ in tl.static_range(len(job.bs)):
-        totals += (tl.full((FORM.block, COLUMNS), 0.0, tl.float32),)  # type: ignore[assignment]
-    for step in range(piece.steps):
-        at, rights, sums = (piece.first + step) * FORM.depth, (), ()
-        left = load_block(job.a, row, at, FORM.block, FORM.depth)
-        for i in tl.static_range(len(job.bs)):
-            b = job.bs[i]  # Triton does not copy asynchronously what is loaded by columns and then transposed.
+    row, column, first, steps = where
+    for step in range(steps):
+        at, rights, sums = (first + step) * FORM.depth, (), ()
+        left = load_block(a, row, at, FORM.block, FORM.depth)
+        for i in tl.static_range(len(bs)):
+            b = bs[i]  # Triton does not copy asynchronously what is loaded by columns and then transposed.
             transposed = Strided(b.data, b.columns, b.rows, b.column_stride, b.row_stride)
-            rights += (load_block(transposed, at, piece.column, FORM.depth, COLUMNS),)  # type: ignore[assignment]
-        for i in tl.static_range(len(job.bs)):
+            rights += (load_block(transposed, at, column, FORM.depth, totals[i].shape[1]),)  # type: ignore[assignment]
+        for i in tl.static_range(len(bs)):
             sums += (_multiply_add(left, rights[i], totals[i], PRECISION),)  # type: ignore[assignment]
         totals = sums
+    return totals
+
+
+@triton.jit
+def _products(job: Job, piece: Piece, row: int, FORM: tl.constexpr) -> tl.tuple:
+    """An fp32 block for each `b`."""
+    totals = ()
+    for _ in tl.static_range(len(job.bs)):
+        totals += (tl.full((FORM.block, tile_width(FORM.columns, len(job.bs))), 0.0, tl.float32),)  # type: ignore[assignment]
+    totals = _add_steps(totals, job.a, job.bs, (row, piece.column, piece.first, piece.steps), FORM)
+    for i in tl.static_range(len(job.addends)):
+        where = row, piece.column, 0, tl.cdiv(job.addends[i].depth, FORM.depth)
+        totals = _add_steps(totals, job.addends[i].a, job.addends[i].bs, where, FORM)
     return totals
 
 

@@ -10,12 +10,22 @@ from .staging import Mapped
 
 
 @gluon.jit
-def loaded_piece(job: Job, turn: gl.tensor, turns: gl.tensor, rank: gl.tensor, FORM: gl.constexpr) -> Piece:
-    """It has at least one step, if only of the zeros beyond the matrices. So has each that follows the last."""
+def _own_piece(job: Job, turn: gl.tensor, turns: gl.tensor, rank: gl.tensor, FORM: gl.constexpr) -> Piece:
+    """It has at least one step, if only of the zeros before the matrices. So has each that follows the last."""
     piece = piece_of(job, gl.minimum(turn, turns - 1), rank, FORM)
     is_idle = (turn >= turns) | (piece.steps == 0)
     first, steps = gl.where(is_idle, -1, piece.first), gl.where(is_idle, 1, piece.steps)
     return Piece(piece.row, piece.column, first, steps, piece.real, piece.cut)
+
+
+@gluon.jit
+def loaded_piece(job: Job, turn: gl.tensor, turns: gl.tensor, rank: gl.tensor, FORM: gl.constexpr) -> Piece:
+    """With the addends' steps."""
+    piece = _own_piece(job, turn, turns, rank, FORM)
+    steps = piece.steps
+    for i in gl.static_range(len(job.addends)):
+        steps += gl.cdiv(job.addends[i].depth, FORM.depth) * (turn < turns)
+    return Piece(piece.row, piece.column, piece.first, steps, piece.real, piece.cut)
 
 
 @gluon.jit
@@ -41,17 +51,30 @@ def _load_block(matrices: gl.tuple, where: gl.tuple, shared: gl.tensor, ROWS: gl
 
 
 @gluon.jit
+def _load_steps(
+    a: Mapped, bs: gl.tuple, work: gl.tuple, barriers: gl.tensor, count: gl.tensor, FORM: gl.constexpr
+) -> gl.tensor:
+    piece, other, start, end = work
+    for depth in range(start, end, FORM.depth):
+        left, right = stage_offsets(count, FORM)
+        full = start_filling(operand_ring(barriers, FORM), count, (FORM.rows + FORM.columns) * LINE)
+        _load_block(bs, (piece.column, depth, right, full), piece.column == other.column, FORM.columns, FORM)
+        _load_block((a,), (piece.row, depth, left, full), piece.row == other.row, FORM.rows, FORM)
+        count += 1
+    return count
+
+
+@gluon.jit
 def load_operands(job: Job, barriers: gl.tensor, count: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
     """`count` is how often the stages have been used."""
     turns, rank = turns_of(job, FORM), gl.program_id(0) % 2
     for turn in range(turns + (turns > 0) * defers(job.epilogue.rounding, FORM.rows, FORM.block)):
-        piece, other = loaded_piece(job, turn, turns, rank, FORM), loaded_piece(job, turn, turns, 1 - rank, FORM)
-        for depth in range(piece.first * FORM.depth, (piece.first + piece.steps) * FORM.depth, FORM.depth):
-            a, b = stage_offsets(count, FORM)
-            full = start_filling(operand_ring(barriers, FORM), count, (FORM.rows + FORM.columns) * LINE)
-            _load_block(job.bs, (piece.column, depth, b, full), piece.column == other.column, FORM.columns, FORM)
-            _load_block((job.a,), (piece.row, depth, a, full), piece.row == other.row, FORM.rows, FORM)
-            count += 1
+        piece, other = _own_piece(job, turn, turns, rank, FORM), _own_piece(job, turn, turns, 1 - rank, FORM)
+        work = piece, other, piece.first * FORM.depth, (piece.first + piece.steps) * FORM.depth
+        count = _load_steps(job.a, job.bs, work, barriers, count, FORM)
+        for i in gl.static_range(len(job.addends)):
+            work = piece, other, 0, job.addends[i].depth * (turn < turns)
+            count = _load_steps(job.addends[i].a, job.addends[i].bs, work, barriers, count, FORM)
     return count
 
 

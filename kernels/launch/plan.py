@@ -80,8 +80,9 @@ class Plan(NamedTuple):
 
     def run(self, inputs: Sequence[Any], out: Tensor | None = None) -> list[Tensor | None]:
         """The first result goes to `out`, if that is just what would be allocated for it."""
-        device, buffers, first = inputs[0].device, list(inputs), self.results[0]
-        reused = first if out is not None and first is not None and _is_like(out, *self.buffers[first]) else None
+        device, buffers, reused = inputs[0].device, list(inputs), None
+        if out is not None and (first := self.results[0]) is not None and _is_like(out, *self.buffers[first]):
+            reused = first
         for number, (shape, dtype) in self.buffers.items():
             buffers.append(out if number == reused else torch.empty(shape, dtype=dtype, device=device))
         with torch.cuda.device(self.device.ordinal):

@@ -206,6 +206,7 @@ def statistics_tiles(given: Statistics, all_rows: int, _: None, FORM: tl.constex
             sizes,
             inputs=(),
             outputs=given.outputs,
+            addends=(),
         ),
         FORM,
     )
@@ -269,6 +270,7 @@ def gradient_tiles(given: LogitGradient, offset: int, _: None, FORM: tl.constexp
             sizes,
             inputs=(),
             outputs=(given.out,),
+            addends=(),
         ),
         FORM,
     )

@@ -123,6 +123,7 @@ def gradient_products(given: Products, vocabulary: int, usual_steps: int, FORM: 
             sizes,
             inputs=(),
             outputs=(),
+            addends=(),
         ),
         Job(
             given.transposed,
@@ -133,6 +134,7 @@ def gradient_products(given: Products, vocabulary: int, usual_steps: int, FORM: 
             sizes,
             inputs=(),
             outputs=(given.out,),
+            addends=(),
         ),
         FORM,
     )

@@ -30,6 +30,7 @@ class Forward(NamedTuple):
     biases: Any
     vectors: Any
     depth: Any
+    addends: Any
     GATE: Gate
 
 
@@ -41,6 +42,7 @@ class Backward(NamedTuple):
     sums: Any
     vectors: Any
     depth: Any
+    addends: Any
     GATE: Gate
 
 
@@ -86,6 +88,7 @@ def gate_tiles(given: Forward, rows: int, _: None, FORM: tl.constexpr) -> None:
             sizes=(),
             inputs=(),
             outputs=given.outputs,
+            addends=given.addends,
         ),
         FORM,
     )
@@ -132,6 +135,7 @@ def gate_gradient_tiles(given: Backward, rows: int, _: None, FORM: tl.constexpr)
             sizes=(rows,),
             inputs=given.saved,
             outputs=given.outputs,
+            addends=given.addends,
         ),
         FORM,
     )

@@ -1,18 +1,50 @@
 """Plans for a gate that is fused into the GEMMs around it. `spec.py` says what the arguments mean."""
 
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
 from torch import Tensor
 
-from ..gemm.config import TRITON_DTYPES, tma_can_multiply
+from ..gemm.config import TRITON_DTYPES, GemmConfig, tma_can_multiply, tma_can_read
+from ..gemm.jobs import Addend
 from ..launch.arguments import ALIGNMENT
 from ..launch.plan import PlanBuilder
+from ..sizes import round_up
 from . import reference, tiling
 from .epilogues import Backward, Forward, Gate, gate_gradient_tiles, gate_tiles
-from .spec import Down, Gradients, Results, Spec, Up, gradient_buffers, result_buffers
+from .spec import Down, Gradients, Results, Spec, Terms, Up, gradient_buffers, result_buffers, sum_buffers
+
+_PLAIN = Spec("single", "a")
 
 
 def _aligned(plan: PlanBuilder, matrix: Tensor) -> Tensor:
     """cuBLAS too copies an operand that is broadcast or stepped, such as the gradient of a sum."""
     return matrix if tma_can_multiply(matrix) or matrix.shape[1] * matrix.itemsize % ALIGNMENT else plan.copy(matrix)
+
+
+def _like(plan: PlanBuilder, matrix: Tensor, model: Tensor) -> Tensor:
+    """Where TMA can multiply `model`, an addend's operand that it can read in the same way."""
+    if not tma_can_multiply(model) or (tma_can_multiply(matrix) and tma_can_read(matrix) == tma_can_read(model)):
+        return matrix
+    source = matrix if tma_can_read(model) else matrix.T
+    pitch = round_up(source.shape[1], ALIGNMENT // source.itemsize)
+    plan.call(Tensor.copy_, copy := plan.empty((len(source), pitch), source.dtype)[:, : source.shape[1]], source)
+    return copy if tma_can_read(model) else copy.T
+
+
+def _operands(
+    plan: PlanBuilder, config: GemmConfig, *products: tuple[Tensor | None, Sequence[Tensor]]
+) -> tuple[Any, tuple[Any, ...], tuple[Addend, ...]]:
+    """Of the first product, and the others that are there as its addends."""
+    (a, bs), *others = ((left, rights) for left, rights in products if left is not None)
+    alike = partial(_like, plan) if config.cluster > 1 else lambda matrix, _: matrix
+    addends = (
+        Addend(config.left(alike(left, a)), tuple(config.right(alike(b, bs[0])) for b in rights), left.shape[1])
+        for left, rights in others
+        if left.shape[1]
+    )
+    return config.left(a), tuple(map(config.right, bs)), tuple(addends)
 
 
 def _gate(program: str, spec: Spec, like: Tensor, width: int, vectors: Tensor | None) -> Gate:
@@ -28,17 +60,34 @@ def forward(plan: PlanBuilder, up: Up, spec: Spec, save: bool) -> Results:
     weights, biases = up.parts(spec)
     config = tiling.forward(plan.device, up.x, weights)
     outputs = results.hidden, *(results.saved.tensor_split(spec.operands, 1) if save else ())
+    expands = () if up.expand is None else spec.unpack(up.expand, 0)
+    x, rights, addends = _operands(plan, config, (up.x, weights), (up.low, expands))
     given = Forward(
-        x=config.left(up.x),
-        weights=tuple(map(config.right, weights)),
+        x=x,
+        weights=rights,
         outputs=tuple(map(config.in_strips, outputs)),
         biases=tuple(biases),
         vectors=plan.contiguous(up.vectors),
         depth=depth,
+        addends=addends,
         GATE=_gate(spec.programs(up.x.dtype, up.vectors).forward, spec, up.x, spec.width(up.weight), up.vectors),
     )
     config.launch(plan, gate_tiles, given, rows)
     return results
+
+
+def sum_of_products(plan: PlanBuilder, terms: Terms) -> tuple[Tensor, ...]:
+    """The forward's kernel, with no formula."""
+    (result,), (rows, depth) = plan.allocate(sum_buffers(terms)), terms.x.shape
+    terms = terms._replace(x=_aligned(plan, terms.x), bias=plan.contiguous(terms.bias))
+    if not (plan.device.runs_triton and (config := tiling.sum_of_products(plan.device, terms))):
+        plan.call(reference.sum_of_products, terms, result)
+        return (result,)
+    x, weights, addends = _operands(plan, config, *((left, [right]) for left, right in terms.pairs))
+    gate = _gate(_PLAIN.programs(result.dtype, None).forward, _PLAIN, result, len(terms.weight), None)
+    given = Forward(x, weights, (config.in_strips(result),), (terms.bias,), None, depth, addends, gate)
+    config.launch(plan, gate_tiles, given, rows)
+    return (result,)
 
 
 def backward(plan: PlanBuilder, down: Down, spec: Spec, hidden: bool, sums: bool) -> Gradients:
@@ -49,14 +98,17 @@ def backward(plan: PlanBuilder, down: Down, spec: Spec, hidden: bool, sums: bool
     grad, saved = _aligned(plan, down.grad), plan.contiguous(down.saved).tensor_split(spec.operands, 1)
     config = tiling.backward(plan.device, grad, down.weight, saved)
     outputs = [results.packed] * 2 if spec.interleaved else spec.unpack(results.packed, 1)
+    weights, reduces = ([] if it is None else [it.T] for it in (down.weight, down.reduce))
+    left, rights, addends = _operands(plan, config, (grad, weights), (down.low, reduces))
     given = Backward(
-        grad=config.left(grad),
-        weights=() if down.weight is None else (config.right(down.weight.T),),
+        grad=left,
+        weights=rights,
         saved=tuple(map(config.in_strips, saved)),
         outputs=tuple(map(config.in_strips, [*outputs, *[results.hidden] * hidden])),
         sums=results.sums,
         vectors=plan.contiguous(down.vectors),
         depth=depth,
+        addends=addends,
         GATE=_gate(spec.programs(grad.dtype, down.vectors).backward, spec, grad, down.width, down.vectors),
     )
     config.launch(plan, gate_gradient_tiles, given, rows)

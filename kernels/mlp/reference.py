@@ -5,17 +5,28 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..formula.evaluation import in_torch
-from .spec import Down, Gradients, Results, Spec, Up
+from .spec import Down, Gradients, Results, Spec, Terms, Up
 
 
 def _vectors(vectors: Tensor | None) -> tuple[Tensor, ...]:
     return () if vectors is None else vectors.unbind()
 
 
+def sum_of_products(terms: Terms, out: Tensor) -> None:
+    (x, weight), *others = terms.pairs
+    torch.mm(x, weight.T, out=out) if terms.bias is None else torch.addmm(terms.bias, x, weight.T, out=out)
+    for left, right in others:
+        out.addmm_(left, right.T)
+
+
 def forward(up: Up, spec: Spec, results: Results) -> None:
     hidden, saved = results
     with torch.autocast(up.x.device.type, enabled=False):
-        operands = [F.linear(up.x, *part).float() for part in zip(*up.parts(spec), strict=True)]
+        operands = [F.linear(up.x, *part) for part in zip(*up.parts(spec), strict=True)]
+    if up.low is not None and up.expand is not None:
+        for operand, expand in zip(operands, spec.unpack(up.expand, 0), strict=True):
+            operand.addmm_(up.low, expand.T)
+    operands = [operand.float() for operand in operands]
     program = spec.programs(up.x.dtype, up.vectors).forward
     hidden.copy_(in_torch(program, [*operands, *_vectors(up.vectors)], operands[0])[0])
     if saved is not None:
@@ -25,7 +36,10 @@ def forward(up: Up, spec: Spec, results: Results) -> None:
 def backward(down: Down, spec: Spec, outputs: Gradients) -> None:
     packed, hidden, sums = outputs
     with torch.autocast(down.grad.device.type, enabled=False):
-        grad = (down.grad if down.weight is None else down.grad @ down.weight).float()
+        grad = down.grad if down.weight is None else down.grad @ down.weight
+    if down.low is not None and down.reduce is not None:
+        grad.addmm_(down.low, down.reduce)
+    grad = grad.float()
     operands = down.saved.float().tensor_split(spec.operands, 1)
     program = spec.programs(packed.dtype, down.vectors).backward
     value, *grads = (t.expand_as(grad) for t in in_torch(program, [*operands, *_vectors(down.vectors), grad], grad))

@@ -57,6 +57,8 @@ class Up(NamedTuple):
     other_weight: Tensor | None = None  # `b`'s, if it is separate
     other_bias: Tensor | None = None
     vectors: Tensor | None = None  # fp32, [vectors, width]: the formula's v0, v1, ... for each column
+    low: Tensor | None = None  # [rows, rank]: `low @ expand.T` is added to the projections
+    expand: Tensor | None = None  # a row for each of the weights'
 
     def parts(self, spec: Spec) -> tuple[list[Tensor], list[Tensor | None]]:
         """A weight and a bias for each operand."""
@@ -75,10 +77,28 @@ class Down(NamedTuple):
     weight: Tensor | None  # [outputs, width]
     saved: Tensor
     vectors: Tensor | None
+    low: Tensor | None = None  # [rows, rank]: `low @ reduce` is added to `grad @ weight`
+    reduce: Tensor | None = None
 
     @property
     def width(self) -> Any:
         return (self.grad if self.weight is None else self.weight).shape[1]
+
+
+class Terms(NamedTuple):
+    """Of `x @ weight.T + other_x @ other_weight.T + low @ expand.T + bias`."""
+
+    x: Tensor
+    weight: Tensor
+    other_x: Tensor | None = None
+    other_weight: Tensor | None = None
+    low: Tensor | None = None
+    expand: Tensor | None = None
+    bias: Tensor | None = None
+
+    @property
+    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+        return [(left, right) for left, right in (self[:2], self[2:4], self[4:6]) if left is not None]  # type: ignore[misc]
 
 
 class Results(NamedTuple):
@@ -99,6 +119,10 @@ def saved_shape(rows: Any, width: Any, spec: Spec) -> tuple[Any, Any]:
 def result_buffers(up: Up, spec: Spec, save: bool) -> Results:
     rows, width, dtype = up.x.shape[0], spec.width(up.weight), up.x.dtype
     return Results(Buffer((rows, width), dtype), Buffer(saved_shape(rows, width, spec), dtype) if save else None)
+
+
+def sum_buffers(terms: Terms) -> list[Buffer]:
+    return [Buffer((terms.x.shape[0], terms.weight.shape[0]), terms.x.dtype)]
 
 
 def gradient_buffers(down: Down, spec: Spec, hidden: bool, sums: bool) -> Gradients:

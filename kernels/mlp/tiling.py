@@ -5,6 +5,10 @@ from torch import Tensor
 
 from ..gemm.config import GemmConfig, tma_can_multiply, tma_can_read
 from ..launch.devices import Device
+from ..sizes import round_up
+from .spec import Terms
+
+ADDING_DEPTH = 430  # A product of this depth takes as long as reading its result and writing it again.
 
 
 def _suits_tma(device: Device, *matrices: Tensor) -> bool:
@@ -15,6 +19,17 @@ def forward(device: Device, x: Tensor, weights: list[Tensor]) -> GemmConfig:
     if not _suits_tma(device, x, *weights) or len(set(map(tma_can_read, weights))) > 1:
         return GemmConfig.portable(x.dtype, device, len(weights))._replace(strip=32)
     return GemmConfig.cooperative(device, strip=32)
+
+
+def sum_of_products(device: Device, terms: Terms) -> GemmConfig | None:
+    """None where cuBLAS is faster, with its tiles of many shapes, though it adds each product to the result."""
+    pairs, (rows, columns) = terms.pairs, (len(terms.x), len(terms.weight))
+    if not _suits_tma(device, terms.x, terms.weight) or not rows * columns:
+        return None
+    config, depth = GemmConfig.cooperative(device, strip=64), sum(left.shape[1] for left, _ in pairs)
+    computed = round_up(config.tiles(rows, columns), config.programs) * config.rows * config.columns
+    saved = ADDING_DEPTH * (len(pairs) - 1)
+    return config if computed * depth <= rows * columns * (depth + saved) else None
 
 
 def backward(device: Device, grad: Tensor, weight: Tensor | None, saved: list[Tensor]) -> GemmConfig:

@@ -67,7 +67,6 @@ class Candidate(ABC):
     """One way to rewrite one occurrence of a pattern."""
 
     follows_grad_mode: ClassVar[bool] = False  # whether it knows which of its nodes pass a gradient
-    absorbs_writes: ClassVar[bool] = False  # whether it may work in place: on its first input, and what it makes itself
 
     output: fx.Node  # the main one
     inputs: tuple[fx.Node, ...]
@@ -118,6 +117,11 @@ class Candidate(ABC):
     def saved_inputs(self) -> Sequence[fx.Node]:
         """Inputs that the fused backward reads, and stock's may not. It gets a copy of those that a caller can edit."""
         return ()
+
+    @property
+    def absorbs_writes(self) -> bool:
+        """Whether it may work in place: on its first input, and what it makes itself."""
+        return False
 
     @property
     def takes_dtensors(self) -> bool:

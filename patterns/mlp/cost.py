@@ -11,21 +11,40 @@ from ..core.candidate import Candidate
 from ..core.cost import goes_to_memory, is_aligned, rows_of
 from ..core.graph import fake, size_hint
 from ..core.judge import Judge, Size
-from ..core.linear import Linear
+from . import adapter_estimates
+from .adapter_estimates import Projection, Rank
+from .adapters import depth_of
 from .estimates import GRAIN, Mlp, estimate
 from .projections import Operand
 
+_SELECTIVE = "a checkpoint's policy may save the products, which the op would compute again"
+
 
 class Layers(NamedTuple):
-    up: Operand
+    ups: list[Operand]  # one for each up projection
     operands: int
-    linears: list[Linear]  # the up projections
-    down: Linear | None
+    down: Operand | None
     last: fx.Node  # of the elementwise part
 
 
+def holds_input(layer: Operand) -> bool:
+    """Whether stock saves it for a weight's gradient."""
+    return any(fake(it.weight).requires_grad for it in (layer.linear, *(low.reduce for low in layer.adapters)) if it)
+
+
+def _ranks(layer: Operand | None) -> tuple[Rank, ...]:
+    adapters = () if layer is None else layer.adapters
+    return tuple(Rank(depth_of(it.expand), it.expand.dtype, it.reduce is not None) for it in adapters)
+
+
+def _size(layer: Operand) -> Size:
+    x = layer.linear.x
+    return Size(size_hint(layer.rows) or rows_of(x), "tokens", layer.rows * layer.width * fake(x).shape[-1])
+
+
 def _described(layers: Layers, formula: str, vectors: int, trains: bool) -> Mlp:
-    (up, operands, linears, down, last), facts = layers, layers.last.graph.output_node().meta
+    (ups, operands, _, last), facts = layers, layers.last.graph.output_node().meta
+    up, linears, down = ups[0], [it.linear for it in ups], None if layers.down is None else layers.down.linear
     # TMA reads two weights into one block only if both lie the same way, and cannot read alternate columns.
     by_columns = {size_hint(fake(it.weight).stride(int(it.transposed))) == 1 for it in linears}
     alike = len(by_columns) == 1 and (by_columns == {False} or up.packing != "interleaved")
@@ -48,13 +67,15 @@ def _described(layers: Layers, formula: str, vectors: int, trains: bool) -> Mlp:
         fuses_onward=down is None and not (len(last.users) == 1 and goes_to_memory(last)),
         checkpointed=not facts[FINAL],
         selective=facts[SELECTIVE],
+        up_ranks=tuple(rank for it in ups for rank in _ranks(it)),
+        down_ranks=_ranks(layers.down),
     )
 
 
 def _cause(mlp: Mlp) -> str | None:
     causes = {
         "the fused GEMMs are slower than cuBLAS in fp32": mlp.dtype == torch.float32,
-        "a checkpoint's policy may save the products, which the op would compute again": mlp.trains and mlp.selective,
+        _SELECTIVE: mlp.trains and mlp.selective,
         "the weights are not dense, aligned and alike": not mlp.aligned,
         "there is no down projection to join, so the op saves little traffic": mlp.trains and not mlp.result,
     }
@@ -64,7 +85,7 @@ def _cause(mlp: Mlp) -> str | None:
 def reason_to_decline(judge: Judge, candidate: Candidate, layers: Layers, formula: str, vectors: int) -> str | None:
     if candidate.needs_grad and judge.settings.recompute_mlp and layers.down is not None:
         return None
-    mlp, up = _described(layers, formula, vectors, candidate.needs_grad), layers.up
+    mlp = _described(layers, formula, vectors, candidate.needs_grad)
     round_sizes = {name: -(-getattr(mlp, name) // GRAIN) * GRAIN for name in ("depth", "width")}
     changes = {
         "in bfloat16": mlp._replace(dtype=torch.bfloat16) if mlp.dtype == torch.float32 else mlp,
@@ -73,8 +94,28 @@ def reason_to_decline(judge: Judge, candidate: Candidate, layers: Layers, formul
     }
     return judge.reason_to_decline(
         candidate.region,
-        Size(size_hint(up.rows) or rows_of(up.linear.x), "tokens", up.rows * up.width * fake(up.linear.x).shape[-1]),
+        _size(layers.ups[0]),
         partial(estimate, judge.card, mlp),
         _cause(mlp),
         {words: partial(estimate, judge.card, changed) for words, changed in changes.items() if changed != mlp},
     )
+
+
+def reason_to_leave_adapters(judge: Judge, candidate: Candidate, layer: Operand) -> str | None:
+    linear, facts = layer.linear, layer.product.graph.output_node().meta
+    described = Projection(
+        depth=depth_of(linear),
+        columns=size_hint(layer.columns) or 1,
+        dtype=linear.dtype,
+        ranks=_ranks(layer),
+        aligned=is_aligned(fake(linear.weight)),
+        trains=candidate.needs_grad,
+        trained_x=candidate.needs_grad and fake(linear.x).requires_grad,
+        checkpointed=not facts[FINAL],
+        selective=facts[SELECTIVE],
+    )
+    cause = "only a GEMM of 16 bits on Hopper, with tiles for all SMs, takes an adapter in"
+    if described.trains and described.selective:
+        cause = _SELECTIVE
+    estimator = partial(adapter_estimates.estimate, judge.card, described)
+    return judge.reason_to_decline(candidate.region, _size(layer), estimator, cause, {})

@@ -13,6 +13,8 @@ from ..core import work
 from ..core.cards import Card
 from ..core.judge import Estimate
 from ..core.work import Kernel, Work
+from . import adapter_estimates
+from .adapter_estimates import Rank, steps_for
 
 MANY_ROWS = 8  # times the width. From there, joining two weights moves less than adding two input gradients does.
 GRAIN = 32  # Sides that are multiples of this are read and written in whole sectors.
@@ -49,6 +51,13 @@ class Mlp(NamedTuple):
     fuses_onward: bool  # whether stock would fuse the gate into what reads it
     checkpointed: bool
     selective: bool  # whether stock may save the products, where the op computes them again
+    up_ranks: tuple[Rank, ...]
+    down_ranks: tuple[Rank, ...]
+
+    @property
+    def needs_hidden(self) -> bool:
+        """In the backward."""
+        return self.trained_down or any(it.reduces for it in self.down_ranks)
 
 
 @functools.cache
@@ -70,17 +79,19 @@ def _fused(card: Card, mlp: Mlp, rows: int) -> tuple[Kernel, Kernel]:
 
     config = tiling.forward(card.device, x, [x] * count)
     factor = slow * (WITHOUT_TMA if count == 2 and config.cluster == 1 else 1)
-    depth = work.effective_depth(config, mlp.depth) * factor + FORWARD_DEPTH + forward / count
+    depth = work.effective_depth(config, mlp.depth + steps_for(mlp.up_ranks)) * factor + FORWARD_DEPTH + forward / count
     traffic = one * (1 + count * mlp.trains) + (rows + count * mlp.width) * mlp.depth * mlp.dtype.itemsize
     tiles = work.in_waves(card, config.tiles(rows, count * mlp.width))
     first = work.fused(card, mlp.dtype, config, tiles, depth, traffic, FORWARD_STALLS)
 
-    traffic = one * (2 * count + mlp.trained_down) + (rows + mlp.width) * mlp.result * mlp.dtype.itemsize
+    traffic = one * (2 * count + mlp.needs_hidden) + (rows + mlp.width) * mlp.result * mlp.dtype.itemsize
     if not mlp.result:
         return first, Kernel(PACKED_PASS * (traffic + one))
     grad = x.new_empty((8, round_up(mlp.result, 8)))
     config = tiling.backward(card.device, grad, grad, [grad])
-    depth = work.effective_depth(config, mlp.result) * slow + BACKWARD_DEPTH + backward
+    depth = (
+        work.effective_depth(config, mlp.result + steps_for(mlp.down_ranks, True)) * slow + BACKWARD_DEPTH + backward
+    )
     tiles = work.in_waves(card, config.tiles(rows, mlp.width))
     return first, work.fused(card, mlp.dtype, config, tiles, depth, traffic, BACKWARD_STALLS)
 
@@ -92,7 +103,16 @@ def estimate(card: Card, mlp: Mlp, rows: int) -> Estimate:
     first, second = _fused(card, mlp, rows)
     down = [gemm(rows, mlp.result, mlp.width)] * bool(mlp.result)
     ups, gate = [gemm(rows, each, mlp.depth)] * mlp.weights, Kernel(PASS * one * (count + 1 - 2 * mlp.fuses_onward))
-    stock, ours = Work.of_inductor(*ups, gate, *down), Work.of_op(first).then(Work.of_inductor(*down))
+    summed = functools.partial(adapter_estimates.summed, card, mlp.dtype, rows, aligned=mlp.aligned)
+    before = adapter_estimates.in_stock(card, mlp.up_ranks, rows, mlp.depth, each, mlp.trained_x)
+    after = adapter_estimates.in_stock(card, mlp.down_ranks, rows, mlp.width, mlp.result, True)
+    thin_up = adapter_estimates.when_folded(card, mlp.dtype, mlp.up_ranks, rows, mlp.depth, count * mlp.width)
+    thin_down = adapter_estimates.when_folded(card, mlp.dtype, mlp.down_ranks, rows, mlp.width, mlp.result)
+    ups += before.forward
+    stock = Work.of_inductor(*ups, gate, *down, *after.forward)
+    ours = Work.of_op(first).then(Work.of_inductor(*thin_up.forward, *thin_down.forward))
+    if mlp.result:
+        ours = ours.then(summed(mlp.result, [mlp.width, steps_for(mlp.down_ranks)]))
     held = count * one, 0
     if mlp.trains:
         if mlp.checkpointed:
@@ -103,12 +123,15 @@ def estimate(card: Card, mlp: Mlp, rows: int) -> Estimate:
             *[gemm(rows, mlp.depth, each)] * mlp.weights,
             *[Kernel(3 * rows * mlp.depth * size)] * (mlp.weights - 1),
         ]
-        together = [gemm(rows, mlp.depth, count * mlp.width)] if rows >= MANY_ROWS * mlp.width else apart[: mlp.weights]
+        depths = [count * mlp.width] if rows >= MANY_ROWS * mlp.width else [each] * mlp.weights
         passes = (2 * count + 1 - 2 * mlp.fuses_onward) * (PACKED_PASS if count > mlp.weights else PASS)
         passes += BIAS_PASS * count * mlp.biased
         hidden = [gemm(rows, mlp.width, mlp.result)] * bool(mlp.result)
         stock = stock.then(Work.of_inductor(*hidden, Kernel(passes * one), *common, *apart * mlp.trained_x))
-        ours = ours.then(Work.of_op(second), Work.of_inductor(*common, *together * mlp.trained_x))
-        held = (count + mlp.trained_down) * one, count * one
+        stock = stock.then(Work.of_inductor(*after.backward, *before.backward))
+        ours = ours.then(Work.of_op(second), Work.of_inductor(*common, *thin_down.backward, *thin_up.backward))
+        if mlp.trained_x:
+            ours = ours.then(summed(mlp.depth, [*depths, steps_for(mlp.up_ranks, True)]))
+        held = (count + mlp.needs_hidden) * one, count * one
     ours = ours._replace(peak_bytes=held[1])
     return Estimate(stock._replace(peak_bytes=held[0]), ours, ours, mlp.trains)

@@ -1,5 +1,6 @@
 """A gate or an activation together with the linear layers around it."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,14 +16,15 @@ from ...kernels.formula.syntax import text
 from ...kernels.mlp.spec import Spec, Up
 from ...ops._copy import stacked
 from ...ops._mlp.mlp import mlp
+from ...ops._mlp.projection import Layer
+from ..core.calls import call_of
 from ..core.candidate import Builder, Candidate, Replacement
 from ..core.cost import goes_to_memory
 from ..core.graph import PRODUCTS, bytes_in, fake, is_visible, size_hint, summary
 from ..core.judge import Judge
-from ..core.linear import Linear
 from ..core.region import Region
 from ..core.rule import RulePass, Search
-from . import cost
+from . import adapters, cost
 from .estimates import MANY_ROWS
 from .gate import gates_at
 from .projections import Derived, Operand, Projections
@@ -40,15 +42,14 @@ class Mlp(Candidate):
     settings: Settings
     last: fx.Node  # of the elementwise part
     hidden: Derived  # its value
-    down: Linear | None
+    down: Operand | None
 
     def joined_to(self, result: fx.Node, projected: Derived) -> "Mlp | None":
-        down, region = projected.first.linear, projected.region | self.region
-        fits = down.dtype == self.up.linear.dtype and region.assume(fake(self.last).shape[-1] == self.up.width)
-        if not fits or fake(result).dtype != down.dtype or region.is_read_before(result):
+        down, region = projected.first, projected.region | self.region
+        fits = down.linear.dtype == self.dtype and region.assume(fake(self.last).shape[-1] == self.up.width)
+        if not fits or region.is_read_before(result) or not region.nodes.isdisjoint(down.inputs):
             return None
-        inputs = *self.inputs, down.weight, *([] if down.bias is None else [down.bias])
-        return replace(self, output=result, inputs=inputs, region=region, down=down)
+        return replace(self, output=result, inputs=(*self.inputs, *down.inputs), region=region, down=down)
 
     @property
     def operands(self) -> list[Operand]:
@@ -64,9 +65,13 @@ class Mlp(Candidate):
         return len(self.operands) == 2
 
     @property
-    def linears(self) -> list[Linear]:
-        """The up projections."""
-        return [operand.linear for operand in self.operands if not operand.part]
+    def ups(self) -> list[Operand]:
+        """One for each up projection."""
+        return [operand for operand in self.operands if not operand.part]
+
+    @property
+    def layers(self) -> list[Operand]:
+        return [*self.ups, *[self.down] * (self.down is not None)]  # type: ignore[list-item]
 
     @property
     def vectors(self) -> list[Expr]:
@@ -87,32 +92,36 @@ class Mlp(Candidate):
         dtype = self.up.linear.dtype
         if fake(self.output).dtype != dtype:
             return f"the dtypes differ: {summary(self.up.product)} gives {summary(self.output)}"
-        return self.lossy_cast(dtype)
+        return next(filter(None, map(Operand.unsupported, self.layers)), self.lossy_cast(dtype))
 
     def unprofitable(self, judge: Judge) -> str | None:
         if self.follows_slower:  # Without the down projection it costs as much, and saves less.
             return self.passed_over
-        layers = cost.Layers(self.up, len(self.operands), self.linears, self.down, self.last)
+        layers = cost.Layers(self.ups, len(self.operands), self.down, self.last)
         return cost.reason_to_decline(judge, self, layers, self.spec.formula, len(self.vectors))
 
     def replace(self, graph: Builder) -> Replacement:
         first, rows, width = self.up.linear, size_hint(self.up.rows), size_hint(self.up.width)
-        parameters: list[Any] = [tensor for linear in self.linears for tensor in linear.parameters(graph)]
+        parameters: list[Any] = [tensor for up in self.ups for tensor in up.linear.parameters(graph)]
         up = Up(first.cast(first.x, graph.tensor(first.x)), *parameters)
         if self.vectors:
             vectors = [graph.tensor(node).float() for node in self.hidden.vectors]
             vectors += map(graph.scalar, self.hidden.region.numbers.values())
             columns = graph.number(self.up.width)
             up = up._replace(vectors=stacked([vector.reshape(-1).expand(columns) for vector in vectors]))
-        down, bias = (None, None) if self.down is None else self.down.parameters(graph)
+        adapter = adapters.joined(graph, [operand.adapters for operand in self.ups])
+        down = Layer() if self.down is None else self.down.layer(graph)
         joined = rows is not None and width is not None and rows >= MANY_ROWS * width
-        result = mlp(up, down, bias, self.spec, recompute=self.settings.recompute_mlp, joined=joined)
+        result = mlp(up, adapter, down, self.spec, recompute=self.settings.recompute_mlp, joined=joined)
         return Replacement({self.output: result})
 
     @property
     def saved_inputs(self) -> list[fx.Node]:
-        saved = list(self.hidden.vectors)
-        for linear in self.linears if self.settings.recompute_mlp else ():
+        saved = [
+            *self.hidden.vectors,
+            *(node for it in self.layers for low in it.adapters for node in low.saved_inputs),
+        ]
+        for linear in (up.linear for up in self.ups if self.settings.recompute_mlp):
             saved += [*linear.unsaved_factors, *filter(None, [linear.bias])]
         return saved
 
@@ -123,7 +132,12 @@ class Mlp(Candidate):
             return one * (len(self.operands) - (not self.up.packing))
         if self.down is None:
             return 0
-        return one * (fake(self.down.weight).requires_grad + len(self.operands) * self.settings.recompute_mlp)
+        return one * (cost.holds_input(self.down) + len(self.operands) * self.settings.recompute_mlp)
+
+    @property
+    def absorbs_writes(self) -> bool:
+        """As in `result += adapter(x)`. Writes within the formula can stay where they are, unread."""
+        return self.down is not None and bool(call_of(self.output).writes)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -134,7 +148,9 @@ class Mlp(Candidate):
         return self.last
 
     def describe(self) -> str:
-        gemms = "the up projection" + "s" * (len(self.linears) - 1) + (" and the down projection" if self.down else "")
+        gemms = "the up projection" + "s" * (len(self.ups) - 1) + (" and the down projection" if self.down else "")
+        count = sum(len(layer.adapters) for layer in self.layers)
+        gemms = f"{count} adapter{'s' * (count > 1)}, {gemms}" if count else gemms
         return f"{in_words(self.formula)} on {summary(self.last, self.dtype)}, with {gemms}"
 
 
@@ -148,14 +164,12 @@ def find(search: Search, product: fx.Node) -> Iterator[Candidate]:
             continue
         if not (_is_whole(hidden) and is_curved(hidden.formula, list(hidden.operands.values()))):
             continue
-        linears = [operand.linear for operand in hidden.operands]
-        inputs = (given for linear in linears for given in (linear.x, linear.weight, linear.bias) if given is not None)
+        inputs = hidden.first.linear.x, *(given for operand in hidden.operands for given in operand.inputs)
         alone = Mlp(node, (*inputs, *hidden.vectors), hidden.region | Region(), search.settings, node, hidden, None)
-        result, joined = projections.results.get(node), None
-        if result is not None and result not in search.claimed and len(node.users) == 1:
-            joined = alone.joined_to(result, projections.values[result])
+        downs = (down for down in projections.layers_of(node) if search.claimed.isdisjoint(down[1].region.nodes))
+        joined = list(filter(None, itertools.starmap(alone.joined_to, downs)))
         if joined or (fake(node).dtype == hidden.first.linear.dtype and (alone.is_gated or goes_to_memory(node))):
-            yield from filter(None, (joined, alone))
+            yield from (*joined, alone)
             gates = (gates_at(part, projected=True) for part in sorted(hidden.region.nodes, reverse=True))
             yield from next(filter(None, gates), ())
             return

@@ -11,7 +11,9 @@ from inductor_ext import ops
 from inductor_ext.kernels.launch import devices
 from inductor_ext.kernels.launch.steps import Launch
 from inductor_ext.kernels.mlp.spec import Spec, Up
+from inductor_ext.ops._mlp.adapters import Adapter
 from inductor_ext.ops._mlp.mlp import mlp
+from inductor_ext.ops._mlp.projection import Layer
 
 pytestmark = pytest.mark.gpu
 
@@ -31,14 +33,14 @@ def compare(monkeypatch):
         forms.clear()
         return results(fn, inputs)
 
-    def check(fn, *inputs):
+    def check(fn, *inputs, allowed=0.5):
         portable = on(fn, inputs, hopper=False)
         assert forms == {1}
         specialised = on(fn, inputs)
         assert 2 in forms
         for got in (specialised, on(fn, inputs, sm_count=7)):
             errors = {name: error(got[name], want) for name, want in portable.items()}
-            assert max(errors.values()) < torch.finfo(inputs[0].dtype).eps / 2, errors
+            assert max(errors.values()) < torch.finfo(inputs[0].dtype).eps * allowed, errors
         for _ in range(10):
             torch.testing.assert_close(on(fn, inputs), specialised, rtol=0, atol=0)
 
@@ -62,7 +64,7 @@ def test_an_mlp(packing, dtype, rows, depth, width, transposed, compare):
     first, other = (weight(depth, columns).T if transposed else weight(columns, depth) for _ in range(2))
 
     def fused(x, first, bias, down, other=None):
-        return mlp(Up(x, first, bias, other), down, None, spec, recompute=False, joined=False)
+        return mlp(Up(x, first, bias, other), Adapter(), Layer(down), spec, recompute=False, joined=False)
 
     inputs = (
         weight(rows, depth) * depth**0.5,
@@ -72,6 +74,21 @@ def test_an_mlp(packing, dtype, rows, depth, width, transposed, compare):
         *[other] * (packing == "separate"),
     )
     compare(fused, *(tensor.requires_grad_() for tensor in inputs))
+
+
+@pytest.mark.parametrize(("rank", "transposed"), [(16, False), (68, True)])
+def test_an_mlp_with_adapters(rank, transposed, compare):
+    def fused(x, *tensors):
+        first, other, down = (weight.T.contiguous().T if transposed else weight for weight in tensors[:3])
+        adapter, last = Adapter(tensors[3], None, tensors[4]), Layer(down, None, tensors[5], None, tensors[6])
+        return mlp(
+            Up(x, first, None, other), adapter, last, Spec("separate", "silu(a)*b"), recompute=False, joined=False
+        )
+
+    shapes = (1160, 504), (1160, 504), (504, 1160), (rank, 504), (2320, rank), (rank, 1160), (504, rank)
+    # Beside the portable form, cuBLAS adds the products up, and rounds after each.
+    weights = [normal(*shape, std=shape[1] ** -0.5, dtype=BF16) for shape in shapes]
+    compare(fused, normal(8400, 504, dtype=BF16), *weights, allowed=1)
 
 
 @pytest.mark.parametrize(

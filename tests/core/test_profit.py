@@ -111,6 +111,28 @@ def test_mlp(fn, sizes, options, words):
     assert words in verdict(fn, mlp(*sizes, **options))
 
 
+def adapted(x, weight, a, b):
+    return x @ weight.T + x @ a.T @ b.T * 2
+
+
+def adapted_layer(columns, depth):
+    return *tensors((columns, depth), grad=False), *tensors((16, depth), (columns, 16))
+
+
+@pytest.mark.parametrize(("tokens", "depth", "width"), [(8192, 4096, 14336), (16384, 2048, 8192)])
+def test_an_mlp_with_adapters(tokens, depth, width):
+    def fn(x, *weights):
+        return adapted(F.silu(adapted(x, *weights[:3])) * adapted(x, *weights[3:6]), *weights[6:])
+
+    layers = *adapted_layer(width, depth), *adapted_layer(width, depth), *adapted_layer(depth, width)
+    assert "with 3 adapters" in verdict(fn, [*tensors((tokens, depth)), *layers])
+
+
+@pytest.mark.parametrize(("tokens", "words"), [(65536, "taken"), (2048, "of the host")])
+def test_a_lone_layer_with_an_adapter(tokens, words):
+    assert words in verdict(adapted, [*tensors((tokens, 4096)), *adapted_layer(4096, 4096)])
+
+
 def test_recomputing_an_mlp_saves_memory_at_any_price():
     assert JOINED in verdict(swiglu, mlp(8192, 2048, 8192, dtype=torch.float32), recompute_mlp=True)
 

@@ -60,6 +60,8 @@ def test_the_sweeps_share_no_case_and_can_be_selected():
     [
         "preference:1,16,32,100",
         "policy:2,16,32,100",
+        "lora:16,32,64,4",
+        "projection:16,32,64,4,fp32",
         "tuning:tiny,1,2,32,mixed+ragged",
         "tuning:tiny,1,2,32,lora+checkpointed",
     ],

@@ -3,7 +3,9 @@
 import copy
 import gc
 import inspect
+from functools import partial
 
+import peft
 import pytest
 import torch
 import transformers
@@ -17,10 +19,14 @@ from inductor_ext.kernels.launch import devices
 TEXT = inspect.getdoc(torch.nn.Module.register_full_backward_hook) + inspect.getdoc(torch.optim.AdamW)
 
 
-def gemma():
+def gemma(rank=None):
     sizes = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = transformers.Gemma2Config(vocab_size=1000, num_hidden_layers=2, head_dim=64, use_cache=False, **sizes)
     model = transformers.Gemma2ForCausalLM(config)
+    if rank:
+        adapters = peft.LoraConfig(r=rank, lora_alpha=4 * rank, target_modules="all-linear")
+        model = peft.inject_adapter_in_model(adapters, model)
+        model.get_input_embeddings().requires_grad_()  # A random one that is frozen leaves little to learn.
     model.register_forward_pre_hook(lambda _, args, __: (args, {"labels": args[0]}), with_kwargs=True)
     model.register_forward_hook(lambda _, __, out: out.loss)
     return model
@@ -66,7 +72,9 @@ def curve(model, backend, steps):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("build", "others"), [(gemma, {"attention"}), (Mhc, {"sinkhorn"})])
+@pytest.mark.parametrize(
+    ("build", "others"), [(gemma, {"attention"}), (partial(gemma, 8), {"adapter", "attention"}), (Mhc, {"sinkhorn"})]
+)
 def test_300_steps_follow_stock_as_stock_follows_eager(build, others, monkeypatch):
     monkeypatch.setattr(_report, "listeners", [(reports := []).append])
     model = build().to(DEVICE, torch.bfloat16)

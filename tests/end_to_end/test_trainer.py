@@ -79,7 +79,11 @@ CASES = {  # the model, the Trainer's arguments, and what the reports must have
     "mixed precision": (llama, {"bf16": True}, [JOINED, EARLY]),
     # With some releases of transformers, Dynamo does not trace checkpointed layers. No gate that it traces is left.
     "checkpointing": (llama, {"gradient_checkpointing": True}, [EARLY]),
-    "adapters": (lambda: with_adapters(llama(), "all-linear"), {"bf16": True}, ["on its own", EARLY]),
+    "adapters": (
+        lambda: with_adapters(llama(), "all-linear"),
+        {"bf16": True},
+        ["adapters, the up projections and the down", "a rank of 8", EARLY],
+    ),
     "an adapter on the head": (lambda: with_adapters(llama(), ["q_proj", "lm_head"]), {}, [JOINED]),
     "fp16": pytest.param(llama, {"fp16": True}, [JOINED, EARLY], marks=pytest.mark.gpu),
 }

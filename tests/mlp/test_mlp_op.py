@@ -9,7 +9,9 @@ from support import DEVICE, DTYPES, assert_agrees, normal
 
 from inductor_ext.kernels.launch import devices
 from inductor_ext.kernels.mlp.spec import PACKINGS, Spec, Up
+from inductor_ext.ops._mlp.adapters import Adapter
 from inductor_ext.ops._mlp.mlp import mlp
+from inductor_ext.ops._mlp.projection import Layer
 from inductor_ext.ops._mlp.up import mlp_up, mlp_up_backward
 
 BF16 = torch.bfloat16
@@ -21,7 +23,7 @@ def pair(packing, recompute=False, joined=False):
     def fused(x, weight, bias, other_weight, other_bias, vectors, down, down_bias):
         formula = "a*ndtr(a)" + ("" if packing == "single" else "*(b + 1)") + ("" if vectors is None else "*v0 + v1*a")
         up = Up(x, weight, bias, other_weight, other_bias, None if vectors is None else vectors.float())
-        return mlp(up, down, down_bias, Spec(packing, formula), recompute=recompute, joined=joined)
+        return mlp(up, Adapter(), Layer(down, down_bias), Spec(packing, formula), recompute=recompute, joined=joined)
 
     def plain(x, weight, bias, other_weight, other_bias, vectors, down, down_bias):
         a, b = F.linear(x, weight, bias), 0
@@ -111,7 +113,7 @@ def test_rows_beyond_the_edge_do_not_reach_a_sum():
     x, w, other = normal(5, 8), normal(8, 8), normal(8, 8)
 
     def fused(x, w, bias, other):
-        return mlp(Up(x, w, bias, other), None, None, Spec("separate", "a/b"), recompute=False, joined=False)
+        return mlp(Up(x, w, bias, other), Adapter(), Layer(), Spec("separate", "a/b"), recompute=False, joined=False)
 
     assert_agrees(fused, lambda x, w, bias, other: F.linear(x, w, bias) / F.linear(x, other), x, w, normal(8), other)
 
@@ -128,10 +130,10 @@ def test_a_stride_zero_gradient_twice(device):
 @pytest.mark.every_release
 def test_opcheck(device):
     *up, down, _ = tensors("separate", 128, 8, 128, bias=True, dtype=BF16, device=device, grad=False)
-    arguments = *up, "packing=separate; formula=a*sigmoid(a)*b", True
+    arguments = *up, None, None, "packing=separate; formula=a*sigmoid(a)*b", True
     torch.library.opcheck(mlp_up, arguments)
     grad, saved = normal(128, 24, dtype=BF16, device=device, grad=False), mlp_up(*arguments)[1]
-    torch.library.opcheck(mlp_up_backward, (grad, down, saved, None, arguments[-2], True, True, 0))
+    torch.library.opcheck(mlp_up_backward, (grad, down, saved, None, None, None, arguments[-2], True, True, 0))
 
 
 @pytest.mark.parametrize(
@@ -150,6 +152,13 @@ def test_opcheck(device):
         ({"bias": torch.ones(4)}, "packing=single; formula=a", ValueError, r"bias must have shape \[3\]"),
         ({"vectors": torch.ones(1, 4)}, "packing=single; formula=a", ValueError, r"vectors must have shape \[1, 3\]"),
         ({"x": torch.ones(2, 4).half()}, "packing=single; formula=a", TypeError, "the dtypes must agree"),
+        ({"low": torch.ones(2, 1)}, "packing=single; formula=a", ValueError, "needs both of its factors"),
+        (
+            {"low": torch.ones(2, 1), "expand": torch.ones(4, 1)},
+            "packing=single; formula=a",
+            ValueError,
+            r"the right factor must have shape \[3, 1\]",
+        ),
     ],
 )
 def test_bad_input_names_the_cause(changes, spec, kind, message):

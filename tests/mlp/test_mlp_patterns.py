@@ -129,10 +129,6 @@ def hidden_edited(x, w, v, both, bias, down):
     return h @ down.T
 
 
-def lora(x, w, low):
-    return x @ w.T + (x @ low[:4, : w.shape[1]].T) @ low[: len(w), 4:8].T * 0.5
-
-
 PARTS = {  # and the op that they get
     "no down projection": (lambda x, w, v, both, bias, down: hidden(x, w, v), UP),
     "a lone activation": (lambda x, w, v, both, bias, down: F.gelu(F.linear(x, both, bias)), UP),
@@ -146,7 +142,6 @@ PARTS = {  # and the op that they get
     "input overwritten": (input_overwritten, GATE),
     "a is needed again": (lambda x, w, v, both, bias, down: ((F.silu(a := x @ w.T) * (x @ v.T)) @ down.T, a), GATE),
     "two inputs": (lambda x, w, v, both, bias, down: (F.silu(x @ w.T) * (x.flip(1) @ v.T)) @ down.T, GATE),
-    "adapters": (lambda x, w, v, both, bias, down: F.silu(lora(x, w, both)) * lora(x, v, both), GATE),
     "experts": (lambda x, w, v, both, bias, down: F.glu(torch.bmm(x, both.view(2, 24, 16).mT)), GATE),
     "thirds": (packed(lambda h: F.pad(F.silu(h[..., :16]) * h[..., 16:32], (0, 8))), GATE),
     "overlapping halves": (packed(lambda h: F.silu(h[..., :24]) * h[..., 1:25]), GATE),

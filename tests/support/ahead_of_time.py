@@ -160,8 +160,9 @@ def compile_mlps():
         )
         bias, vectors = (w[:, 0], torch.ones(1, 256)) if extras else (None, None)
         other = other if packing == "separate" else None
-        _, saved = compiled(up.UP, mlp.Up(x, w, bias, other, None, vectors), spec, True)
-        compiled(up.DOWN, mlp.Down(x, w[:256].T.contiguous(), saved, vectors), spec, True, extras)
+        low, expand, reduce = (x.new_zeros(it) if extras else None for it in ((130, 12), (512, 12), (12, 256)))
+        _, saved = compiled(up.UP, mlp.Up(x, w, bias, other, None, vectors, low, expand), spec, True)
+        compiled(up.DOWN, mlp.Down(x, w[:256].T.contiguous(), saved, vectors, low, reduce), spec, True, extras)
 
 
 def compile_sinkhorn():

@@ -192,7 +192,22 @@ class Writer:
         return self.pick(-1, -2, 0) if self.chance(self.unrest / 2) else meant
 
     def linear(self, x, depth, width):
-        bias, scale = self.given(width) if self.chance(0.3) else None, depth**-0.5
+        z = self.base(x, depth, width)
+        while min(depth, width) > 2 and self.chance(0.2):
+            rank = self.pick(1, 2, 2)
+            low = self.base(
+                self.let(self.fill(self.pick(*ALIASES, *CHANGES), x)) if self.chance(0.3) else x, depth, rank, 0.1
+            )
+            low = self.let(self.fill("{t} * {c}", low)) if self.chance(0.2) else low
+            term = self.let(
+                self.fill(self.pick("{t} * {c}", "{t} / {c}", "-{t}", "{t}"), self.base(low, rank, width, 0.1))
+            )
+            sums = f"{z} + {term}", f"{term} + {z}", f"{z} - {term}", f"{z}.add_({term})", f"{term}.add_({z})"
+            z = self.let(self.pick(*sums, f"(up({z}) + {term}).to({z}.dtype)"))
+        return z
+
+    def base(self, x, depth, width, biased=0.3):
+        bias, scale = self.given(width) if self.chance(biased) else None, depth**-0.5
         if self.chance(0.25):
             z = self.let(f"{x} @ {self.given(depth, width, scale=scale)}")
         else:

@@ -9,7 +9,9 @@ from inductor_ext.kernels.loss.spec import Spec as Statistics
 from inductor_ext.kernels.mlp.spec import Spec, Up
 from inductor_ext.ops._attention import attention_blocks
 from inductor_ext.ops._loss.statistics import linear_statistics
+from inductor_ext.ops._mlp.adapters import Adapter
 from inductor_ext.ops._mlp.mlp import mlp
+from inductor_ext.ops._mlp.projection import Layer
 
 
 def differentiate(result):
@@ -23,7 +25,12 @@ def main():
         x, w, other = (normal(rows, depth, std=0.3, dtype=torch.bfloat16) for rows in (131, 264, 264))
         down = normal(depth, 264, std=0.1, dtype=torch.bfloat16)
         up = Up(x, w, w[:, 0], other)
-        differentiate(mlp(up, down, None, Spec("separate", "a*sigmoid(a)*b"), recompute=False, joined=False))
+        differentiate(
+            mlp(up, Adapter(), Layer(down), Spec("separate", "a*sigmoid(a)*b"), recompute=False, joined=False)
+        )
+        a, b = (normal(*shape, std=0.1, dtype=torch.bfloat16) for shape in ((5, depth), (264, 5)))
+        layers = Up(x, w), Adapter(a, None, b), Layer(down, None, b.T, None, a.T)
+        differentiate(mlp(*layers, Spec("single", "gelu(a)"), recompute=False, joined=False))
         y = labels(131, classes=261, ignored=0.3)
         for options in ({}, {"reduction": "none"}, {"softcap": 5.0, "label_smoothing": 0.1}):
             differentiate(ops.linear_cross_entropy(x, w[:261], y, w[:261, 0], **options))

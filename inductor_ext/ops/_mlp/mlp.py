@@ -1,6 +1,5 @@
 """`inductor_ext::mlp`. AOTAutograd traces through it, so Inductor sees the plain GEMMs around the fused kernels."""
 
-import math
 from typing import Any
 
 import torch
@@ -9,46 +8,46 @@ from torch import Tensor
 from ...kernels.mlp.spec import Spec, Up
 from ...kernels.specs import decode, encode
 from .._donation import Donor
-from .._kernel import define
+from .adapters import Adapter, AdapterGradient
+from .projection import (
+    Layer,
+    as_matrix,
+    define_composite,
+    input_gradient,
+    projection,
+    weight_gradient,
+    without_autocast,
+)
 from .up import mlp_up, mlp_up_backward
 
+_PLAIN = Up._fields.index("low")  # The op makes the later fields from an adapter.
+_ADAPTED = _PLAIN + len(Adapter._fields)
 SMALL_WEIGHT = 1 << 22  # Up to so many entries, the GEMM for one weight's gradient has too few tiles to fill the GPU.
 
 
-def _without_autocast(tensor: Tensor) -> torch.autocast:
-    return torch.autocast("cuda" if tensor.is_cuda else "cpu", enabled=False)  # Meta tensors have none.
+def _parts(values: Any) -> tuple[Up, Adapter, Layer]:
+    """Of the op's tensors, or of anything else that each has."""
+    return Up(*values[:_PLAIN]), Adapter(*values[_PLAIN:_ADAPTED]), Layer(*values[_ADAPTED:][: len(Layer._fields)])
 
 
-def _sum_of_products(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
-    """`a @ b + c @ d`, for which Inductor would copy the first product, or add in a pass of its own."""
-    return torch.mm(a, b).addmm_(c, d)
-
-
-sum_of_products = define("sum_of_products", _sum_of_products, lambda a, b, c, d: torch.mm(a, b))
-
-
-def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    """In the weight's layout, as autograd would have it."""
-    return (x.t() @ grad).t() if weight.t().is_contiguous() else grad.t() @ x
+def _gradient_of_x(up: Up, spec: Spec, packed: Tensor, adapted: AdapterGradient, joined: bool) -> Tensor:
+    if up.other_weight is None or joined:
+        weight = up.weight if up.other_weight is None else torch.cat([up.weight, up.other_weight])
+        return input_gradient([(packed, weight)], adapted)
+    return input_gradient(list(zip(spec.unpack(packed, 1), (up.weight, up.other_weight), strict=True)), adapted)
 
 
 def _up_gradients(up: Up, spec: Spec, packed: Tensor, sums: Tensor, needed: Up, joined: bool) -> Up:
+    """But for that of `x`."""
     grads: dict[str, Any] = dict.fromkeys(Up._fields)
     parts = (packed,) if up.other_weight is None else spec.unpack(packed, 1)
-    if needed.x:
-        if up.other_weight is None:
-            grads["x"] = packed @ up.weight
-        elif joined:
-            grads["x"] = packed @ torch.cat([up.weight, up.other_weight])
-        else:
-            grads["x"] = sum_of_products(parts[0], up.weight, parts[1], up.other_weight)
     together = needed.weight and needed.other_weight and up.weight.is_contiguous()
     together = together and (joined or up.weight.numel() <= SMALL_WEIGHT)
     both = spec.unpack(packed.t() @ up.x, 0) if together else None
     for at, (prefix, part) in enumerate(zip(("", "other_"), parts, strict=False)):
         if getattr(needed, prefix + "weight"):
             weight = getattr(up, prefix + "weight")
-            grads[prefix + "weight"] = _weight_gradient(part, up.x, weight) if both is None else both[at]
+            grads[prefix + "weight"] = weight_gradient(part, up.x, weight) if both is None else both[at]
         if getattr(needed, prefix + "bias"):
             total = spec.pack(sums[:, :2].sum(0), 0) if spec.packed else sums[:, at].sum(0)
             grads[prefix + "bias"] = total.to(packed.dtype)
@@ -57,57 +56,65 @@ def _up_gradients(up: Up, spec: Spec, packed: Tensor, sums: Tensor, needed: Up, 
     return Up(**grads)
 
 
-def _project(hidden: Tensor, down: Tensor | None, bias: Tensor | None) -> Tensor:
-    if down is None:
-        return hidden
-    return torch.mm(hidden, down.t()) if bias is None else torch.addmm(bias, hidden, down.t())
+def _hidden(up: Up, adapter: Adapter, low: Tensor | None, spec: str, save: bool) -> tuple[Tensor, Tensor]:
+    return mlp_up(*up[:_PLAIN], *adapter.addend(low, up.x.dtype), spec, save)  # type: ignore[no-any-return]
 
 
 class _Mlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *up, down, down_bias, ctx.spec, ctx.recompute, ctx.joined = arguments
-        hidden, saved = mlp_up(*up, ctx.spec, not ctx.recompute)
-        ctx.save_for_backward(*up, down, None if ctx.recompute else saved)
-        return _project(hidden, down, down_bias)
+        *tensors, ctx.spec, ctx.recompute, ctx.joined = arguments
+        up, adapter, down = _parts(tensors)
+        hidden, saved = _hidden(up, adapter, low := adapter.low(up.x), ctx.spec, not ctx.recompute)
+        result, down_low = (hidden, None) if down.weight is None else down.project(hidden)
+        ctx.save_for_backward(*tensors, low, down_low, None if ctx.recompute else saved)
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        *tensors, down, saved = ctx.saved_tensors
-        up, needed, (wants_down, wants_bias) = Up(*tensors), Up(*ctx.needs_input_grad[:6]), ctx.needs_input_grad[6:8]
-        wanted = wants_down and not ctx.recompute, bool(needed.bias or needed.other_bias or needed.vectors)
-        with _without_autocast(grad):
-            hidden, saved = mlp_up(*up, ctx.spec, True) if ctx.recompute else (None, saved)
-            packed, again, sums = mlp_up_backward(grad, down, saved, up.vectors, ctx.spec, *wanted, int(Donor.NONE))
-            grad_down = _weight_gradient(grad, again if hidden is None else hidden, down) if wants_down else None
-            grads = _up_gradients(up, decode(Spec, ctx.spec), packed, sums, needed, ctx.joined)
-        return *grads, grad_down, grad.sum(0) if wants_bias else None, None, None, None
+        (*tensors, low, down_low, saved), spec = ctx.saved_tensors, decode(Spec, ctx.spec)
+        (up, adapter, down), (needed, of_adapter, of_down) = _parts(tensors), _parts(ctx.needs_input_grad)
+        wants_hidden = bool(of_down.weight or of_down.reduce) and not ctx.recompute
+        wanted = wants_hidden, bool(needed.bias or needed.other_bias or needed.vectors), int(Donor.NONE)
+        with without_autocast(grad):
+            hidden, saved = _hidden(up, adapter, low, ctx.spec, True) if ctx.recompute else (None, saved)
+            adapted = AdapterGradient(down.adapter, grad)
+            packed, again, sums = mlp_up_backward(
+                grad, down.weight, saved, up.vectors, *adapted.addend, ctx.spec, *wanted
+            )
+            last = down.gradients(grad, adapted, again if hidden is None else hidden, down_low, of_down)
+            adapted = AdapterGradient(adapter, packed)
+            grad_x = _gradient_of_x(up, spec, packed, adapted, ctx.joined) if needed.x else None
+            first = _up_gradients(up, spec, packed, sums, needed, ctx.joined)[1:_PLAIN]
+            return grad_x, *first, *adapted.of_factors(up.x, low, of_adapter), *last, None, None, None
 
 
-def _mlp(x: Tensor, *rest: Any) -> Tensor:
-    x = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    up, (down, down_bias, spec, _, _) = Up(x, *rest[:5]), rest[5:]
-    with _without_autocast(x):
-        if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in up):
-            result: Tensor = _Mlp.apply(up.x, *rest)
+def _mlp(*arguments: Any) -> Tensor:
+    *tensors, spec, recompute, joined = arguments
+    up, adapter, down = _parts(tensors)
+    up = up._replace(x=as_matrix(up.x))
+    adapter, down = adapter._replace(given=as_matrix(adapter.given)), down._replace(given=as_matrix(down.given))
+    with without_autocast(up.x):
+        if torch.is_grad_enabled() and any(it is not None and it.requires_grad for it in (*up, *adapter)):
+            result: Tensor = _Mlp.apply(*up[:_PLAIN], *adapter, *down, spec, recompute, joined)
             return result
-        return _project(mlp_up(*up, spec, False)[0], down, down_bias)
+        hidden = _hidden(up, adapter, adapter.low(up.x), spec, False)[0]
+        if down.expand is not None:
+            return projection(hidden, down)
+        return hidden if down.weight is None else down.project(hidden)[0]
 
 
-_library = torch.library.Library("inductor_ext", "FRAGMENT")
-_library.define(
-    "mlp(Tensor x, Tensor weight, Tensor? bias, Tensor? other_weight, Tensor? other_bias, Tensor? vectors,"
-    " Tensor? down, Tensor? down_bias, str spec, bool recompute, bool joined) -> Tensor"
-)
-_library.impl("mlp", _mlp, "CompositeImplicitAutograd")
+_TENSORS = [*Up._fields[1:_PLAIN], *Adapter._fields, *(f"down_{name}" for name in Layer._fields)]
+define_composite("mlp", _mlp, _TENSORS, ", str spec, bool recompute, bool joined")
 
 
-def mlp(up: Up, down: Tensor | None, down_bias: Tensor | None, spec: Spec, *, recompute: bool, joined: bool) -> Tensor:
-    """The down projection of `hidden`, or else `hidden`, as a matrix. This also runs on FX proxies.
+def mlp(up: Up, adapter: Adapter, down: Layer, spec: Spec, *, recompute: bool, joined: bool) -> Tensor:
+    """The down projection of `hidden`, or without a weight `hidden`, as a matrix. This also runs on FX proxies.
 
     Args:
+        adapter: of both up projections. Its `expand` has the rows of both weights, in their order.
         recompute: save only `x`, and run the up projections again in the backward.
         joined: in the backward, copy two separate weights into one, so that their GEMMs are not split.
     """
-    result: Tensor = torch.ops.inductor_ext.mlp.default(*up, down, down_bias, encode(spec), recompute, joined)
+    result: Tensor = torch.ops.inductor_ext.mlp.default(*up[:_PLAIN], *adapter, *down, encode(spec), recompute, joined)
     return result

@@ -22,6 +22,16 @@ def _check_vectors(vectors: Tensor | None, width: int) -> None:
         check_shape(_NAME, "vectors", vectors, (*vectors.shape[:1], width))
 
 
+def check_addend(left: Tensor | None, right: Tensor | None, x: Tensor, columns: int) -> None:
+    """Of `left @ right.T`, which is added to a projection of `x`."""
+    if (left is None) != (right is None):
+        raise ValueError(f"{_NAME}: a product that is added needs both of its factors")
+    if left is not None and right is not None:
+        check_same_dtype(_NAME, x=x, left=left, right=right)
+        check_shape(_NAME, "the left factor", left, (x.shape[0], right.shape[-1]))
+        check_shape(_NAME, "the right factor", right, (columns, left.shape[-1]))
+
+
 def _check_up(up: Up, spec: Spec, *options: Any) -> None:
     if spec.packing not in PACKINGS:
         raise ValueError(f"{_NAME}: the packing must be one of {', '.join(PACKINGS)}, not {spec.packing!r}")
@@ -35,6 +45,7 @@ def _check_up(up: Up, spec: Spec, *options: Any) -> None:
     if spec.packed and up.weight.shape[0] % 2:
         raise ValueError(f"{_NAME}: a packed weight has an even number of rows, not {up.weight.shape[0]}")
     _check_vectors(up.vectors, spec.width(up.weight))
+    check_addend(up.low, up.expand, up.x, spec.operands * spec.width(up.weight))
 
 
 def _check_down(down: Down, spec: Spec, *options: Any) -> None:
@@ -45,6 +56,9 @@ def _check_down(down: Down, spec: Spec, *options: Any) -> None:
     check_shape(_NAME, "grad", down.grad, (down.grad.shape[0], down.grad.shape[-1]))
     check_shape(_NAME, "saved", down.saved, saved_shape(down.grad.shape[0], down.width, spec))
     _check_vectors(down.vectors, down.width)
+    if down.weight is None and down.low is not None:
+        raise ValueError(f"{_NAME}: a product can be added only to the down projection's")
+    check_addend(down.low, None if down.reduce is None else down.reduce.t(), down.grad, down.width)
 
 
 UP = Kernel(_NAME, [Up], _check_up, result_buffers, plan.forward)
@@ -58,10 +72,12 @@ def _run_up(
     other_weight: Tensor | None,
     other_bias: Tensor | None,
     vectors: Tensor | None,
+    low: Tensor | None,
+    expand: Tensor | None,
     spec: str,
     save: bool,
 ) -> tuple[Tensor, Tensor]:
-    return UP.run((x, weight, bias, other_weight, other_bias, vectors), decode(Spec, spec), save)  # type: ignore[no-any-return]
+    return UP.run((x, weight, bias, other_weight, other_bias, vectors, low, expand), decode(Spec, spec), save)  # type: ignore[no-any-return]
 
 
 def _fake_up(*arguments: Any) -> tuple[Tensor, ...]:
@@ -74,13 +90,16 @@ def _run_down(
     weight: Tensor | None,
     saved: Tensor,
     vectors: Tensor | None,
+    low: Tensor | None,
+    reduce: Tensor | None,
     spec: str,
     hidden: bool,
     sums: bool,
     donor: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each operand's gradient can take its place, unless they are to be interleaved."""
-    return run_over(saved, donor, DOWN.run, (grad, weight, saved, vectors), decode(Spec, spec), hidden, sums)  # type: ignore[no-any-return]
+    tensors = grad, weight, saved, vectors, low, reduce
+    return run_over(saved, donor, DOWN.run, tensors, decode(Spec, spec), hidden, sums)  # type: ignore[no-any-return]
 
 
 def _is_in_order(node: Any) -> bool:

@@ -1,0 +1,93 @@
+"""`inductor_ext::projection`: a linear layer with an adapter. AOTAutograd traces through it."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...kernels.mlp.spec import Terms
+from .adapters import Adapter, AdapterGradient
+from .products import sum_of_products
+
+LIBRARY = torch.library.Library("inductor_ext", "FRAGMENT")
+
+
+def without_autocast(tensor: Tensor) -> torch.autocast:
+    return torch.autocast("cuda" if tensor.is_cuda else "cpu", enabled=False)  # Meta tensors have none.
+
+
+def as_matrix(x: Any) -> Any:
+    return x if x is None or x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """In the weight's layout, as autograd would have it."""
+    return (x.t() @ grad).t() if weight.t().is_contiguous() else grad.t() @ x
+
+
+def input_gradient(pairs: list[tuple[Tensor, Tensor]], adapted: AdapterGradient) -> Tensor:
+    """Of one or two projections of an input. Each pair is a projection's gradient and its weight."""
+    terms = [*pairs[0], *(pairs[1] if len(pairs) > 1 else (None, None)), *adapted.addend]
+    terms[1::2] = [None if weight is None else weight.t() for weight in terms[1::2]]
+    return sum_of_products(Terms(*terms))
+
+
+class Layer(NamedTuple):
+    weight: Any = None
+    bias: Any = None
+    reduce: Any = None
+    given: Any = None
+    expand: Any = None
+
+    @property
+    def adapter(self) -> Adapter:
+        return Adapter(*self[2:])
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Also returns the adapter's thin tensor."""
+        low = self.adapter.low(x)
+        return sum_of_products(Terms(x, self.weight, None, None, *self.adapter.addend(low, x.dtype), self.bias)), low
+
+    def gradients(self, grad: Tensor, adapted: AdapterGradient, x: Tensor, low: Any, needed: "Layer") -> "Layer":
+        weight = weight_gradient(grad, x, self.weight) if needed.weight else None
+        return Layer(weight, grad.sum(0) if needed.bias else None, *adapted.of_factors(x, low, needed.adapter))
+
+
+class _Projection(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *layer: Any) -> Tensor:
+        result, low = Layer(*layer).project(x)
+        ctx.save_for_backward(x, low, *layer)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (x, low, *tensors), (wants_x, *needed) = ctx.saved_tensors, ctx.needs_input_grad
+        with without_autocast(grad):
+            adapted = AdapterGradient((layer := Layer(*tensors)).adapter, grad)
+            grads = layer.gradients(grad, adapted, x, low, Layer(*needed))
+            return input_gradient([(grad, layer.weight)], adapted) if wants_x else None, *grads
+
+
+def _projection(x: Tensor, *tensors: Any) -> Tensor:
+    layer = Layer(*tensors)
+    with without_autocast(x):
+        result: Tensor = _Projection.apply(as_matrix(x), *layer._replace(given=as_matrix(layer.given)))
+    return result
+
+
+def define_composite(name: str, function: Callable[..., Tensor], tensors: list[str], constants: str = "") -> None:
+    """It takes `x` and those `tensors`, any of which may be None."""
+    LIBRARY.define(f"{name}(Tensor x, {', '.join(f'Tensor? {it}' for it in tensors)}{constants}) -> Tensor")
+    LIBRARY.impl(name, function, "CompositeImplicitAutograd")
+
+
+define_composite("projection", _projection, list(Layer._fields))
+
+
+def projection(x: Tensor, layer: Layer) -> Tensor:
+    """As a matrix. This also runs on FX proxies."""
+    result: Tensor = torch.ops.inductor_ext.projection.default(x, *layer)
+    return result
