@@ -9,6 +9,8 @@ from ..launch.devices import Device
 from ..sizes import round_up
 from .spec import Head, Spec
 
+DEEP = 1536  # From this depth on, ping-pong's small tiles lose more by their loads than hiding a plain epilogue gains.
+
 
 class Configs(NamedTuple):
     forward: GemmConfig
@@ -17,12 +19,19 @@ class Configs(NamedTuple):
     pointwise: GemmConfig  # the pass over stored products
 
 
-def _hopper_forward(device: Device, spec: Spec, columns: int) -> GemmConfig:
+def _hopper_forward(device: Device, spec: Spec, columns: int, depth: int) -> GemmConfig:
     """Further statistics of a whole tile would spill. Sums over rows pass through the little shared memory left."""
-    config = GemmConfig.ping_pong(device, strip=32 if spec.extras.column_sums else 64 if any(spec.extras) else 128)
+    strip = 32 if spec.extras.column_sums else 64 if any(spec.extras) else 128
+    if depth >= DEEP * (2 if any(spec.extras) else 1):
+        return GemmConfig.cooperative(device, strip)
+    config = GemmConfig.ping_pong(device, strip)
     if spec.logits and columns % 4:  # Narrow stores give a thread many rows to address, and a flat tile half as many.
         return config._replace(rows=64, columns=256, block=64, stages=5)
     return config
+
+
+def _hopper_recomputed(device: Device, depth: int) -> GemmConfig:
+    return GemmConfig.cooperative(device, strip=64) if depth >= DEEP else GemmConfig.ping_pong(device, strip=32)
 
 
 def _hopper_gradients(device: Device, depth: int) -> GemmConfig:
@@ -36,7 +45,8 @@ def configs(device: Device, head: Head, spec: Spec) -> Configs:
     weight = head.weight
     pointwise = GemmConfig.pointwise(16, 512, strip=512, warps=8, programs=16 * device.sm_count)
     if weight.dtype != torch.float32 and device.hopper and tma_can_multiply(weight):
-        recomputed, gradients = GemmConfig.ping_pong(device, strip=32), _hopper_gradients(device, weight.shape[1])
-        return Configs(_hopper_forward(device, spec, len(weight)), recomputed, gradients, pointwise)
+        columns, depth = weight.shape
+        forward = _hopper_forward(device, spec, columns, depth)
+        return Configs(forward, _hopper_recomputed(device, depth), _hopper_gradients(device, depth), pointwise)
     portable = GemmConfig.portable(weight.dtype, device)
     return Configs(portable, portable, portable, pointwise)

@@ -96,7 +96,7 @@ def backward(plan: PlanBuilder, down: Down, spec: Spec, hidden: bool, sums: bool
         plan.call(reference.backward, down, spec, results)
         return results
     grad, saved = _aligned(plan, down.grad), plan.contiguous(down.saved).tensor_split(spec.operands, 1)
-    config = tiling.backward(plan.device, grad, down.weight, saved)
+    config = tiling.backward(plan.device, grad, down.weight, saved, sums)
     outputs = [results.packed] * 2 if spec.interleaved else spec.unpack(results.packed, 1)
     weights, reduces = ([] if it is None else [it.T] for it in (down.weight, down.reduce))
     left, rights, addends = _operands(plan, config, (grad, weights), (down.low, reduces))

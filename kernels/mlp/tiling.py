@@ -9,6 +9,8 @@ from ..sizes import round_up
 from .spec import Terms
 
 ADDING_DEPTH = 430  # A product of this depth takes as long as reading its result and writing it again.
+CUBLAS_WASTE = 1.06  # Its last wave of tiles is partial too.
+SHALLOW = 2048  # Up to this depth, a product is too short to hide an epilogue that also sums over rows.
 
 
 def _suits_tma(device: Device, *matrices: Tensor) -> bool:
@@ -28,13 +30,14 @@ def sum_of_products(device: Device, terms: Terms) -> GemmConfig | None:
         return None
     config, depth = GemmConfig.cooperative(device, strip=64), sum(left.shape[1] for left, _ in pairs)
     computed = round_up(config.tiles(rows, columns), config.programs) * config.rows * config.columns
-    saved = ADDING_DEPTH * (len(pairs) - 1)
-    return config if computed * depth <= rows * columns * (depth + saved) else None
+    by_cublas = rows * columns * (depth * CUBLAS_WASTE + ADDING_DEPTH * (len(pairs) - 1))
+    return config if computed * depth <= by_cublas else None
 
 
-def backward(device: Device, grad: Tensor, weight: Tensor | None, saved: list[Tensor]) -> GemmConfig:
+def backward(device: Device, grad: Tensor, weight: Tensor | None, saved: list[Tensor], sums: bool) -> GemmConfig:
     if weight is None:
         return GemmConfig.pointwise(64, 128, strip=32, warps=4, programs=4 * device.sm_count)
     if not _suits_tma(device, grad, weight) or not all(map(tma_can_read, saved)):
         return GemmConfig.portable(grad.dtype, device)._replace(strip=32)
-    return GemmConfig.cooperative(device, strip=32, inputs=2)
+    config = GemmConfig.cooperative(device, strip=32, inputs=2)
+    return config._replace(stages=3, buffers=4, input_stages=3) if sums and grad.shape[1] <= SHALLOW else config

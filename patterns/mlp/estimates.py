@@ -88,7 +88,7 @@ def _fused(card: Card, mlp: Mlp, rows: int) -> tuple[Kernel, Kernel]:
     if not mlp.result:
         return first, Kernel(PACKED_PASS * (traffic + one))
     grad = x.new_empty((8, round_up(mlp.result, 8)))
-    config = tiling.backward(card.device, grad, grad, [grad])
+    config = tiling.backward(card.device, grad, grad, [grad], mlp.biased)
     depth = (
         work.effective_depth(config, mlp.result + steps_for(mlp.down_ranks, True)) * slow + BACKWARD_DEPTH + backward
     )

@@ -95,6 +95,9 @@ def test_an_mlp_with_adapters(rank, transposed, compare):
     ("rows", "depth", "ignored", "options"),
     [
         (5000, 520, 0.3, {}),
+        (1100, 1544, 0.2, {"softcap": 9.0}),  # cooperative, as are the next two
+        (1100, 1544, 0.2, {"reduction": "none", "workspace": 128 << 20}),
+        (300, 3080, 0.2, {"label_smoothing": 0.1}),
         (3000, 384, 0.0, {"workspace": 128 << 20}),  # tall tiles
         (2100, 200, 0.97, {"reduction": "none", "softcap": 9.0}),
         (9000, 264, 0.1, {"reduction": "none", "workspace": 128 << 20}),  # recomputed, in slices
@@ -106,10 +109,10 @@ def test_a_loss(rows, depth, ignored, options, compare):
     compare(partial(ops.linear_cross_entropy, **options), x, w, labels(rows, classes=len(w), ignored=ignored))
 
 
-@pytest.mark.parametrize("vocabulary", [20001, 20004])
-def test_returned_logits_whose_rows_are_not_aligned(vocabulary, compare):
+@pytest.mark.parametrize(("vocabulary", "depth"), [(20001, 136), (20004, 136), (20001, 1544), (20008, 1544)])
+def test_returned_logits_whose_rows_are_not_aligned(vocabulary, depth, compare):
     def fn(x, w, y):
         return F.cross_entropy((z := x @ w.T).float(), y), z.detach()
 
-    x, w = normal(2100, 136, dtype=BF16), normal(vocabulary, 136, std=0.3, dtype=BF16)
+    x, w = normal(2100, depth, dtype=BF16), normal(vocabulary, depth, std=3.5 / depth**0.5, dtype=BF16)
     compare(torch.compile(fn, backend=FORCED), x, w, labels(2100, classes=vocabulary, ignored=0.4))

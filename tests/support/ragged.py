@@ -19,35 +19,42 @@ def differentiate(result):
     assert result.isfinite().all()
 
 
-def main():
+def mlps(depth):
+    x, w, other = (normal(rows, depth, std=depth**-0.25, dtype=torch.bfloat16) for rows in (131, 264, 264))
+    down = normal(depth, 264, std=0.1, dtype=torch.bfloat16)
+    up = Up(x, w, w[:, 0], other)
+    differentiate(mlp(up, Adapter(), Layer(down), Spec("separate", "a*sigmoid(a)*b"), recompute=False, joined=False))
+    a, b = (normal(*shape, std=0.1, dtype=torch.bfloat16) for shape in ((5, depth), (264, 5)))
+    layers = Up(x, w), Adapter(a, None, b), Layer(down, None, b.T, None, a.T)
+    differentiate(mlp(*layers, Spec("single", "gelu(a)"), recompute=False, joined=False))
+
+
+def losses(depth):
+    x, w = (normal(rows, depth, std=depth**-0.25, dtype=torch.bfloat16) for rows in (131, 264))
+    y = labels(131, classes=261, ignored=0.3)
+    for options in ({}, {"reduction": "none"}, {"softcap": 5.0, "label_smoothing": 0.1}):
+        differentiate(ops.linear_cross_entropy(x, w[:261], y, w[:261, 0], **options))
+    differentiate(ops.linear_cross_entropy(x, w[:261].detach(), y, reduction="none"))
+    differentiate(ops.linear_cross_entropy(x.half(), w[:261].half(), y))
+    kept = (
+        Head(x, w[:261], w[:261, 0], active=y != 1, pick=y.clamp(min=0)),
+        Statistics(keeps=Keeps(exponentials=True)),
+    )
+    differentiate(linear_statistics(*kept, 1).statistics[3])
+    head, spec = Head(x, w[:261], active=y % 2 == 1), Statistics(logits="u", logits_dtype="bfloat16")
+    assert linear_statistics(head, spec, 128 << 20).logits.isfinite().all()
+
+
+def others():
     differentiate(ops.gate(normal(37, 131), normal(131, 37).T))
-    for depth in (72, 136, 37):  # specialised in tall and in wide tiles, and portable
-        x, w, other = (normal(rows, depth, std=0.3, dtype=torch.bfloat16) for rows in (131, 264, 264))
-        down = normal(depth, 264, std=0.1, dtype=torch.bfloat16)
-        up = Up(x, w, w[:, 0], other)
-        differentiate(
-            mlp(up, Adapter(), Layer(down), Spec("separate", "a*sigmoid(a)*b"), recompute=False, joined=False)
-        )
-        a, b = (normal(*shape, std=0.1, dtype=torch.bfloat16) for shape in ((5, depth), (264, 5)))
-        layers = Up(x, w), Adapter(a, None, b), Layer(down, None, b.T, None, a.T)
-        differentiate(mlp(*layers, Spec("single", "gelu(a)"), recompute=False, joined=False))
-        y = labels(131, classes=261, ignored=0.3)
-        for options in ({}, {"reduction": "none"}, {"softcap": 5.0, "label_smoothing": 0.1}):
-            differentiate(ops.linear_cross_entropy(x, w[:261], y, w[:261, 0], **options))
-        differentiate(ops.linear_cross_entropy(x, w[:261].detach(), y, reduction="none"))
-        differentiate(ops.linear_cross_entropy(x.half(), w[:261].half(), y))
-        kept = (
-            Head(x, w[:261], w[:261, 0], active=y != 1, pick=y.clamp(min=0)),
-            Statistics(keeps=Keeps(exponentials=True)),
-        )
-        differentiate(linear_statistics(*kept, 1).statistics[3])
-        head, spec = Head(x, w[:261], active=y % 2 == 1), Statistics(logits="u", logits_dtype="bfloat16")
-        assert linear_statistics(head, spec, 128 << 20).logits.isfinite().all()
     for shape in ((67, 3, 3), (3, 13, 50), (2, 100, 120), (2, 131, 601), (1, 513, 8201)):
         differentiate(ops.sinkhorn(normal(*shape), 5, log=True))
     assert attention_blocks(normal(2, 1, 131, 8300, grad=False) > 0)[0].any()
-    print("done")
 
 
 if __name__ == "__main__":
-    main()
+    for depth in (72, 1544, 37):  # specialised in tall tiles and in ping-pong, in wide tiles, and portable
+        mlps(depth)
+        losses(depth)
+    others()
+    print("done")
