@@ -14,7 +14,8 @@ from ..core.region import Region
 from ..core.rule import RulePass, Search
 from . import cost
 from .adapters import depth_of
-from .projections import Operand, Projections
+from .operands import Operand
+from .projections import Projections
 
 ADAPTED = RulePass("adapter", family="adapter")
 

@@ -1,50 +1,22 @@
-"""Low-rank adapters: thin products that are added to a linear layer's, as in `x @ W.T + s * (x @ A.T) @ B.T`."""
+"""A low-rank adapter in the trace, and the tensors that the ops take for it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from ...kernels.formula.expr import Expr
 from ...ops._mlp.adapters import Adapter
 from ..core.candidate import Builder
 from ..core.graph import fake, name_of_dtype, size_hint
 from ..core.linear import Linear
 
-HIGHEST_RANK = 512  # A deeper product hides the writing of its result.
-
 Scale = tuple[Any, ...]  # factors, which may be symbolic
-
-
-def scales_in(formula: Expr, numbers: Mapping[Expr, Any]) -> dict[Expr, Scale] | None:
-    """If a formula is a sum of distinct variables, each times some numbers."""
-    if formula.op == "variable":
-        return None if formula in numbers else {formula: ()}
-    if formula.op in ("add", "sub"):
-        left, right = (scales_in(part, numbers) for part in formula.args)
-        if left is None or right is None or left.keys() & right.keys():
-            return None
-        return left | {name: (*scale, *[-1] * (formula.op == "sub")) for name, scale in right.items()}
-    factor: Any = None
-    if formula.op == "neg":
-        factor, term = -1, formula.args[0]
-    elif formula.op == "div" and formula.args[1].value:
-        factor, term = 1 / formula.args[1].value, formula.args[0]
-    elif formula.op == "mul":
-        number, term = sorted(formula.args, key=lambda part: part.value is None and part not in numbers)
-        factor = numbers.get(number, number.value)
-    terms = None if factor is None else scales_in(term, numbers)
-    return terms and {name: (*scale, factor) for name, scale in terms.items()}
 
 
 def depth_of(linear: Linear) -> int:
     return size_hint(fake(linear.x).shape[-1]) or 0
-
-
-def is_thin(term: Linear, base: Linear, columns: Any) -> bool:
-    return 0 < depth_of(term) <= min(HIGHEST_RANK, depth_of(base) // 2, (size_hint(columns) or 0) - 1)
 
 
 @dataclass(frozen=True, eq=False)

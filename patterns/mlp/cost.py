@@ -15,7 +15,7 @@ from . import adapter_estimates
 from .adapter_estimates import Projection, Rank
 from .adapters import depth_of
 from .estimates import GRAIN, Mlp, estimate
-from .projections import Operand
+from .operands import Operand
 
 _SELECTIVE = "a checkpoint's policy may save the products, which the op would compute again"
 

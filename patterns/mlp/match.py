@@ -27,7 +27,8 @@ from ..core.rule import RulePass, Search
 from . import adapters, cost
 from .estimates import MANY_ROWS
 from .gate import gates_at
-from .projections import Derived, Operand, Projections
+from .operands import Derived, Operand
+from .projections import Projections
 
 MLP = RulePass("mlp", family="gate")
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from support import DEVICE, DTYPES, assert_agrees, error, labels, normal, up
 
 from inductor_ext import ops
+from inductor_ext.kernels.loss import tiling
 from inductor_ext.kernels.loss.spec import Extras, Spec, Trained
 from inductor_ext.kernels.specs import encode
 
@@ -75,6 +76,13 @@ def test_class_weights_smoothing_and_z_loss(dtype, reduction, smoothing, z_loss,
     options = {"reduction": reduction, "label_smoothing": smoothing, "z_loss": z_loss, "class_weight": weights}
     y = labels(38, classes=150, ignored=0.3, device=device)
     check_loss(*head(38, 16, 150, dtype=dtype, device=device), y, softcap=4.0, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"reduction": "none", "softcap": 5.0, "label_smoothing": 0.1}], ids=str)
+def test_a_deep_head_takes_other_tiles(options):
+    x, w = head(200, tiling.DEEP, 300, dtype=torch.bfloat16)
+    check_loss(x, w, labels(200, classes=300, ignored=0.2), **options)
+    assert_agrees(ops.linear_logsumexp, plain_logsumexp, x, w)
 
 
 @pytest.mark.parametrize("by", ["mask", "numbers"])

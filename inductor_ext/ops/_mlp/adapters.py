@@ -50,7 +50,7 @@ class AdapterGradient:
     def __init__(self, adapter: Adapter, grad: Tensor) -> None:
         self._adapter, self._grad, self._own, self._given = adapter, grad, None, None
         if adapter.expand is not None:
-            rank, low = 0 if adapter.reduce is None else len(adapter.reduce), thin_product(grad, adapter.expand)
+            rank, low = 0 if adapter.reduce is None else adapter.reduce.shape[0], thin_product(grad, adapter.expand)
             self._own, self._given = low[:, :rank] if rank else None, low[:, rank:]
 
     @property
