@@ -32,8 +32,8 @@ def round_significand(x: tl.tensor, DROPPED_BITS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Convert from fp32 to a storage dtype."""
-    if INTERPRETED and dtype == tl.bfloat16:
+    """Convert to a storage dtype, from fp32 or from itself."""
+    if INTERPRETED and dtype == tl.bfloat16 and x.dtype != dtype:
         x = round_significand(x, 16)  # The interpreter truncates.
     return x.to(dtype)
 

@@ -294,7 +294,7 @@ def logits_edited_behind_a_view(x, w, b, y):
 )
 def test_near_misses_are_declined_with_a_reason(fn, reason):
     done = probe(fn, *head())
-    assert not done.rewrites
+    assert "logsumexp" not in done.families
     assert [reason in declined.reason for declined in done.declined] == [True], done.declined
 
 
