@@ -61,8 +61,7 @@ def allocate() -> gl.shared_memory_descriptor:
     memory = gl.allocate_shared_memory(gl.float16, [SHARED_BYTES // 8192, 64, 64], _shared_layout(128, gl.float16))
     block_at(memory, 0, 16, 32, gl.int32).store(gl.full((16, 32), _MARK, gl.int32, _along_rows(32, 4)))
     fence_async_shared()
-    # The first thread wrote that word. After a barrier here, racecheck would miss those that start the partitions.
-    trap_unless_it_holds(dynamic_memory(), _MARK)
+    trap_unless_it_holds(dynamic_memory(), _MARK)  # The first thread wrote that word, so no barrier is needed.
     return memory
 
 

@@ -14,8 +14,6 @@ from ..core.cards import Card
 from ..core.judge import Estimate
 from ..core.work import Kernel, Work
 
-STORING_DEPTH, STALLS = 13.0, 0.12  # as for the forward's epilogue, which is the same kernel
-
 
 class Rank(NamedTuple):
     """An adapter."""
@@ -64,9 +62,9 @@ def summed(card: Card, dtype: torch.dtype, rows: int, columns: int, depths: Sequ
     config = tiling.sum_of_products(card.device, Terms(*(torch.empty(it, dtype=dtype, device="meta") for it in sides)))
     if config is None or not aligned:
         return Work.of_op(products[0], *(it._replace(bytes=it.bytes + rows * columns * size) for it in products[1:]))
-    depth, tiles = work.effective_depth(config, sum(depths)), work.in_waves(card, config.tiles(rows, columns))
-    traffic = ((rows + columns) * sum(depths) + rows * columns) * size
-    return Work.of_op(work.fused(card, dtype, config, tiles, depth + STORING_DEPTH, traffic, STALLS))
+    whole = work.cublas(card, dtype, rows, columns, sum(depths))  # With no epilogue, the kernel is as fast as cuBLAS's.
+    flops = 2 * work.in_waves(card, config.tiles(rows, columns)) * config.rows * config.columns * sum(depths)
+    return Work.of_op(whole._replace(flops=max(whole.flops, flops / tiling.CUBLAS_WASTE), by_cublas=False))
 
 
 class Projection(NamedTuple):

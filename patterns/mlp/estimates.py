@@ -16,7 +16,8 @@ from ..core.work import Kernel, Work
 from . import adapter_estimates
 from .adapter_estimates import Rank, steps_for
 
-MANY_ROWS = 8  # times the width. From there, joining two weights moves less than adding two input gradients does.
+MANY_ROWS = 8  # times the width. From there, a copy of two weights into one is lost in the GEMMs' time.
+SMALL_WEIGHT = 1 << 22  # Up to so many entries, the GEMM for one weight's gradient has too few tiles to fill the GPU.
 GRAIN = 32  # Sides that are multiples of this are read and written in whole sectors.
 
 # About how many instructions a step of a 16-bit program takes, if not one.
@@ -58,6 +59,11 @@ class Mlp(NamedTuple):
     def needs_hidden(self) -> bool:
         """In the backward."""
         return self.trained_down or any(it.reduces for it in self.down_ranks)
+
+
+def joins_weights(rows: int, width: int, depth: int) -> bool:
+    """In the backward. A copy of small ones costs the GPU less than a call of `sum_of_products` costs the host."""
+    return rows >= MANY_ROWS * width or width * depth <= SMALL_WEIGHT
 
 
 @functools.cache
@@ -123,7 +129,7 @@ def estimate(card: Card, mlp: Mlp, rows: int) -> Estimate:
             *[gemm(rows, mlp.depth, each)] * mlp.weights,
             *[Kernel(3 * rows * mlp.depth * size)] * (mlp.weights - 1),
         ]
-        depths = [count * mlp.width] if rows >= MANY_ROWS * mlp.width else [each] * mlp.weights
+        depths = [count * mlp.width] if joins_weights(rows, mlp.width, mlp.depth) else [each] * mlp.weights
         passes = (2 * count + 1 - 2 * mlp.fuses_onward) * (PACKED_PASS if count > mlp.weights else PASS)
         passes += BIAS_PASS * count * mlp.biased
         hidden = [gemm(rows, mlp.width, mlp.result)] * bool(mlp.result)

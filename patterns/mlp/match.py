@@ -25,7 +25,7 @@ from ..core.judge import Judge
 from ..core.region import Region
 from ..core.rule import RulePass, Search
 from . import adapters, cost
-from .estimates import MANY_ROWS
+from .estimates import joins_weights
 from .gate import gates_at
 from .operands import Derived, Operand
 from .projections import Projections
@@ -102,7 +102,7 @@ class Mlp(Candidate):
         return cost.reason_to_decline(judge, self, layers, self.spec.formula, len(self.vectors))
 
     def replace(self, graph: Builder) -> Replacement:
-        first, rows, width = self.up.linear, size_hint(self.up.rows), size_hint(self.up.width)
+        first = self.up.linear
         parameters: list[Any] = [tensor for up in self.ups for tensor in up.linear.parameters(graph)]
         up = Up(first.cast(first.x, graph.tensor(first.x)), *parameters)
         if self.vectors:
@@ -112,7 +112,7 @@ class Mlp(Candidate):
             up = up._replace(vectors=stacked([vector.reshape(-1).expand(columns) for vector in vectors]))
         adapter = adapters.joined(graph, [operand.adapters for operand in self.ups])
         down = Layer() if self.down is None else self.down.layer(graph)
-        joined = rows is not None and width is not None and rows >= MANY_ROWS * width
+        joined = joins_weights(size_hint(self.up.rows) or 0, size_hint(self.up.width) or 0, adapters.depth_of(first))
         result = mlp(up, adapter, down, self.spec, recompute=self.settings.recompute_mlp, joined=joined)
         return Replacement({self.output: result})
 

@@ -60,13 +60,13 @@ forward
 t0 = inductor_ext.mlp_up(in[3,4], in[8,4], None, in[8,4], None, None, None, None, 'packing=separate; formula=gelu(a) * b #version', True)
 t1 = t(in[4,8])
 t2 = mm(t0[0], t1)
-t3 = t(in[8,4])
-t4 = t(in[8,4])
 backward
 t0 = inductor_ext.mlp_up_backward(grad[3,4], in[4,8], in[3,16], None, None, None, 'packing=separate; formula=gelu(a) * b #version', False, False, 0)
-t1 = slice.Tensor(t0[0], 1, 0, 8)
-t2 = slice.Tensor(t0[0], 1, 8, 16)
-t3 = inductor_ext.sum_of_products(t1, in[4,8], t2, in[4,8], None, None, None)""",
+t1 = inductor_ext.opaque_copy(in[8,4], t0[0])
+t2 = cat([t1, in[8,4]])
+t3 = t(t2)
+t4 = t(t3)
+t5 = mm(t0[0], t4)""",
     )
 
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
 from inductor_ext.kernels.launch import devices
-from inductor_ext.ops._mlp import mlp as _mlp
+from inductor_ext.patterns.mlp import estimates
 
 pytestmark = pytest.mark.every_release
 
@@ -187,26 +187,27 @@ def test_a_down_projection_that_is_a_head_is_left_to_the_loss():
     assert done.families == ["gate", "logsumexp"] and UP in done.ops
 
 
+@pytest.fixture
+def large_weights(monkeypatch):
+    monkeypatch.setattr(estimates, "SMALL_WEIGHT", 0)
+
+
 @pytest.mark.parametrize(
     ("trained", "count", "fused"),
     [("x w v down", 6, 1), ("x", 3, 1), ("w v down", 4, 1), ("v", 2, 1), ("down", 2, 0), ("", 1, 0)],
 )
-def test_frozen_tensors_skip_their_gemms(trained, count, fused, monkeypatch):
-    monkeypatch.setattr(_mlp, "SMALL_WEIGHT", 0)
+def test_frozen_tensors_skip_their_gemms(trained, count, fused, large_weights):
     names = "x", "w", "v", "both", "bias", "down"
     given = [tensor.requires_grad_(name in trained.split()) for name, tensor in zip(names, inputs(), strict=True)]
     done = probe(swiglu, *given)
     assert (gemms(done), done.ops.count(BACKWARD)) == (count, fused)
 
 
-def test_small_weights_share_the_gemm_for_their_gradients():
-    done = probe(swiglu, *inputs())
-    assert gemms(done) == 5
-    assert not any("cat" in str(node.target) for graph in done.graphs for node in graph.nodes)
-
-
-def test_with_many_tokens_the_backward_joins_the_weights():
-    done = probe(swiglu, normal(8 * 24, 16), *inputs()[1:])
+@pytest.mark.parametrize("small", [False, True], ids=["many tokens", "small weights"])
+def test_the_backward_joins_the_weights(small, request):
+    if not small:
+        request.getfixturevalue("large_weights")
+    done = probe(swiglu, normal(24 if small else 8 * 24, 16), *inputs()[1:])
     assert gemms(done) == 4
     assert [any("cat" in str(node.target) for node in graph.nodes) for graph in done.graphs] == [False, True]
 

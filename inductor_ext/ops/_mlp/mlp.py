@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...kernels.mlp.spec import Spec, Up
 from ...kernels.specs import decode, encode
+from .._copy import opaque_copy
 from .._donation import Donor
 from .adapters import Adapter, AdapterGradient
 from .projection import (
@@ -22,7 +23,6 @@ from .up import mlp_up, mlp_up_backward
 
 _PLAIN = Up._fields.index("low")  # The op makes the later fields from an adapter.
 _ADAPTED = _PLAIN + len(Adapter._fields)
-SMALL_WEIGHT = 1 << 22  # Up to so many entries, the GEMM for one weight's gradient has too few tiles to fill the GPU.
 
 
 def _parts(values: Any) -> tuple[Up, Adapter, Layer]:
@@ -31,9 +31,10 @@ def _parts(values: Any) -> tuple[Up, Adapter, Layer]:
 
 
 def _gradient_of_x(up: Up, spec: Spec, packed: Tensor, adapted: AdapterGradient, joined: bool) -> Tensor:
-    if up.other_weight is None or joined:
-        weight = up.weight if up.other_weight is None else torch.cat([up.weight, up.other_weight])
-        return input_gradient([(packed, weight)], adapted)
+    if up.other_weight is None:
+        return input_gradient([(packed, up.weight)], adapted)
+    if joined:  # The partitioner might otherwise copy them in the forward, and hold the copy.
+        return input_gradient([(packed, torch.cat([opaque_copy(up.weight, packed), up.other_weight]))], adapted)
     return input_gradient(list(zip(spec.unpack(packed, 1), (up.weight, up.other_weight), strict=True)), adapted)
 
 
@@ -41,8 +42,7 @@ def _up_gradients(up: Up, spec: Spec, packed: Tensor, sums: Tensor, needed: Up, 
     """But for that of `x`."""
     grads: dict[str, Any] = dict.fromkeys(Up._fields)
     parts = (packed,) if up.other_weight is None else spec.unpack(packed, 1)
-    together = needed.weight and needed.other_weight and up.weight.is_contiguous()
-    together = together and (joined or up.weight.numel() <= SMALL_WEIGHT)
+    together = needed.weight and needed.other_weight and up.weight.is_contiguous() and joined
     both = spec.unpack(packed.t() @ up.x, 0) if together else None
     for at, (prefix, part) in enumerate(zip(("", "other_"), parts, strict=False)):
         if getattr(needed, prefix + "weight"):
