@@ -41,12 +41,13 @@ NAMED = {
     "rtx5090": Properties("NVIDIA GeForce RTX 5090", (12, 0), 170, 2.41e9, 1.79e12, 31, 99),
     "b200": Properties("NVIDIA B200", (10, 0), 148, 1.965e9, 7.7e12, 178, 227),
 }
-H100 = Profile(2.98e12, 650e12, 292e12, 51.8e12, 642e12, 63e12, 24.8e12)
-SHIPPED = {NAMED["h100"].identity: H100, NAMED["h200"].identity: H100._replace(bandwidth=4.19e12)}
+H100 = Profile(2.98e12, 682e12, 292e12, 51.8e12, 645e12, 63e12, 24.8e12)
+H200 = H100._replace(bandwidth=4.19e12, half=650e12, fused_half=642e12)
+SHIPPED = {NAMED["h100"].identity: H100, NAMED["h200"].identity: H200}
 
 # By major version: the 16-bit FLOPs of an SM in a cycle, with fp32 sums, and the share of cuBLAS's rate that is assumed
 # for this package's GEMMs. Where cards differ, the lowest is taken: an H20 has a quarter of an H100's.
-_TENSOR_CORES = {8: (512, 0.85), 9: (1024, 0.95), 10: (8192, 0.5), 12: (512, 0.85)}
+_TENSOR_CORES = {8: (512, 0.85), 9: (1024, 0.9), 10: (8192, 0.5), 12: (512, 0.85)}
 _A100, _UNKNOWN = (2048, 0.85), (512, 0.3)
 
 
