@@ -55,6 +55,16 @@ def spread(value: tl.tensor, like: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def total_of(block: tl.tensor) -> tl.tensor:
+    """Gluon sums one axis at a time, on which Triton 3.6 fails for Blackwell."""
+    if has_layout(block.type):  # noqa: SIM108, as only a statement leaves the other branch uncompiled
+        total = tl.sum(tl.sum(block, 1), 0)
+    else:
+        total = tl.sum(block)
+    return total
+
+
+@triton.jit
 def strips(block: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     """A block's columns, `WIDTH` at a time."""
     if block.shape[1] > WIDTH:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ..formula.evaluation import in_triton, operand_count
-from ..gemm.blocks import along_rows, columns_in, per_column, rows_in, spread, store_block
+from ..gemm.blocks import along_rows, columns_in, per_column, rows_in, spread, store_block, total_of
 from ..gemm.entry import Kernel, run
 from ..gemm.jobs import Epilogue, Extent, Job, Place, unchanged
 from ..gemm.staging import Outputs
@@ -245,9 +245,7 @@ def _logit_gradient(products: tl.tuple, _: tl.tuple, outputs: Outputs, place: Pl
     if given.scalar_sums is not None:
         real, strip = live & (lane < given.columns - first), place.row // u.shape[0] * strip_count + first // u.shape[1]
         for j in tl.static_range(SCALARS):
-            tl.store(
-                given.scalar_sums + strip * SCALARS + j, tl.sum(tl.sum(tl.where(real, grad * values[2 + j], 0.0), 1), 0)
-            )
+            tl.store(given.scalar_sums + strip * SCALARS + j, total_of(tl.where(real, grad * values[2 + j], 0.0)))
     grad *= values[1]
     if len(given.ws) == 0:  # With a product, the rows past the count repeat the last one and have no gradient.
         grad = tl.where(live, grad, 0.0)
