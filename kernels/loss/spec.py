@@ -93,6 +93,11 @@ class Spec(NamedTuple):
     metrics: bool = False
 
     @property
+    def transforms(self) -> bool:
+        """Whether the logits are more than the product."""
+        return "(" in self.transform
+
+    @property
     def stores(self) -> bool:
         """Whether the forward stores chunks of the logits' size."""
         return bool(self.objective) or any(self.keeps)

@@ -23,7 +23,7 @@ def _hopper_forward(device: Device, spec: Spec, columns: int, depth: int) -> Gem
     """Further statistics of a whole tile would spill. Sums over rows pass through the little shared memory left."""
     strip = 32 if spec.extras.column_sums else 64 if any(spec.extras) else 128
     if depth >= DEEP * (2 if any(spec.extras) else 1):
-        return GemmConfig.cooperative(device, strip if any(spec.extras) or "(" in spec.transform else 256)
+        return GemmConfig.cooperative(device, strip if any(spec.extras) or spec.transforms else 256)
     config = GemmConfig.ping_pong(device, strip)
     if spec.logits and columns % 4:  # Narrow stores give a thread many rows to address, and a flat tile half as many.
         return config._replace(rows=64, columns=256, block=64, stages=5)

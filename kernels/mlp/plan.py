@@ -24,8 +24,8 @@ def _aligned(plan: PlanBuilder, matrix: Tensor) -> Tensor:
 
 
 def _like(plan: PlanBuilder, matrix: Tensor, model: Tensor) -> Tensor:
-    """Where TMA can multiply `model`, an addend's operand that it can read in the same way."""
-    if not tma_can_multiply(model) or (tma_can_multiply(matrix) and tma_can_read(matrix) == tma_can_read(model)):
+    """An addend's operand that TMA can read as it reads `model`: by rows, or by columns."""
+    if tma_can_multiply(matrix) and tma_can_read(matrix) == tma_can_read(model):
         return matrix
     source = matrix if tma_can_read(model) else matrix.T
     pitch = round_up(source.shape[1], ALIGNMENT // source.itemsize)

@@ -52,8 +52,12 @@ class Linear:
         """Bring proxies of `x` and `weight` to the form that `F.linear` takes."""
         return self.cast(self.x, x), self._oriented(weight)
 
+    def input(self, graph: Builder) -> Tensor:
+        """`x`, as the product gets it."""
+        return self.cast(self.x, graph.tensor(self.x))
+
     def parameters(self, graph: Builder) -> tuple[Tensor, Tensor | None]:
-        """The weight and the bias, likewise."""
+        """The weight and the bias, in the form that `F.linear` takes."""
         bias = None if self.bias is None else self.cast(self.bias, graph.tensor(self.bias))
         if bias is not None and fake(self.bias).ndim != 1:  # type: ignore[arg-type]
             bias = bias.reshape(-1)

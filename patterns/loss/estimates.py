@@ -68,7 +68,7 @@ def products(card: Card, loss: Loss, rows: int) -> Work:
 
 def stock(card: Card, loss: Loss, rows: int) -> Work:
     logits, (columns, _, dtype, spec, trained, *_) = loss.logits_bytes(rows), loss
-    more = FOR_TRANSFORM * ("(" in spec.transform) + FOR_RAGGED * (columns * dtype.itemsize % 16 != 0)
+    more = FOR_TRANSFORM * spec.transforms + FOR_RAGGED * (columns * dtype.itemsize % 16 != 0)
     flops = rows * columns * (REDUCE + more + FOR_EXTRA * (sum(spec.extras) + loss.sums_outside))
     kernels = [Kernel(logits, flops, "fp32"), Kernel(0)]
     if not any(trained):

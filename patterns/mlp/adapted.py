@@ -33,8 +33,7 @@ class Adapted(Candidate):
         return cost.reason_to_leave_adapters(judge, self, self.layer)
 
     def replace(self, graph: Builder) -> Replacement:
-        linear = self.layer.linear
-        x = linear.cast(linear.x, graph.tensor(linear.x))
+        x = self.layer.linear.input(graph)
         return Replacement({self.output: projection(x, self.layer.layer(graph))})
 
     @property

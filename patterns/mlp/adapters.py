@@ -54,8 +54,7 @@ class LowRank:
         return weight
 
     def given(self, graph: Builder) -> Tensor:
-        x = self.expand.x
-        return self.expand.cast(x, graph.tensor(x)).reshape(-1, graph.number(fake(x).shape[-1]))
+        return self.expand.input(graph).reshape(-1, graph.number(fake(self.expand.x).shape[-1]))
 
 
 def joined(graph: Builder, layers: Sequence[Sequence[LowRank]]) -> Adapter:

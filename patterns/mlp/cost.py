@@ -50,7 +50,7 @@ def _described(layers: Layers, formula: str, vectors: int, trains: bool) -> Mlp:
     alike = len(by_columns) == 1 and (by_columns == {False} or up.packing != "interleaved")
     aligned = all(is_aligned(fake(it.weight)) for it in (*linears, down) if it is not None)
     return Mlp(
-        depth=size_hint(fake(up.linear.x).shape[-1]) or 1,
+        depth=depth_of(up.linear) or 1,
         width=size_hint(up.width) or 1,
         result=0 if down is None else size_hint(fake(down.weight).shape[int(down.transposed)]) or 1,
         dtype=up.linear.dtype,

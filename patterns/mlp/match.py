@@ -72,7 +72,7 @@ class Mlp(Candidate):
 
     @property
     def layers(self) -> list[Operand]:
-        return [*self.ups, *[self.down] * (self.down is not None)]  # type: ignore[list-item]
+        return self.ups if self.down is None else [*self.ups, self.down]
 
     @property
     def vectors(self) -> list[Expr]:
@@ -104,7 +104,7 @@ class Mlp(Candidate):
     def replace(self, graph: Builder) -> Replacement:
         first = self.up.linear
         parameters: list[Any] = [tensor for up in self.ups for tensor in up.linear.parameters(graph)]
-        up = Up(first.cast(first.x, graph.tensor(first.x)), *parameters)
+        up = Up(first.input(graph), *parameters)
         if self.vectors:
             vectors = [graph.tensor(node).float() for node in self.hidden.vectors]
             vectors += map(graph.scalar, self.hidden.region.numbers.values())

@@ -93,7 +93,6 @@ def _mlp(*arguments: Any) -> Tensor:
     *tensors, spec, recompute, joined = arguments
     up, adapter, down = _parts(tensors)
     up = up._replace(x=as_matrix(up.x))
-    adapter, down = adapter._replace(given=as_matrix(adapter.given)), down._replace(given=as_matrix(down.given))
     with without_autocast(up.x):
         if torch.is_grad_enabled() and any(it is not None and it.requires_grad for it in (*up, *adapter)):
             result: Tensor = _Mlp.apply(*up[:_PLAIN], *adapter, *down, spec, recompute, joined)

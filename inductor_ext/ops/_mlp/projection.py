@@ -18,8 +18,8 @@ def without_autocast(tensor: Tensor) -> torch.autocast:
     return torch.autocast("cuda" if tensor.is_cuda else "cpu", enabled=False)  # Meta tensors have none.
 
 
-def as_matrix(x: Any) -> Any:
-    return x if x is None or x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+def as_matrix(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
@@ -71,10 +71,9 @@ class _Projection(torch.autograd.Function):
             return input_gradient([(grad, layer.weight)], adapted) if wants_x else None, *grads
 
 
-def _projection(x: Tensor, *tensors: Any) -> Tensor:
-    layer = Layer(*tensors)
+def _projection(x: Tensor, *layer: Any) -> Tensor:
     with without_autocast(x):
-        result: Tensor = _Projection.apply(as_matrix(x), *layer._replace(given=as_matrix(layer.given)))
+        result: Tensor = _Projection.apply(as_matrix(x), *layer)
     return result
 
 
