@@ -59,6 +59,13 @@ def check_shape(op: str, name: str, tensor: Tensor, shape: tuple[int, ...]) -> N
         raise ValueError(f"{op}: {name} must have shape {list(shape)}, not {list(tensor.shape)}")
 
 
+def check_vector(op: str, name: str, tensor: Tensor | None, dtype: torch.dtype, length: int) -> None:
+    if tensor is not None:
+        if tensor.dtype != dtype:
+            raise TypeError(f"{op}: {name} must be {dtype}, not {tensor.dtype}")
+        check_shape(op, name, tensor, (length,))
+
+
 def check_projection(op: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     check_floating(op, x=x)
     check_same_dtype(op, x=x, weight=weight)

@@ -20,6 +20,15 @@ class Strided(NamedTuple):
     column_stride: Any
 
 
+class InGroups(NamedTuple):
+    """The same for a job with groups."""
+
+    whole: Strided  # or the first group's matrix
+    step: Any  # to the next group's, if it is stacked
+    index: Any
+    transposed: Any  # whether it is ragged by its columns. This is constant.
+
+
 @triton.constexpr_function
 def has_layout(block_type: Any) -> bool:
     return hasattr(block_type, "layout")
@@ -88,26 +97,61 @@ def per_column(
 
 
 @triton.jit
-def _addresses(matrix: Strided, i: tl.tensor, j: tl.tensor) -> tl.tuple:
-    i, j = i[:, None], j[None, :]
+def _rows_of_group(matrix: InGroups, group: tl.tuple, at: tl.tensor) -> tl.tuple:
+    """Where they lie in memory, and whether they are there."""
+    inside = at < group.end
+    if matrix.index is not None:
+        at = tl.load(matrix.index + at, inside, other=-1)
+        inside = at >= 0
+    return at, inside
+
+
+@triton.jit
+def _entries(matrix: Strided, i: tl.tensor, j: tl.tensor) -> tl.tuple:
     at = matrix.data + i.to(tl.int64) * matrix.row_stride + j.to(tl.int64) * matrix.column_stride
     return at, (i < matrix.rows) & (j < matrix.columns)
 
 
 @triton.jit
-def load_block(matrix: Strided, row: int, column: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    """With zeros beyond the matrix's edges."""
-    at, inside = _addresses(matrix, row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS))
+def _addresses(matrix: "Strided | InGroups", group: tl.tuple, i: tl.tensor, j: tl.tensor) -> tl.tuple:
+    if len(group) == 0:
+        at, inside = _entries(matrix, i, j)
+    elif matrix.step is not None:
+        at, inside = _entries(matrix.whole, i, j)
+        at += group.number.to(tl.int64) * matrix.step
+    else:
+        if matrix.transposed:
+            j, is_its = _rows_of_group(matrix, group, j)
+        else:
+            i, is_its = _rows_of_group(matrix, group, i)
+        at, inside = _entries(matrix.whole, i, j)
+        inside &= is_its
+    return at, inside
+
+
+@triton.jit
+def load_entries(matrix: "Strided | InGroups", group: tl.tuple, i: tl.tensor, j: tl.tensor) -> tl.tensor:
+    """With zeros beyond the matrix's edges, and the group's."""
+    at, inside = _addresses(matrix, group, i, j)
     return tl.load(at, inside, other=0.0)
 
 
 @triton.jit
-def _store_strided(matrix: Strided, row: int, column: int, block: tl.tensor, add: "tl.tensor | None") -> None:
-    at, inside = _addresses(matrix, row + rows_in(block), column + columns_in(block))
+def load_block(
+    matrix: "Strided | InGroups", group: tl.tuple, row: int, column: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    return load_entries(matrix, group, (row + tl.arange(0, ROWS))[:, None], (column + tl.arange(0, COLUMNS))[None, :])
+
+
+@triton.jit
+def _store_strided(
+    matrix: "Strided | InGroups", group: tl.tuple, row: int, column: int, block: tl.tensor, add: "tl.tensor | None"
+) -> None:
+    at, inside = _addresses(matrix, group, (row + rows_in(block))[:, None], (column + columns_in(block))[None, :])
     if add is not None and add:
-        tl.store(at, narrow(block + tl.load(at, inside).to(tl.float32), matrix.data.dtype.element_ty), inside)
+        tl.store(at, narrow(block + tl.load(at, inside).to(tl.float32), at.dtype.element_ty), inside)
     else:
-        tl.store(at, narrow(block, matrix.data.dtype.element_ty), inside)
+        tl.store(at, narrow(block, at.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -116,9 +160,9 @@ def store_block(
 ) -> None:
     """Write or add a strip to an output. Each entry has one writer in a launch, so the order of the sums is fixed."""
     if not has_layout(block.type):
-        _store_strided(outputs.matrices[WHICH], row, column, block, add)
+        _store_strided(outputs.matrices[WHICH], outputs.group, row, column, block, add)
     elif not _is_mapped(outputs.matrices[WHICH].type):
-        _store_strided(outputs.matrices[WHICH], row, column, block, add)
+        _store_strided(outputs.matrices[WHICH], outputs.group, row, column, block, add)
         skip_buffers(block.shape[1] // outputs.FORM.buffer_columns)
     else:
         WIDTH: tl.constexpr = outputs.FORM.buffer_columns

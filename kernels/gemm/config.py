@@ -9,31 +9,47 @@ from torch import Tensor
 from ..launch import devices
 from ..launch.arguments import ALIGNMENT, Descriptor, place_of
 from ..launch.devices import Device
-from ..launch.launcher import ENCODED
+from ..launch.launcher import parameters_of
 from ..launch.plan import PlanBuilder
 from ..launch.steps import Launch
 from ..sizes import ceil_div
-from .blocks import Strided
+from .blocks import InGroups, Strided
 from .entry import DESCRIPTORS, Kernel
+from .gathering import Gathered
+from .groups import Ragged
 from .specialised import REGISTERS
 from .staging import Mapped
 
 TRITON_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
+Operand = Tensor | Ragged  # a matrix, or a stack of them
+
+
 def tma_can_read(matrix: Tensor) -> bool:
     """Whether the rows are dense and aligned."""
-    pitch, step = matrix.stride()
-    aligned = pitch * matrix.itemsize % ALIGNMENT == 0 and matrix.data_ptr() % ALIGNMENT == 0
-    return aligned and step == 1 and pitch >= matrix.shape[1] and matrix.numel() > 0
+    *pitches, step = matrix.stride()
+    aligned = all(it * matrix.itemsize % ALIGNMENT == 0 for it in pitches) and matrix.data_ptr() % ALIGNMENT == 0
+    return aligned and step == 1 and min(pitches) >= matrix.shape[-1] and matrix.numel() > 0
 
 
 def tma_can_multiply(matrix: Tensor) -> bool:
-    return tma_can_read(matrix) or tma_can_read(matrix.T)
+    return tma_can_read(matrix) or tma_can_read(matrix.mT)
+
+
+def ends_aligned(matrix: Tensor) -> bool:
+    return matrix.shape[-1] * matrix.itemsize % ALIGNMENT == 0
 
 
 def by_pointer(matrix: Tensor) -> Strided:
     return Strided(matrix, *matrix.shape, *matrix.stride())
+
+
+def _reached(given: Operand) -> Strided | InGroups:
+    if isinstance(given, Ragged):
+        whole = by_pointer(given.matrix.T if given.transposed else given.matrix)
+        return InGroups(whole, None, given.index, tl.constexpr(given.transposed))
+    return by_pointer(given) if given.ndim == 2 else InGroups(by_pointer(given[0]), given.stride(0), None, None)
 
 
 class dtype(tl.constexpr):  # type: ignore[misc]
@@ -75,6 +91,8 @@ class GemmConfig(NamedTuple):
     input_stages: int = 1  # strips of each input that a consumer has buffers for
     buffer_columns: int = 0
     buffer_bytes: int = 0  # of a row
+    gatherers: int = 0  # warps, if an operand is gathered
+    spared: int = 0
     kernel: str = ""  # its name, which its parameters' begin with
 
     @staticmethod
@@ -113,29 +131,33 @@ class GemmConfig(NamedTuple):
     def tiles(self, rows: int, columns: int) -> int:
         return ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
 
-    def _operand(self, matrix: Tensor, rows: int) -> Strided | _ByTma:
+    def _operand(self, given: Operand, rows: int) -> Any:
         if not self.specialised:
-            return by_pointer(matrix)
-        if tma_can_read(matrix):
-            return _ByTma(Descriptor(matrix, (rows // 2, self.depth)))
-        return _ByTma(Descriptor(matrix.T, (self.depth, 64)), transposed=True)
+            return _reached(given)
+        ragged = isinstance(given, Ragged)
+        matrix, index, transposed = given if ragged else (given.mT, None, True)
+        if not ragged and tma_can_read(given):
+            matrix, transposed = given, False
+        if index is not None:
+            constants = matrix.shape[1], matrix.stride(0) * matrix.itemsize, TRITON_DTYPES[matrix.dtype], transposed
+            return Gathered(matrix, index, *map(_constant, constants))
+        return _ByTma(Descriptor(matrix, (self.depth, 64) if transposed else (rows // 2, self.depth), ragged), transposed)
 
-    def left(self, matrix: Tensor) -> Strided | _ByTma:
+    def left(self, matrix: Operand) -> Any:
         return self._operand(matrix, self.rows)
 
-    def right(self, matrix: Tensor) -> Strided | _ByTma:
+    def right(self, matrix: Operand) -> Any:
         return self._operand(matrix, self.columns)
 
-    def in_strips(self, matrix: Tensor, padded: bool = False) -> Strided | _ByTma:
-        """An input or an output of a job. An input of the specialised form must suit TMA.
+    def in_strips(self, given: Operand, padded: bool = False) -> Any:
+        """An input or an output of a job. An input of the specialised form must suit TMA, as must all with groups.
 
         A store writes the last 16 bytes of a row whole, so those must be the matrix's, unless it is `padded`.
         """
-        if not (
-            self.specialised and tma_can_read(matrix) and (padded or matrix.shape[1] * matrix.itemsize % ALIGNMENT == 0)
-        ):
-            return by_pointer(matrix)
-        return _ByTma(Descriptor(matrix, (self.block, self.buffer_columns)))
+        matrix = given.matrix if isinstance(given, Ragged) else given
+        if not (self.specialised and tma_can_read(matrix) and (padded or ends_aligned(matrix))):
+            return _reached(given)
+        return _ByTma(Descriptor(matrix, (self.block, self.buffer_columns), isinstance(given, Ragged)))
 
     def launch(self, plan: PlanBuilder, kernel: Kernel, arguments: Any, size: Any = None, other: Any = None) -> None:
         """`arguments` is a named tuple, whose fields in capitals are constants."""
@@ -143,10 +165,12 @@ class GemmConfig(NamedTuple):
 
         def mapped(value: Any) -> Any:
             if isinstance(value, _ByTma):
-                matrix, block = value.descriptor
+                matrix, block, ragged = value.descriptor
                 key = place_of(matrix), matrix.shape, matrix.stride(), block
-                number, _ = numbers.setdefault(key, (len(numbers), value.descriptor))
-                return _constant(Mapped(number * len(ENCODED), TRITON_DTYPES[matrix.dtype], value.transposed))
+                following = sum(len(parameters_of(it.rank)) for _, it in numbers.values())
+                parameter, _ = numbers.setdefault(key, (following, value.descriptor))
+                kind = value.transposed, matrix.ndim == 3, block[0] * ragged
+                return _constant(Mapped(parameter, TRITON_DTYPES[matrix.dtype], *kind))
             return tuple.__new__(type(value), map(mapped, value)) if isinstance(value, tuple) else value
 
         fields = [_constant(it) if name.isupper() else mapped(it) for name, it in arguments._asdict().items()]

@@ -144,7 +144,9 @@ def _finish(
         WIDTH // FORM.buffer_columns * len(job.outputs) % FORM.buffers == 0
     )  # Each tile starts at the first.
     start, place = buffer_offset(me.INDEX, 0, INPUTS, FORM), place_of(block, at * job.epilogue.strip)
-    job.epilogue.finish(products, inputs, Outputs(job.outputs, me.memory, start, at, FORM), place, job.given)
+    job.epilogue.finish(
+        products, inputs, Outputs(job.outputs, block.piece.group, me.memory, start, at, FORM), place, job.given
+    )
 
 
 @gluon.jit

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from .groups import group_at, listed
+
 GROUP = tl.constexpr(16)  # row tiles that sweep the columns together, so that both operands are reused from L2
 PIECE_STEPS = tl.constexpr(16)  # Starting and storing a piece of a tile takes about as long as this many steps.
 
@@ -19,6 +21,8 @@ class Extent(NamedTuple):
     columns: Any  # of each `b`
     depth: Any
     usual_steps: Any = None  # If given, the last wave is cut along the depth, as suits so many steps.
+    row_tiles: Any = None  # from `list_tiles`, if groups share out the rows
+    depth_groups: Any = None  # if they share out the depth
 
 
 class Epilogue(NamedTuple):
@@ -72,6 +76,7 @@ class Piece(NamedTuple):
     steps: Any
     real: Any  # The last program of a cluster repeats its neighbour's tile if there is none left for it.
     cut: Cut
+    group: Any  # if the job has groups
 
 
 class Place(NamedTuple):
@@ -115,13 +120,17 @@ def defers(rounding: Any, rows: int, block: int) -> bool:
 @triton.jit
 def _tiles(job: Job, FORM: tl.constexpr) -> tl.tuple:
     """Down, and across."""
-    return tl.cdiv(job.extent.rows, FORM.rows), tl.cdiv(job.extent.columns, tile_width(FORM.columns, len(job.bs)))
+    if job.extent.row_tiles is not None:
+        down = tl.load(job.extent.row_tiles)
+    else:
+        down = tl.cdiv(job.extent.rows, FORM.rows)
+    return down, tl.cdiv(job.extent.columns, tile_width(FORM.columns, len(job.bs)))
 
 
 @triton.jit
-def _origin(job: Job, tile: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+def _origin(job: Job, tile: tl.tensor, down: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     """Neighbours mostly share their larger operand."""
-    down, across = _tiles(job, FORM)
+    across = _tiles(job, FORM)[1]
     if FORM.rows > FORM.columns:
         row, column = tile // across, tile % across
     else:
@@ -150,7 +159,10 @@ def _sharing(units: tl.tensor, steps: int, clusters: int) -> tl.tuple:
 def _units(job: Job, FORM: tl.constexpr) -> tl.tuple:
     """A unit is a tile for each program of a cluster. Returns their number, this cluster's, and the clusters'."""
     down, across = _tiles(job, FORM)
-    return tl.cdiv(down * across, FORM.cluster), tl.program_id(0) // FORM.cluster, tl.num_programs(0) // FORM.cluster
+    units = tl.cdiv(down * across, FORM.cluster)
+    if job.extent.depth_groups is not None:
+        units *= job.extent.depth_groups.count
+    return units, tl.program_id(0) // FORM.cluster, tl.num_programs(0) // FORM.cluster
 
 
 @triton.jit
@@ -186,5 +198,27 @@ def piece_of(job: Job, turn: tl.tensor, rank: tl.tensor, FORM: tl.constexpr) -> 
         count = tl.where(is_cut, cuts + tl.minimum(rounds, 1), 1)
     SIZE: tl.constexpr = FORM.cluster
     tile, slot, uncut = unit * SIZE + rank, slot * SIZE + rank, (units - shared) * SIZE
-    row, column = _origin(job, tl.minimum(tile, down * across - 1), FORM)
-    return Piece(row, column, first, steps, tile < down * across, Cut(tile, slot, shared * SIZE, count, uncut))
+    cut, tiles = Cut(tile, slot, shared * SIZE, count, uncut), down * across
+    if job.extent.row_tiles is None and job.extent.depth_groups is None:
+        group = ()
+        row, column = _origin(job, tl.minimum(tile, tiles - 1), down, FORM)
+    elif job.extent.row_tiles is None:
+        each = tl.cdiv(tiles, SIZE) * SIZE
+        group, tile = group_at(job.extent.depth_groups, tile // each, job.extent.depth), tile % each
+        row, column = _origin(job, tl.minimum(tile, tiles - 1), down, FORM)
+        steps = tl.cdiv(group.end - group.start, FORM.depth)  # type: ignore[attr-defined]
+    else:
+        group, above = listed(job.extent.row_tiles, tl.minimum(tile, tiles - 1) // across)
+        down = tl.cdiv(group.end - group.start, FORM.rows)  # type: ignore[attr-defined]
+        row, column = _origin(job, tl.minimum(tile, tiles - 1) - above * across, down, FORM)
+        row += group.start  # type: ignore[attr-defined]
+    return Piece(row, column, first, steps, tile < tiles, cut, group)
+
+
+@triton.jit
+def start_of(job: Job, piece: Piece, FORM: tl.constexpr) -> tl.tensor:
+    """Along the depth."""
+    start = piece.first * FORM.depth
+    if job.extent.depth_groups is not None:
+        start += piece.group.start
+    return start

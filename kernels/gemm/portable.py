@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from ..numerics import INTERPRETED, narrow, round_significand
-from .blocks import Strided, load_block, strips
-from .jobs import Job, Piece, Place, piece_of, place_of, tile_width, turns_of
+from .blocks import Strided, load_block, load_entries, strips
+from .jobs import Job, Piece, Place, piece_of, place_of, start_of, tile_width, turns_of
 from .staging import Outputs
 
 
@@ -33,14 +33,14 @@ def _multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION
 @triton.jit
 def _add_steps(totals: tl.tuple, a: Strided, bs: tl.tuple, where: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
     PRECISION: tl.constexpr = FORM.precision
-    row, column, first, steps = where
+    group, row, column, start, steps = where
     for step in range(steps):
-        at, rights, sums = (first + step) * FORM.depth, (), ()
-        left = load_block(a, row, at, FORM.block, FORM.depth)
+        at, rights, sums = start + step * FORM.depth, (), ()
+        left = load_block(a, group, row, at, FORM.block, FORM.depth)
         for i in tl.static_range(len(bs)):
-            b = bs[i]  # Triton does not copy asynchronously what is loaded by columns and then transposed.
-            transposed = Strided(b.data, b.columns, b.rows, b.column_stride, b.row_stride)
-            rights += (load_block(transposed, at, column, FORM.depth, totals[i].shape[1]),)  # type: ignore[assignment]
+            # Triton does not copy asynchronously what is loaded by columns and then transposed.
+            columns, depths = column + tl.arange(0, totals[i].shape[1]), at + tl.arange(0, FORM.depth)
+            rights += (load_entries(bs[i], group, columns[None, :], depths[:, None]),)  # type: ignore[assignment]
         for i in tl.static_range(len(bs)):
             sums += (_multiply_add(left, rights[i], totals[i], PRECISION),)  # type: ignore[assignment]
         totals = sums
@@ -53,9 +53,10 @@ def _products(job: Job, piece: Piece, row: int, FORM: tl.constexpr) -> tl.tuple:
     totals = ()
     for _ in tl.static_range(len(job.bs)):
         totals += (tl.full((FORM.block, tile_width(FORM.columns, len(job.bs))), 0.0, tl.float32),)  # type: ignore[assignment]
-    totals = _add_steps(totals, job.a, job.bs, (row, piece.column, piece.first, piece.steps), FORM)
+    where = piece.group, row, piece.column, start_of(job, piece, FORM), piece.steps
+    totals = _add_steps(totals, job.a, job.bs, where, FORM)
     for i in tl.static_range(len(job.addends)):
-        where = row, piece.column, 0, tl.cdiv(job.addends[i].depth, FORM.depth)
+        where = piece.group, row, piece.column, 0, tl.cdiv(job.addends[i].depth, FORM.depth)
         totals = _add_steps(totals, job.addends[i].a, job.addends[i].bs, where, FORM)
     return totals
 
@@ -65,7 +66,7 @@ def _run_block(job: Job, piece: Piece, row: int, FORM: tl.constexpr) -> None:
     STRIP: tl.constexpr = job.epilogue.strip
     prepared = job.epilogue.prepare(row + tl.arange(0, FORM.block), job.sizes, job.given)
     if len(job.bs) == 0:
-        totals = (load_block(job.a, row, piece.column, FORM.block, FORM.columns).to(tl.float32),)
+        totals = (load_block(job.a, piece.group, row, piece.column, FORM.block, FORM.columns).to(tl.float32),)
     else:
         totals = _products(job, piece, row, FORM)
     block, parts = Place(row, piece.column, piece, job.sizes, prepared), ()  # The parts are for each `b`.
@@ -76,13 +77,14 @@ def _run_block(job: Job, piece: Piece, row: int, FORM: tl.constexpr) -> None:
         for j in tl.static_range(len(parts)):
             products += (parts[j][i],)  # type: ignore[assignment]
         for j in tl.static_range(len(job.inputs)):
-            inputs += (load_block(job.inputs[j], place.row, place.column, FORM.block, STRIP).to(tl.float32),)  # type: ignore[assignment]
+            strip = load_block(job.inputs[j], piece.group, place.row, place.column, FORM.block, STRIP)
+            inputs += (strip.to(tl.float32),)  # type: ignore[assignment]
         if len(inputs) > 0:
             tl.debug_barrier()  # An output may lie where an input does.
         products, rounded = job.epilogue.adjust(products, place, job.given), ()
         for j in tl.static_range(len(products)):
             rounded += (narrow(products[j], job.epilogue.rounding).to(tl.float32),)  # type: ignore[assignment]
-        job.epilogue.finish(rounded, inputs, Outputs(job.outputs), place, job.given)
+        job.epilogue.finish(rounded, inputs, Outputs(job.outputs, piece.group), place, job.given)
 
 
 @triton.jit

@@ -3,19 +3,23 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .jobs import Job, Piece, defers, piece_of, turns_of
-from .ptx import dynamic_memory, load, multicast, tensor_map
+from .gathering import gather, is_gathered
+from .groups import Group
+from .jobs import Job, Piece, defers, piece_of, start_of, turns_of
+from .ptx import dynamic_memory, load, tensor_map
 from .rings import LINE, input_offset, input_ring, operand_ring, stage_offsets, start_filling
-from .staging import Mapped
+from .staging import Mapped, coordinates
 
 
 @gluon.jit
 def _own_piece(job: Job, turn: gl.tensor, turns: gl.tensor, rank: gl.tensor, FORM: gl.constexpr) -> Piece:
     """It has at least one step, if only of the zeros before the matrices. So has each that follows the last."""
     piece = piece_of(job, gl.minimum(turn, turns - 1), rank, FORM)
-    is_idle = (turn >= turns) | (piece.steps == 0)
+    is_idle, group = (turn >= turns) | (piece.steps == 0), piece.group
     first, steps = gl.where(is_idle, -1, piece.first), gl.where(is_idle, 1, piece.steps)
-    return Piece(piece.row, piece.column, first, steps, piece.real, piece.cut)
+    if len(group) > 0:
+        group = Group(group.number, group.start, gl.where(is_idle, -FORM.depth, group.end))
+    return Piece(piece.row, piece.column, first, steps, piece.real, piece.cut, group)
 
 
 @gluon.jit
@@ -25,56 +29,67 @@ def loaded_piece(job: Job, turn: gl.tensor, turns: gl.tensor, rank: gl.tensor, F
     steps = piece.steps
     for i in gl.static_range(len(job.addends)):
         steps += gl.cdiv(job.addends[i].depth, FORM.depth) * (turn < turns)
-    return Piece(piece.row, piece.column, piece.first, steps, piece.real, piece.cut)
+    return Piece(piece.row, piece.column, piece.first, steps, piece.real, piece.cut, piece.group)
 
 
 @gluon.jit
-def _load_half(matrix: Mapped, where: gl.tuple, ROWS: gl.constexpr, LOAD: gl.constexpr, FORM: gl.constexpr) -> None:
-    row, depth, address, full = where
+def _load_half(matrix: Mapped, where: gl.tuple, ROWS: gl.constexpr, BOTH: gl.constexpr, FORM: gl.constexpr) -> None:
+    group, row, depth, address, full = where
+    source = tensor_map(matrix.parameter, FORM)
     if matrix.transposed:
         for i in gl.static_range(ROWS // 64):
-            LOAD(tensor_map(matrix.parameter, FORM), depth, row + 64 * i, address + 64 * i * LINE, full)
+            load(source, coordinates(matrix, group, depth, row + 64 * i), address + 64 * i * LINE, full, BOTH)
     else:
-        LOAD(tensor_map(matrix.parameter, FORM), row, depth, address, full)
+        load(source, coordinates(matrix, group, row, depth), address, full, BOTH)
 
 
 @gluon.jit
 def _load_block(matrices: gl.tuple, where: gl.tuple, shared: gl.tensor, ROWS: gl.constexpr, FORM: gl.constexpr) -> None:
     """Its halves are rows of one matrix, or the same rows of two. If `shared`, each program loads one for both."""
-    row, depth, offset, full = where
-    for i in gl.static_range(2):
-        half = row + i * ROWS // 2 * (len(matrices) == 1), depth, dynamic_memory() + offset + i * ROWS // 2 * LINE, full
+    group, row, depth, offset, full = where
+    for i in gl.static_range(0 if is_gathered(matrices[0].type) else 2):
+        first, address = row + i * ROWS // 2 * (len(matrices) == 1), dynamic_memory() + offset + i * ROWS // 2 * LINE
         if not shared:
-            _load_half(matrices[i % len(matrices)], half, ROWS // 2, load, FORM)
+            _load_half(matrices[i % len(matrices)], (group, first, depth, address, full), ROWS // 2, False, FORM)
         elif gl.program_id(0) % 2 == i:
-            _load_half(matrices[i % len(matrices)], half, ROWS // 2, multicast, FORM)
+            _load_half(matrices[i % len(matrices)], (group, first, depth, address, full), ROWS // 2, True, FORM)
 
 
 @gluon.jit
 def _load_steps(
-    a: Mapped, bs: gl.tuple, work: gl.tuple, barriers: gl.tensor, count: gl.tensor, FORM: gl.constexpr
+    a: Mapped, bs: gl.tuple, work: gl.tuple, barriers: gl.tensor, WARP: gl.constexpr, FORM: gl.constexpr
 ) -> gl.tensor:
-    piece, other, start, end = work
+    piece, other, start, end, count = work
+    BY_TMA: gl.constexpr = FORM.rows * (not is_gathered(a.type)) + FORM.columns * (not is_gathered(bs[0].type))
+    same_rows, same_columns = piece.row == other.row, piece.column == other.column
+    if len(piece.group) > 0:
+        same_columns &= piece.group.number == other.group.number
     for depth in range(start, end, FORM.depth):
         left, right = stage_offsets(count, FORM)
-        full = start_filling(operand_ring(barriers, FORM), count, (FORM.rows + FORM.columns) * LINE)
-        _load_block(bs, (piece.column, depth, right, full), piece.column == other.column, FORM.columns, FORM)
-        _load_block((a,), (piece.row, depth, left, full), piece.row == other.row, FORM.rows, FORM)
+        if WARP == 0:
+            full = start_filling(operand_ring(barriers, FORM), count, BY_TMA * LINE)
+            _load_block(bs, (piece.group, piece.column, depth, right, full), same_columns, FORM.columns, FORM)
+            _load_block((a,), (piece.group, piece.row, depth, left, full), same_rows, FORM.rows, FORM)
+        if is_gathered(a.type):
+            gather(a, piece.group, (piece.row, depth, left, count), barriers, FORM.rows, WARP, FORM)
+        elif is_gathered(bs[0].type):
+            gather(bs[0], piece.group, (piece.column, depth, right, count), barriers, FORM.columns, WARP, FORM)
         count += 1
     return count
 
 
 @gluon.jit
-def load_operands(job: Job, barriers: gl.tensor, count: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
+def load_operands(job: Job, barriers: gl.tensor, count: gl.tensor, WARP: gl.constexpr, FORM: gl.constexpr) -> gl.tensor:
     """`count` is how often the stages have been used."""
     turns, rank = turns_of(job, FORM), gl.program_id(0) % 2
     for turn in range(turns + (turns > 0) * defers(job.epilogue.rounding, FORM.rows, FORM.block)):
         piece, other = _own_piece(job, turn, turns, rank, FORM), _own_piece(job, turn, turns, 1 - rank, FORM)
-        work = piece, other, piece.first * FORM.depth, (piece.first + piece.steps) * FORM.depth
-        count = _load_steps(job.a, job.bs, work, barriers, count, FORM)
+        start = start_of(job, piece, FORM)
+        work = piece, other, start, start + piece.steps * FORM.depth, count
+        count = _load_steps(job.a, job.bs, work, barriers, WARP, FORM)
         for i in gl.static_range(len(job.addends)):
-            work = piece, other, 0, job.addends[i].depth * (turn < turns)
-            count = _load_steps(job.addends[i].a, job.addends[i].bs, work, barriers, count, FORM)
+            work = piece, other, 0, job.addends[i].depth * (turn < turns), count
+            count = _load_steps(job.addends[i].a, job.addends[i].bs, work, barriers, WARP, FORM)
     return count
 
 
@@ -89,7 +104,6 @@ def load_inputs(job: Job, barriers: gl.tensor, CONSUMER: gl.constexpr, FORM: gl.
             full = start_filling(input_ring(barriers, CONSUMER, FORM), count, size)
             for j in gl.static_range(len(job.inputs)):
                 address = dynamic_memory() + input_offset(CONSUMER, count, j, len(job.inputs), FORM)
-                load(
-                    tensor_map(job.inputs[j].parameter, FORM), piece.row + CONSUMER * FORM.block, column, address, full
-                )
+                at = coordinates(job.inputs[j], piece.group, piece.row + CONSUMER * FORM.block, column)
+                load(tensor_map(job.inputs[j].parameter, FORM), at, address, full)
             count += 1

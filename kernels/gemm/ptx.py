@@ -7,7 +7,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 _ELECTED = "{ .reg .pred p; elect.sync _|p, 0xffffffff; @p "  # one thread of a warp, and always the same
-_LOAD = gl.constexpr(_ELECTED + "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes")
 _ONE = gl.constexpr(_ELECTED)
 
 
@@ -25,6 +24,11 @@ def _read(TEXT: gl.constexpr) -> gl.tensor:
 def _is_first() -> gl.tensor:
     """Of four warps' threads. After a branch on this, Triton 3.6's assembler would use no uniform registers."""
     return _read("mov.u32 $0, %tid.x;") % 128 == 0
+
+
+@gluon.jit
+def lane() -> gl.tensor:
+    return _read("mov.u32 $0, %laneid;") & 31  # The compiler then knows its range.
 
 
 @gluon.jit
@@ -94,7 +98,7 @@ def arrive_in_cluster(barrier: gl.tensor) -> None:
         "{ .reg .pred p; .reg .b32 t; setp.lt.s32 p, $2, 2; mapa.shared::cluster.u32 t, $1, $2;"
         " @p mbarrier.arrive.shared::cluster.b64 _, [t]; }"
     )
-    _run(TEXT, "r,r,", (barrier, _read("mov.u32 $0, %laneid;")))
+    _run(TEXT, "r,r,", (barrier, lane()))
 
 
 @gluon.jit
@@ -103,28 +107,51 @@ def expect(barrier: gl.tensor, size: gl.tensor) -> None:
     _run(_ONE + "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2; }", "r,r,", (barrier, size))
 
 
-@gluon.jit
-def load(source: gl.tensor, row: gl.tensor, column: gl.tensor, to: gl.tensor, barrier: gl.tensor) -> None:
-    _run(_LOAD + " [$1], [$2, {$3, $4}], [$5]; }", "r,l,r,r,r,", (to, source, column, row, barrier))
+@gluon.constexpr_function
+def _of_rank(text: str, rank: int) -> str:
+    """For an instruction whose last operands are coordinates, from the fourth on."""
+    return text.replace("RANK", f"{rank}d").replace("AT", "{" + ", ".join(f"${4 + i}" for i in range(rank)) + "}")
+
+
+@gluon.constexpr_function
+def _with_coordinates(operands: str, rank: int) -> str:
+    return operands + "r," * rank
 
 
 @gluon.jit
-def multicast(source: gl.tensor, row: gl.tensor, column: gl.tensor, to: gl.tensor, barrier: gl.tensor) -> None:
-    """A load that reaches the same address, and the same barrier, in both programs of a cluster."""
-    _run(
-        _LOAD + ".multicast::cluster [$1], [$2, {$3, $4}], [$5], 3; }", "r,l,r,r,r,", (to, source, column, row, barrier)
-    )
+def load(source: gl.tensor, at: gl.tuple, to: gl.tensor, barrier: gl.tensor, MULTICAST: gl.constexpr = False) -> None:
+    """A multicast reaches the same address, and the same barrier, in both programs of a cluster."""
+    LOAD: gl.constexpr = _ONE + "cp.async.bulk.tensor.RANK.shared::cluster.global.mbarrier::complete_tx::bytes"
+    TEXT: gl.constexpr = ".multicast::cluster [$1], [$2, AT], [$3], 3; }" if MULTICAST else " [$1], [$2, AT], [$3]; }"
+    _run(_of_rank(LOAD + TEXT, len(at)), _with_coordinates("r,l,r,", len(at)), (to, source, barrier) + at)  # noqa: RUF005
 
 
 @gluon.jit
-def store(
-    target: gl.tensor, row: gl.tensor, column: gl.tensor, address: gl.tensor, wanted: gl.tensor, ADD: gl.constexpr
-) -> None:
+def store(target: gl.tensor, at: gl.tuple, address: gl.tensor, wanted: gl.tensor, ADD: gl.constexpr) -> None:
     """Once for four warps."""
-    COPY: gl.constexpr = "cp.async.bulk.tensor.2d.global.shared::cta"
-    REDUCE: gl.constexpr = "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add"
-    TEXT: gl.constexpr = "@$5 " + (REDUCE if ADD else COPY) + ".bulk_group [$1, {$2, $3}], [$4];"
-    _run(TEXT, "l,r,r,r,b,", (target, column, row, address, wanted & _is_first()))
+    COPY: gl.constexpr = "cp.async.bulk.tensor.RANK.global.shared::cta"
+    REDUCE: gl.constexpr = "cp.reduce.async.bulk.tensor.RANK.global.shared::cta.add"
+    TEXT: gl.constexpr = "@$3 " + (REDUCE if ADD else COPY) + ".bulk_group [$1, AT], [$2];"
+    operands = target, address, wanted & _is_first()
+    _run(_of_rank(TEXT, len(at)), _with_coordinates("l,r,b,", len(at)), operands + at)
+
+
+@gluon.jit
+def copy_from_row(
+    to: gl.tensor, source: gl.tensor, rows: gl.tensor, which: gl.tensor, pitch: gl.tensor, is_beyond: gl.tensor
+) -> None:
+    """16 bytes of the row that the `which`-th of eight threads has, or zeros if that is negative."""
+    TEXT: gl.constexpr = (
+        "{ .reg .pred p; .reg .b32 r; .reg .b64 a; shfl.sync.idx.b32 r, $3, $4, 0x181f, -1; setp.lt.or.s32 p, r, 0, $6;"
+        " mad.wide.s32 a, r, $5, $2; cp.async.cg.shared.global.L2::256B [$1], [a], 16, p; }"
+    )
+    _run(TEXT, "r,l,r,n,n,b,", (to, source.to(gl.int64), rows, which, pitch, is_beyond))
+
+
+@gluon.jit
+def arrive_after_copies(barrier: gl.tensor) -> None:
+    """Once for each thread."""
+    _run("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", "r,", (barrier,))
 
 
 @gluon.jit

@@ -40,10 +40,16 @@ def empty(ring: Ring, count: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def wait_until_empty(ring: Ring, count: gl.tensor) -> gl.tensor:
+    """Returns the barrier at which writers arrive."""
+    wait(empty(ring, count), (_lap_and_index(count, ring.size)[0] + 1) & 1)
+    return _full(ring, count)
+
+
+@gluon.jit
 def start_filling(ring: Ring, count: gl.tensor, size: gl.tensor) -> gl.tensor:
     """Returns the barrier for loads of so many bytes."""
-    wait(empty(ring, count), (_lap_and_index(count, ring.size)[0] + 1) & 1)
-    expect(_full(ring, count), size)
+    expect(wait_until_empty(ring, count), size)
     return _full(ring, count)
 
 
@@ -79,7 +85,7 @@ def initialise_barriers(barriers: gl.tensor, FORM: gl.constexpr) -> None:
     STAGES: gl.constexpr = FORM.stages
     INPUT_STAGES: gl.constexpr = FORM.input_stages
     for i in gl.static_range(STAGES):
-        initialise(_full(operand_ring(barriers, FORM), i), 1)
+        initialise(_full(operand_ring(barriers, FORM), i), 1 + 32 * FORM.gatherers)
         initialise(empty(operand_ring(barriers, FORM), i), 8 * FORM.rows // FORM.block)
     for i in gl.static_range(2):
         initialise(barriers + 8 * i, 4)

@@ -17,14 +17,14 @@ REGISTERS = 168  # for each thread at the launch. The producers then hand most o
 
 @gluon.jit
 def _producer(jobs: gl.tuple, COUNT: gl.constexpr, barriers: gl.tensor, WARP: gl.constexpr, FORM: gl.constexpr) -> None:
-    """Warps come in fours. One loads the operands, and one each consumer's inputs."""
+    """Warps come in fours. The first loads the operands, others may help to gather one, and two load the inputs."""
     meet_cluster()
-    if WARP == 0:
+    if WARP == 0 or WARP < FORM.gatherers:
         count = 0
         for j in gl.static_range(COUNT):
-            count = load_operands(jobs[j], barriers, count, FORM)
-    elif WARP <= 2 and len(jobs[0].inputs) > 0:
-        load_inputs(jobs[0], barriers, WARP - 1, FORM)
+            count = load_operands(jobs[j], barriers, count, WARP, FORM)
+    elif WARP >= 2 and len(jobs[0].inputs) > 0:
+        load_inputs(jobs[0], barriers, WARP - 2, FORM)
     meet_cluster()
 
 
@@ -42,7 +42,7 @@ def _consumer(jobs: gl.tuple, COUNT: gl.constexpr, me: Consumer, FORM: gl.conste
 def run_specialised(jobs: gl.tuple, COUNT: gl.constexpr, FORM: gl.constexpr) -> None:
     for j in gl.static_range(COUNT):  # Neither the turns nor the inputs' ring pass from one job to the next.
         gl.static_assert(FORM.block < FORM.rows or (COUNT == 1 and len(jobs[j].inputs) == 0))
-        gl.static_assert(COUNT == 1 or len(jobs[j].inputs) == 0)
+        gl.static_assert((COUNT == 1 and FORM.gatherers <= 2) or len(jobs[j].inputs) == 0)
     memory, barriers = allocate(), declare_barriers()
     initialise_barriers(barriers, FORM)
     gl.warp_specialize(
@@ -55,5 +55,5 @@ def run_specialised(jobs: gl.tuple, COUNT: gl.constexpr, FORM: gl.constexpr) -> 
             (_producer, (jobs, COUNT, barriers, 3, FORM)),
         ],
         [4, 1, 1, 1, 1],
-        [240, 24, 24, 24, 24],
+        [240 - FORM.spared, 24 + 2 * FORM.spared, 24 + 2 * FORM.spared, 24 + 2 * FORM.spared, 24 + 2 * FORM.spared],
     )

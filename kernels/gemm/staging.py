@@ -20,16 +20,32 @@ class Mapped(NamedTuple):
     parameter: Any  # the position of its descriptor among the kernel's, in PTX
     dtype: Any
     transposed: Any  # whether the descriptor is of its transpose
+    stacked: Any
+    ragged: Any  # if it is, the rows of its block
 
 
 class Outputs(NamedTuple):
     """Of a job. In the specialised form, each has buffers for one strip."""
 
     matrices: Any
+    group: Any
     memory: Any = None
     start: Any = None  # where a consumer's buffers begin, in bytes
     ordinal: Any = None  # of the strip, in its tile
     FORM: Any = None
+
+
+@gluon.jit
+def coordinates(matrix: Mapped, group: gl.tuple, row: gl.tensor, column: gl.tensor) -> gl.tuple:
+    """Of a block. `Descriptor` says how a ragged one ends with its group."""
+    if matrix.stacked:
+        at = column, row, group.number
+    elif matrix.ragged:
+        inside = gl.minimum(gl.maximum(group.end - row, 0), matrix.ragged)
+        at = column, matrix.ragged - inside, row + inside
+    else:
+        at = column, row  # type: ignore[assignment]
+    return at
 
 
 @gluon.constexpr_function
@@ -86,12 +102,13 @@ def store_staged(
         address = dynamic_memory() + _filled(outputs, WHICH, parts, i)
         fence_async_shared()
         tl.debug_barrier()
-        target, first = tensor_map(outputs.matrices[WHICH].parameter, outputs.FORM), column + i * parts[i].shape[1]
+        target = tensor_map(outputs.matrices[WHICH].parameter, outputs.FORM)
+        at = coordinates(outputs.matrices[WHICH], outputs.group, row, column + i * parts[i].shape[1])
         if add is None:
-            store(target, row, first, address, True, False)
+            store(target, at, address, True, False)
         else:
-            store(target, row, first, address, add, True)
-            store(target, row, first, address, not add, False)
+            store(target, at, address, add, True)
+            store(target, at, address, not add, False)
         commit_stores()
 
 

@@ -19,10 +19,18 @@ Binder = Callable[[Sequence[Any]], Any]  # from a call's buffers to an argument
 
 
 class Descriptor(NamedTuple):
-    """A TMA descriptor of a matrix. A block's rows are swizzled over their whole length."""
+    """A TMA descriptor of a matrix, or of a stack of them. A block's rows are swizzled over their whole length.
+
+    A `ragged` one has a window of a block's height before each row. A block that starts within a window ends with it.
+    """
 
     matrix: Tensor
     block: tuple[int, int]
+    ragged: bool = False
+
+    @property
+    def rank(self) -> int:
+        return self.matrix.ndim + self.ragged
 
 
 class _Pointer:
@@ -75,13 +83,16 @@ def as_view(tensor: Tensor) -> Binder:
 
 
 def _descriptor_binder(descriptor: Descriptor, leaf: Callable[[Tensor], Binder]) -> Binder:
-    (matrix, block), base = descriptor, leaf(descriptor.matrix)
-    dtype, layout = matrix.dtype, NVMMASharedLayout(block[1] * matrix.itemsize, 8 * matrix.itemsize)
-    fields = vars(TensorDescriptor(matrix, list(matrix.shape), list(matrix.stride()), list(block), layout))
+    (matrix, block, ragged), base, rank = descriptor, leaf(descriptor.matrix), descriptor.rank
+    dtype, layout = matrix.dtype, NVMMASharedLayout(block[1] * matrix.itemsize, 8 * matrix.itemsize, rank)
+    shape, strides, before = list(matrix.shape), list(matrix.stride()), 0
+    if ragged:
+        shape[:1], strides[:1], before = [shape[0] + 1, block[0]], strides[:1] * 2, block[0] * strides[0] * dtype.itemsize
+    fields = vars(TensorDescriptor(matrix, shape, strides, [1] * (rank - 2) + list(block), layout))
 
     def bind(buffers: Sequence[Tensor]) -> TensorDescriptor:
         bound = object.__new__(TensorDescriptor)  # Its checks have passed once, and cost as much as a launch.
-        vars(bound).update(fields, base=_Pointer(base(buffers), dtype) if leaf is as_address else base(buffers))
+        vars(bound).update(fields, base=_Pointer(base(buffers) - before, dtype) if leaf is as_address else base(buffers))
         return bound
 
     return bind

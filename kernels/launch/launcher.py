@@ -11,7 +11,10 @@ from typing import Any
 
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-ENCODED = ("nvTmaDesc", "i32", "i32", "i64", "i64")  # the parameters for one descriptor: its map, sizes and strides
+
+def parameters_of(rank: int) -> list[str]:
+    """For one descriptor: its map, sizes and strides."""
+    return ["nvTmaDesc", *["i32"] * rank, *["i64"] * rank]
 
 
 def redescribed(compiled: Any, cluster: int = 1) -> Any:
@@ -19,8 +22,9 @@ def redescribed(compiled: Any, cluster: int = 1) -> Any:
     kernel, (warps, _, *rest) = copy.copy(compiled), compiled.packed_metadata
     kernel.packed_metadata = warps, cluster, *rest
     if getattr(compiled.metadata, "tensordesc_meta", None):
-        given = compiled.src.signature.values()
-        types = [part for it in given for part in (ENCODED if str(it).startswith("tensordesc") else [it])]
+        maps, types = (parameters_of(len(it["block_size"])) for it in compiled.metadata.tensordesc_meta), []
+        for given in compiled.src.signature.values():
+            types += next(maps) if str(given).startswith("tensordesc") else [given]
         kernel.src = SimpleNamespace(signature=dict(enumerate(types)), constants={})
         kernel.metadata = compiled.metadata._replace(tensordesc_meta=None)
     return kernel

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..sizes import round_up
 from . import devices
 from .arguments import ALIGNMENT, place_of, stand_in
 from .devices import Device
@@ -103,6 +104,10 @@ class PlanBuilder:
         number = len(self.inputs) + len(self.buffers)
         self.buffers[number] = Buffer(shape, dtype)
         return stand_in(number, shape, [math.prod(shape[dim + 1 :]) for dim in range(len(shape))], dtype)
+
+    def padded(self, rows: int, columns: int, dtype: torch.dtype, unit: int) -> Tensor:
+        """A matrix whose rows start at multiples of `unit` entries."""
+        return self.empty((rows, round_up(columns, unit)), dtype)[:, :columns]
 
     def allocate(self, buffers: Sequence[Buffer | None]) -> tuple[Any, ...]:
         return tuple(None if buffer is None else self.empty(*buffer) for buffer in buffers)

@@ -31,10 +31,6 @@ class Chunk(NamedTuple):
         return matrix[self.table.start :][: self.table.height]
 
 
-def padded_matrix(plan: PlanBuilder, height: int, width: int, dtype: torch.dtype) -> Tensor:
-    return plan.empty((height, round_up(width, PITCH)), dtype)[:, :width]
-
-
 def pitched(matrix: Tensor | None) -> Pitched | None:
     return None if matrix is None else Pitched(matrix, matrix.stride(0))
 
@@ -75,7 +71,7 @@ class Chunks:
         self._order, counters = plan.empty((self._rows,), torch.int32), plan.empty((4 + 2 * programs,), torch.int32)
         self._found, self.arrivals = counters[:1], counters[4:]
         self._table = plan.empty((TABLE_ROWS.value, padded), torch.float32)
-        self._x = padded_matrix(plan, padded if self._at_once else tallest, depth, head.x.dtype)
+        self._x = plan.padded(padded if self._at_once else tallest, depth, head.x.dtype, PITCH)
 
     def _chunk(self, start: int, height: int) -> Chunk:
         table = Table(self._found, start, height, self._order[start:], self._table[:, start:], self._table.stride(0))

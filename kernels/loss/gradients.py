@@ -153,7 +153,7 @@ def bias_gradient(
     rows, first_column = active_rows(chunk), tl.program_id(0) * COLUMNS
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(0, rows, ROWS):
-        block = load_block(grad, first, first_column, ROWS, COLUMNS).to(tl.float32)
+        block = load_block(grad, (), first, first_column, ROWS, COLUMNS).to(tl.float32)
         row = first + tl.arange(0, ROWS)[:, None]
         total += block if scale is None else block * tl.load(scale + row, row < rows, other=0.0)
     column = first_column + tl.arange(0, COLUMNS)

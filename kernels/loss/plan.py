@@ -20,7 +20,7 @@ from ..gemm.config import TRITON_DTYPES, GemmConfig, by_pointer
 from ..launch.plan import PlanBuilder, Tensors
 from ..sizes import round_up
 from . import epilogues, fp16, gather, reference, rows, tiling, workspace
-from .chunks import Chunk, Chunks, GradientSums, chunk_costs, padded_matrix, part_costs, pitched
+from .chunks import Chunk, Chunks, GradientSums, chunk_costs, part_costs, pitched
 from .spec import Gradients, Head, Keeps, Known, Results, Spec, gradient_buffers, programs, result_buffers
 from .table import SCALE, Planes, RowResults, Stores, Vectors
 from .workspace import Costs
@@ -126,7 +126,7 @@ class _Backward(_Pass):
         if recomputed:
             others, results = costs.fixed + max(resumed + recomputed) * costs.per_row, RowResults() if kept else cleared
             width = workspace.recomputed_columns(vocabulary, recomputed[0] * head.x.itemsize, others, budget)
-            buffer = padded_matrix(plan, recomputed[0], width, head.x.dtype)
+            buffer = plan.padded(recomputed[0], width, head.x.dtype, workspace.PITCH)
             for chunk in chunks.of(head.active, recomputed, lambda it: self.gather(it, results, known)):
                 for offset in range(0, vocabulary, width):
                     self.logit_gradient(chunk, block := buffer[: len(chunk.x), : vocabulary - offset], offset, sums)
@@ -258,7 +258,7 @@ class _Forward(_Pass):
         storing, others = self._heights(budget, partial_bytes)
         chunks, sums, scratch = self.buffers(storing + others, budget, max(storing + others) * partial_bytes)
         reused = storing and results.exponentials is None
-        block = padded_matrix(self.plan, storing[0], vocabulary, head.x.dtype) if reused else None
+        block = self.plan.padded(storing[0], vocabulary, head.x.dtype, workspace.PITCH) if reused else None
         by_row = RowResults(results.statistics, results.argmax, results.factors, sums.gradients.x)
         cleared = RowResults(factors=results.factors) if head.active is None else by_row
         each = chunks.of(head.active, storing + others, lambda it: self.gather(it, cleared), results.gradient_carrier)

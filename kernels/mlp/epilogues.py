@@ -8,8 +8,9 @@ import triton.language as tl
 from ..formula.evaluation import in_triton
 from ..gemm.blocks import columns_in, per_column, rows_in, spread, store_block, strips
 from ..gemm.entry import Kernel, run
-from ..gemm.jobs import Epilogue, Extent, Job, Place, nothing_to_prepare, unchanged
+from ..gemm.jobs import Epilogue, Extent, Job, Place, unchanged
 from ..gemm.staging import Outputs
+from ..numerics import narrow
 from .spec import SUMMED_ROWS
 
 _SUMMED_ROWS = tl.constexpr(SUMMED_ROWS)
@@ -21,6 +22,7 @@ class Gate(NamedTuple):
     width: int  # of one operand
     vectors: int
     interleaved: bool
+    paired: bool = False  # whether one product has both operands, in alternate columns
 
 
 class Forward(NamedTuple):
@@ -32,6 +34,10 @@ class Forward(NamedTuple):
     depth: Any
     addends: Any
     GATE: Gate
+    row_tiles: Any = None
+    depth_groups: Any = None
+    bias_rows: Any = None  # If given, each bias is a table, and this picks one of its rows for each of the product's.
+    BIAS_PITCH: int = 0
 
 
 class Backward(NamedTuple):
@@ -44,6 +50,14 @@ class Backward(NamedTuple):
     depth: Any
     addends: Any
     GATE: Gate
+    row_tiles: Any = None
+    scale: Any = None  # of each row of `hidden`
+    dots: Any = None  # for each strip, its share of the scales' gradient
+
+
+@triton.jit
+def _of_rows(vector: "tl.tensor | None", rows: tl.tensor, count: int) -> tl.tuple:
+    return (0 if vector is None else tl.load(vector + rows, rows < count, other=0),)
 
 
 @triton.jit
@@ -62,30 +76,56 @@ def _with_biases(products: tl.tuple, place: Place, given: Forward) -> tl.tuple:
     operands = ()
     for j in tl.static_range(len(products)):
         operand = products[j]
-        if given.biases[j] is not None:
+        if given.biases[j] is not None and given.bias_rows is None:
             operand += per_column(given.biases[j], place.column, given.GATE.width, operand, 1 + given.GATE.interleaved)
         operands += (operand,)  # type: ignore[assignment]
     return operands
 
 
 @triton.jit
+def _bias_rows(rows: tl.tensor, sizes: tl.tuple, given: Forward) -> tl.tuple:
+    return _of_rows(given.bias_rows, rows, sizes[0])
+
+
+@triton.jit
+def _with_picked_biases(products: tl.tuple, place: Place, given: Forward) -> tl.tuple:
+    """After the rounding, as PyTorch adds them. The next product then hides their loads."""
+    operands, column = (), (place.column + columns_in(products[0]))[None, :]
+    for j in tl.static_range(len(products)):
+        operand = products[j]
+        if given.biases[j] is not None:
+            at = given.biases[j] + place.prepared[0][:, None] * given.BIAS_PITCH + column
+            bias = tl.load(at, column < given.GATE.width * (1 + given.GATE.paired), other=0.0)
+            operand = narrow(operand + bias.to(tl.float32), given.GATE.dtype).to(tl.float32)
+        operands += (operand,)  # type: ignore[assignment]
+    return operands
+
+
+@triton.jit
 def _gate(operands: tl.tuple, _: tl.tuple, outputs: Outputs, place: Place, given: Forward) -> None:
-    store_block(outputs, 0, place.row, place.column, _evaluate(given, operands, (), place.column)[0])
+    column = place.column
+    if given.bias_rows is not None:
+        operands = _with_picked_biases(operands, place, given)
+    if given.GATE.paired:
+        a, b = operands[0].reshape(operands[0].shape[0], operands[0].shape[1] // 2, 2).split()
+        operands, column = (a, b), column // 2
+    store_block(outputs, 0, place.row, column, _evaluate(given, operands, (), column)[0])
     for j in tl.static_range(1, len(given.outputs)):
-        store_block(outputs, j, place.row, place.column, operands[j - 1])
+        store_block(outputs, j, place.row, column, operands[j - 1])
 
 
 @Kernel
-def gate_tiles(given: Forward, rows: int, _: None, FORM: tl.constexpr) -> None:
-    extent = Extent(rows, given.GATE.width, given.depth)
+def gate_tiles(given: Forward, rows: int, depth: "int | None", FORM: tl.constexpr) -> None:
+    """A `depth` that changes from call to call is given apart."""
+    COLUMNS: tl.constexpr = given.GATE.width * (1 + given.GATE.paired)
     run(
         Job(
             given.x,
             given.weights,
-            extent,
-            Epilogue(nothing_to_prepare, _with_biases, given.GATE.dtype, _gate, FORM.strip),
+            Extent(rows, COLUMNS, given.depth if depth is None else depth, None, given.row_tiles, given.depth_groups),
+            Epilogue(_bias_rows, _with_biases, given.GATE.dtype, _gate, FORM.strip),
             given,
-            sizes=(),
+            sizes=(rows,),
             inputs=(),
             outputs=given.outputs,
             addends=given.addends,
@@ -105,9 +145,24 @@ def _store_sums(sums: tl.tensor, place: Place, grad: tl.tensor, WIDTH: tl.conste
 
 
 @triton.jit
+def _scales(rows: tl.tensor, sizes: tl.tuple, given: Backward) -> tl.tuple:
+    return _of_rows(given.scale, rows, sizes[0])
+
+
+@triton.jit
+def _store_dots(dots: tl.tensor, place: Place, terms: tl.tensor, WIDTH: tl.constexpr) -> None:
+    if WIDTH % terms.shape[1]:
+        terms = tl.where((place.column + columns_in(terms) < WIDTH)[None, :], terms, 0.0)
+    row, strip = place.row + rows_in(terms), place.column // terms.shape[1]
+    inside = (row < place.piece.group.end) & (place.column < WIDTH)
+    tl.store(dots + strip.to(tl.int64) * place.sizes[0] + row, tl.sum(terms, 1), inside)
+
+
+@triton.jit
 def _gradients(upstream: tl.tuple, saved: tl.tuple, outputs: Outputs, place: Place, given: Backward) -> None:
     WIDTH: tl.constexpr = given.GATE.width
-    results = _evaluate(given, saved, upstream, place.column)  # the value, and each gradient
+    scaled = upstream[0] if given.scale is None else upstream[0] * place.prepared[0][:, None]
+    results = _evaluate(given, saved, (scaled,), place.column)  # the value, and each gradient
     if given.GATE.interleaved:
         halves = strips(tl.interleave(results[1], results[2]), results[1].shape[1])
         for j in tl.static_range(2):
@@ -116,7 +171,10 @@ def _gradients(upstream: tl.tuple, saved: tl.tuple, outputs: Outputs, place: Pla
         for j in tl.static_range(len(saved)):
             store_block(outputs, j, place.row, place.column, results[1 + j])
     if len(given.outputs) > len(saved):
-        store_block(outputs, len(saved), place.row, place.column, results[0])
+        hidden = results[0] if given.scale is None else results[0] * place.prepared[0][:, None]
+        store_block(outputs, len(saved), place.row, place.column, hidden)
+    if given.dots is not None:
+        _store_dots(given.dots, place, upstream[0] * results[0], WIDTH)
     if given.sums is not None:
         for j in tl.static_range(len(results) - 1):
             _store_sums(given.sums + j * WIDTH, place, results[1 + j], WIDTH, (len(results) - 1) * WIDTH)
@@ -124,13 +182,12 @@ def _gradients(upstream: tl.tuple, saved: tl.tuple, outputs: Outputs, place: Pla
 
 @Kernel
 def gate_gradient_tiles(given: Backward, rows: int, _: None, FORM: tl.constexpr) -> None:
-    extent = Extent(rows, given.GATE.width, given.depth)
     run(
         Job(
             given.grad,
             given.weights,
-            extent,
-            Epilogue(nothing_to_prepare, unchanged, given.GATE.dtype, _gradients, FORM.strip),
+            Extent(rows, given.GATE.width, given.depth, row_tiles=given.row_tiles),
+            Epilogue(_scales, unchanged, given.GATE.dtype, _gradients, FORM.strip),
             given,
             sizes=(rows,),
             inputs=given.saved,

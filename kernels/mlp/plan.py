@@ -4,23 +4,23 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..gemm.config import TRITON_DTYPES, GemmConfig, tma_can_multiply, tma_can_read
+from ..gemm.config import TRITON_DTYPES, GemmConfig, ends_aligned, tma_can_multiply, tma_can_read
 from ..gemm.jobs import Addend
 from ..launch.arguments import ALIGNMENT
 from ..launch.plan import PlanBuilder
-from ..sizes import round_up
 from . import reference, tiling
 from .epilogues import Backward, Forward, Gate, gate_gradient_tiles, gate_tiles
 from .spec import Down, Gradients, Results, Spec, Terms, Up, gradient_buffers, result_buffers, sum_buffers
 
-_PLAIN = Spec("single", "a")
+PLAIN = Spec("single", "a")
 
 
 def _aligned(plan: PlanBuilder, matrix: Tensor) -> Tensor:
     """cuBLAS too copies an operand that is broadcast or stepped, such as the gradient of a sum."""
-    return matrix if tma_can_multiply(matrix) or matrix.shape[1] * matrix.itemsize % ALIGNMENT else plan.copy(matrix)
+    return matrix if tma_can_multiply(matrix) or not ends_aligned(matrix) else plan.copy(matrix)
 
 
 def _like(plan: PlanBuilder, matrix: Tensor, model: Tensor) -> Tensor:
@@ -28,8 +28,8 @@ def _like(plan: PlanBuilder, matrix: Tensor, model: Tensor) -> Tensor:
     if tma_can_multiply(matrix) and tma_can_read(matrix) == tma_can_read(model):
         return matrix
     source = matrix if tma_can_read(model) else matrix.T
-    pitch = round_up(source.shape[1], ALIGNMENT // source.itemsize)
-    plan.call(Tensor.copy_, copy := plan.empty((len(source), pitch), source.dtype)[:, : source.shape[1]], source)
+    copy = plan.padded(len(source), source.shape[1], source.dtype, ALIGNMENT // source.itemsize)
+    plan.call(Tensor.copy_, copy, source)
     return copy if tma_can_read(model) else copy.T
 
 
@@ -47,8 +47,9 @@ def _operands(
     return config.left(a), tuple(map(config.right, bs)), tuple(addends)
 
 
-def _gate(program: str, spec: Spec, like: Tensor, width: int, vectors: Tensor | None) -> Gate:
-    return Gate(program, TRITON_DTYPES[like.dtype], width, 0 if vectors is None else len(vectors), spec.interleaved)
+def gate_of(spec: Spec, dtype: torch.dtype, width: int, vectors: Tensor | None = None, backward: bool = False) -> Gate:
+    program = spec.programs(dtype, vectors)[backward]
+    return Gate(program, TRITON_DTYPES[dtype], width, 0 if vectors is None else len(vectors), spec.interleaved)
 
 
 def forward(plan: PlanBuilder, up: Up, spec: Spec, save: bool) -> Results:
@@ -70,7 +71,7 @@ def forward(plan: PlanBuilder, up: Up, spec: Spec, save: bool) -> Results:
         vectors=plan.contiguous(up.vectors),
         depth=depth,
         addends=addends,
-        GATE=_gate(spec.programs(up.x.dtype, up.vectors).forward, spec, up.x, spec.width(up.weight), up.vectors),
+        GATE=gate_of(spec, up.x.dtype, spec.width(up.weight), up.vectors),
     )
     config.launch(plan, gate_tiles, given, rows)
     return results
@@ -84,7 +85,7 @@ def sum_of_products(plan: PlanBuilder, terms: Terms) -> tuple[Tensor, ...]:
         plan.call(reference.sum_of_products, terms, result)
         return (result,)
     x, weights, addends = _operands(plan, config, *((left, [right]) for left, right in terms.pairs))
-    gate = _gate(_PLAIN.programs(result.dtype, None).forward, _PLAIN, result, len(terms.weight), None)
+    gate = gate_of(PLAIN, result.dtype, len(terms.weight))
     given = Forward(x, weights, (config.in_strips(result),), (terms.bias,), None, depth, addends, gate)
     config.launch(plan, gate_tiles, given, rows)
     return (result,)
@@ -109,7 +110,7 @@ def backward(plan: PlanBuilder, down: Down, spec: Spec, hidden: bool, sums: bool
         vectors=plan.contiguous(down.vectors),
         depth=depth,
         addends=addends,
-        GATE=_gate(spec.programs(grad.dtype, down.vectors).backward, spec, grad, down.width, down.vectors),
+        GATE=gate_of(spec, grad.dtype, down.width, down.vectors, backward=True),
     )
     config.launch(plan, gate_gradient_tiles, given, rows)
     return results

@@ -19,18 +19,20 @@ def sum_of_products(terms: Terms, out: Tensor) -> None:
         out.addmm_(left, right.T)
 
 
+def gate(operands: list[Tensor], vectors: Tensor | None, spec: Spec, results: Results) -> None:
+    program, operands = spec.programs(operands[0].dtype, vectors).forward, [operand.float() for operand in operands]
+    results.hidden.copy_(in_torch(program, [*operands, *_vectors(vectors)], operands[0])[0])
+    if results.saved is not None:
+        results.saved.copy_(torch.cat(operands, 1))
+
+
 def forward(up: Up, spec: Spec, results: Results) -> None:
-    hidden, saved = results
     with torch.autocast(up.x.device.type, enabled=False):
         operands = [F.linear(up.x, *part) for part in zip(*up.parts(spec), strict=True)]
     if up.low is not None and up.expand is not None:
         for operand, expand in zip(operands, spec.unpack(up.expand, 0), strict=True):
             operand.addmm_(up.low, expand.T)
-    operands = [operand.float() for operand in operands]
-    program = spec.programs(up.x.dtype, up.vectors).forward
-    hidden.copy_(in_torch(program, [*operands, *_vectors(up.vectors)], operands[0])[0])
-    if saved is not None:
-        saved.copy_(torch.cat(operands, 1))
+    gate(operands, up.vectors, spec, results)
 
 
 def backward(down: Down, spec: Spec, outputs: Gradients) -> None:

@@ -32,7 +32,7 @@ class Spec(NamedTuple):
 
     def width(self, weight: Tensor) -> Any:
         """Of `a`."""
-        return weight.shape[0] // 2 if self.packed else weight.shape[0]
+        return weight.shape[-2] // 2 if self.packed else weight.shape[-2]
 
     def unpack(self, both: Tensor, dim: int) -> tuple[Tensor, ...]:
         """The parts of a tensor that has all operands along `dim`: side by side, unless they are interleaved."""

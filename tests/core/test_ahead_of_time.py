@@ -8,7 +8,7 @@ KERNELS = {
     *("sinkhorn_begin", "sinkhorn_sweeps", "sinkhorn_gradient", "sinkhorn_read_out"),
     *("statistics_tiles", "gradient_tiles", "gradient_products"),
     *("order_rows", "gather_rows", "finish_rows", "fit_fp16", "bias_gradient", "scale_elements"),
-    *("classify_blocks", "list_blocks"),
+    *("classify_blocks", "list_blocks", "list_tiles", "clear_rest"),
 }
 # The KiB of shared memory that a program may have, and the matrix products' (instruction, TMA). On NVIDIA's cards, fp32
 # must stay off the tensor cores unless TF32 is allowed. AMD's take it unrounded.

@@ -24,11 +24,13 @@ from inductor_ext.kernels.launch import devices
 from inductor_ext.kernels.launch.plan import plan_for
 from inductor_ext.kernels.loss import spec as loss
 from inductor_ext.kernels.mlp import spec as mlp
+from inductor_ext.kernels.mlp.experts import spec as experts
 from inductor_ext.kernels.sinkhorn.large import gradient
 from inductor_ext.kernels.sinkhorn.spec import Operands, Side, Spec
 from inductor_ext.ops import _attention, _sinkhorn
 from inductor_ext.ops._loss import scaled, statistics
 from inductor_ext.ops._mlp import gate, up
+from inductor_ext.ops._mlp.experts import grouped
 
 # Large arguments of the sine and cosine are reduced in float64.
 CALLS = [f"{name}({', '.join(['a', '(a - b)', 'True'][:arity])})" for name, (arity, *_) in SIGNATURES.items()]
@@ -165,6 +167,19 @@ def compile_mlps():
         compiled(up.DOWN, mlp.Down(x, w[:256].T.contiguous(), saved, vectors, low, reduce), spec, True, extras)
 
 
+def compile_experts(thorough):
+    ends, index = torch.zeros(3, dtype=torch.int32), torch.zeros(260, dtype=torch.int32)
+    x, scale = torch.zeros(130, 512, dtype=torch.bfloat16), torch.ones(260)
+    weight, down, bias = (x.new_zeros(3, *shape) for shape in ((512, 512), (512, 256), (512,)))
+    for packing, biases in [("interleaved", (None, bias, None, index)), ("halves", ())][: 1 + thorough]:
+        spec, up = mlp.Spec(packing, "silu(a)*b"), experts.Up(ends, weight.mT if biases else weight, *biases)
+        hidden, saved = compiled(grouped.UP, (x, index, *up), spec, True)
+        compiled(grouped.DOWN, (x, index, ends, down, saved, None, scale), spec, experts.Wanted(True, True, True))
+    compiled(grouped.SUM, (hidden, ends, down, hidden, down))
+    for factors in [(saved, None, x, index), (x, index, saved, None), (saved, None, hidden, None)][: 1 + 2 * thorough]:
+        compiled(grouped.WEIGHT, (*factors, ends))
+
+
 def compile_sinkhorn():
     log, guarded = Side(0.0), (Side(1.0, 1e-6, adds_eps=True), Side(0.5, 1e-6, clamps=True))
     for shape, dtype, spec, vectors in [
@@ -222,6 +237,7 @@ if __name__ == "__main__":
     is_thorough = sys.argv[1] in ("sm_90", "gfx942")
     compile_gates(is_thorough)
     compile_mlps()
+    compile_experts(is_thorough)
     compile_sinkhorn()
     compiled(scaled.SCALED, [torch.zeros(9, 7, dtype=torch.bfloat16), torch.ones(1)], torch.bfloat16)
     compiled(_attention.BLOCKS, [torch.ones(2, 1, 256, 256, dtype=torch.bool)])

@@ -15,7 +15,7 @@ from .._kernel import Kernel, define
 _NAME = "mlp"
 
 
-def _check_vectors(vectors: Tensor | None, width: int) -> None:
+def check_vectors(vectors: Tensor | None, width: int) -> None:
     if vectors is not None:
         if vectors.dtype != torch.float32:
             raise TypeError(f"{_NAME}: vectors must be {torch.float32}, not {vectors.dtype}")
@@ -32,19 +32,23 @@ def check_addend(left: Tensor | None, right: Tensor | None, x: Tensor, columns: 
         check_shape(_NAME, "the right factor", right, (columns, left.shape[-1]))
 
 
-def _check_up(up: Up, spec: Spec, *options: Any) -> None:
+def check_packing(spec: Spec, weight: Tensor, other_weight: Tensor | None) -> None:
     if spec.packing not in PACKINGS:
         raise ValueError(f"{_NAME}: the packing must be one of {', '.join(PACKINGS)}, not {spec.packing!r}")
+    if (other_weight is not None) != (spec.packing == "separate"):
+        raise ValueError(f"{_NAME}: separate projections need a second weight, and no others take one")
+    if spec.packed and weight.shape[-2] % 2:
+        raise ValueError(f"{_NAME}: a packed weight has an even number of rows, not {weight.shape[-2]}")
+
+
+def _check_up(up: Up, spec: Spec, *options: Any) -> None:
     check_projection(_NAME, up.x, up.weight, up.bias)
     check_shape(_NAME, "x", up.x, (up.x.shape[0], up.weight.shape[1]))
-    if (up.other_weight is not None) != (spec.packing == "separate"):
-        raise ValueError(f"{_NAME}: separate projections need a second weight, and no others take one")
+    check_packing(spec, up.weight, up.other_weight)
     if up.other_weight is not None:
         check_projection(_NAME, up.x, up.other_weight, up.other_bias)
         check_shape(_NAME, "other_weight", up.other_weight, up.weight.shape)
-    if spec.packed and up.weight.shape[0] % 2:
-        raise ValueError(f"{_NAME}: a packed weight has an even number of rows, not {up.weight.shape[0]}")
-    _check_vectors(up.vectors, spec.width(up.weight))
+    check_vectors(up.vectors, spec.width(up.weight))
     check_addend(up.low, up.expand, up.x, spec.operands * spec.width(up.weight))
 
 
@@ -55,7 +59,7 @@ def _check_down(down: Down, spec: Spec, *options: Any) -> None:
         check_projection(_NAME, down.grad, down.weight.t(), None)
     check_shape(_NAME, "grad", down.grad, (down.grad.shape[0], down.grad.shape[-1]))
     check_shape(_NAME, "saved", down.saved, saved_shape(down.grad.shape[0], down.width, spec))
-    _check_vectors(down.vectors, down.width)
+    check_vectors(down.vectors, down.width)
     if down.weight is None and down.low is not None:
         raise ValueError(f"{_NAME}: a product can be added only to the down projection's")
     check_addend(down.low, None if down.reduce is None else down.reduce.t(), down.grad, down.width)
@@ -102,13 +106,13 @@ def _run_down(
     return run_over(saved, donor, DOWN.run, tensors, decode(Spec, spec), hidden, sums)  # type: ignore[no-any-return]
 
 
-def _is_in_order(node: Any) -> bool:
-    return not decode(Spec, node.args[len(Down._fields)]).interleaved
+def is_in_order(node: Any) -> bool:
+    return not decode(Spec, next(it for it in node.args if isinstance(it, str))).interleaved
 
 
 def _fake_down(*arguments: Any) -> tuple[Tensor, ...]:
     *tensors, spec, hidden, sums, _ = arguments
-    register_donation(mlp_up_backward, Down._fields.index("saved"), _is_in_order)
+    register_donation(mlp_up_backward, Down._fields.index("saved"), is_in_order)
     return DOWN.fake(tensors, decode(Spec, spec), hidden, sums)
 
 
