@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import adapters, attention, deepseek, gates, heads, models, sinkhorn, sweeps
+from . import adapters, attention, deepseek, experts, gates, heads, models, sinkhorn, sweeps
 from .workload import Workload
 
 BOTH = ("forward", "train")
@@ -20,6 +20,8 @@ KINDS: dict[str, tuple[Callable[..., Workload], tuple[str, ...]]] = {
     "mlp": (gates.mlp, BOTH),
     "lora": (adapters.mlp, BOTH),
     "projection": (adapters.projection, BOTH),
+    "experts": (experts.routed, BOTH),
+    "batch": (experts.batched, BOTH),
     "mhc": (sinkhorn.mhc, BOTH),
     "log": (sinkhorn.log_domain, BOTH),
     "potentials": (sinkhorn.potentials, BOTH),
@@ -63,6 +65,12 @@ NAMED = {
     "lora/llama3.2-1b-dropout": "lora:16384,2048,8192,16,dropout",
     "lora/llama3.2-1b-fp32": "lora:16384,2048,8192,16,fp32",
     "lora/projection": "projection:16384,4096,4096",
+    "experts/qwen3-30b": "experts:8192,2048,768,128,8",
+    "experts/qwen3-30b-skewed": "experts:8192,2048,768,128,8,swiglu,0.7",
+    "experts/mixtral": "experts:8192,4096,14336,8,2",
+    "experts/deepseek-v2-lite": "experts:8192,2048,1408,64,6",
+    "experts/gpt-oss-20b": "experts:8192,2880,2880,32,4,gpt-oss",
+    "experts/batch": "batch:4096,1024,2048,16",
     "sinkhorn/mhc-4x4": "mhc:32768,4,4",
     "sinkhorn/log-4x4": "log:32768,4,4",
     "sinkhorn/log-64x64": "log:1024,64,64",

@@ -234,6 +234,11 @@ def graph_break_of(module: torch.fx.GraphModule | None) -> list[FrameSummary]:
     return list(reason.user_stack) if reason is not None and reason.graph_break else []
 
 
+def cause_of_break(module: torch.fx.GraphModule | None) -> str:
+    """Dynamo's words, if a break ends this graph."""
+    return str(module.compile_subgraph_reason.reason) if graph_break_of(module) else ""  # type: ignore[union-attr]
+
+
 def real_input(placeholder: torch.fx.Node) -> Any:
     """The tensor that the graph is being compiled for, if Dynamo still has it."""
     return getattr(placeholder.meta.get("grapharg"), "example", None)

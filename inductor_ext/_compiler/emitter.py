@@ -25,7 +25,7 @@ from .trace import Trace, example_of, name_of, run, storages_read
 
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 _FACTORIES = (torch.arange, torch.zeros, torch.ones, torch.full)
-_COSTLY = (*PRODUCTS, F.scaled_dot_product_attention)
+_COSTLY = (*PRODUCTS, _private.GROUPED_MM, F.scaled_dot_product_attention)
 _MOST_COPIES = 64
 _ARITHMETIC = {sympy.Add: operator.add, sympy.Mul: operator.mul, _private.FloorDiv: operator.floordiv}
 

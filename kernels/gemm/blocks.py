@@ -113,7 +113,7 @@ def _entries(matrix: Strided, i: tl.tensor, j: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _addresses(matrix: "Strided | InGroups", group: tl.tuple, i: tl.tensor, j: tl.tensor) -> tl.tuple:
+def _addresses(matrix: tl.tuple, group: tl.tuple, i: tl.tensor, j: tl.tensor) -> tl.tuple:
     if len(group) == 0:
         at, inside = _entries(matrix, i, j)
     elif matrix.step is not None:

@@ -48,7 +48,7 @@ def by_pointer(matrix: Tensor) -> Strided:
 def _reached(given: Operand) -> Strided | InGroups:
     if isinstance(given, Ragged):
         whole = by_pointer(given.matrix.T if given.transposed else given.matrix)
-        return InGroups(whole, None, given.index, tl.constexpr(given.transposed))
+        return InGroups(whole, None, given.indices, tl.constexpr(given.transposed))
     return by_pointer(given) if given.ndim == 2 else InGroups(by_pointer(given[0]), given.stride(0), None, None)
 
 
@@ -134,14 +134,17 @@ class GemmConfig(NamedTuple):
     def _operand(self, given: Operand, rows: int) -> Any:
         if not self.specialised:
             return _reached(given)
-        ragged = isinstance(given, Ragged)
-        matrix, index, transposed = given if ragged else (given.mT, None, True)
-        if not ragged and tma_can_read(given):
-            matrix, transposed = given, False
+        if isinstance(given, Ragged):
+            ragged, (matrix, index, transposed) = True, given
+        else:
+            ragged, index, transposed = False, None, not tma_can_read(given)
+            matrix = given.mT if transposed else given
         if index is not None:
             constants = matrix.shape[1], matrix.stride(0) * matrix.itemsize, TRITON_DTYPES[matrix.dtype], transposed
             return Gathered(matrix, index, *map(_constant, constants))
-        return _ByTma(Descriptor(matrix, (self.depth, 64) if transposed else (rows // 2, self.depth), ragged), transposed)
+        return _ByTma(
+            Descriptor(matrix, (self.depth, 64) if transposed else (rows // 2, self.depth), ragged), transposed
+        )
 
     def left(self, matrix: Operand) -> Any:
         return self._operand(matrix, self.rows)

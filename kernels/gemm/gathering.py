@@ -31,7 +31,13 @@ def is_gathered(matrix_type: Any) -> bool:
 
 @gluon.jit
 def gather(
-    matrix: Gathered, group: Group, where: gl.tuple, barriers: gl.tensor, ROWS: gl.constexpr, ME: gl.constexpr, FORM: gl.constexpr
+    matrix: Gathered,
+    group: Group,
+    where: gl.tuple,
+    barriers: gl.tensor,
+    ROWS: gl.constexpr,
+    ME: gl.constexpr,
+    FORM: gl.constexpr,
 ) -> None:
     """One warp's share of a block's lines. Each thread looks up a row, and eight threads copy each of their eight."""
     row, depth, offset, count = where

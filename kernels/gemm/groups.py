@@ -19,7 +19,7 @@ class Ragged(NamedTuple):
     """As a planner gives it."""
 
     matrix: Tensor
-    index: Tensor | None = None  # int32. A negative one stands for a row of zeros.
+    indices: Tensor | None = None  # int32. A negative one stands for a row of zeros.
     transposed: bool = False  # whether the operand is the transpose of this
 
 
@@ -48,8 +48,10 @@ def group_at(groups: Groups, number: tl.tensor, rows: int) -> Group:
 
 
 @triton.jit(do_not_specialize=["rows", "room"])
-def list_tiles(groups: Groups, tiles: tl.tensor, rows: int, room: int, HEIGHT: tl.constexpr, COUNT: tl.constexpr) -> None:
-    """Each group starts a new row of tiles. The first entry counts those, and one follows for each. A program a group."""
+def list_tiles(
+    groups: Groups, tiles: tl.tensor, rows: int, room: int, HEIGHT: tl.constexpr, COUNT: tl.constexpr
+) -> None:
+    """Each group has a program, and starts a new row of tiles. The first entry counts those, and each has one."""
     every, own = group_at(groups, tl.arange(0, COUNT), rows), group_at(groups, tl.program_id(0), rows)
     first = tl.sum(tl.where(every.number < own.number, tl.cdiv(every.end - every.start, HEIGHT), 0))
     end = tl.minimum(first + tl.cdiv(own.end - own.start, HEIGHT), room)

@@ -120,10 +120,7 @@ def defers(rounding: Any, rows: int, block: int) -> bool:
 @triton.jit
 def _tiles(job: Job, FORM: tl.constexpr) -> tl.tuple:
     """Down, and across."""
-    if job.extent.row_tiles is not None:
-        down = tl.load(job.extent.row_tiles)
-    else:
-        down = tl.cdiv(job.extent.rows, FORM.rows)
+    down = tl.cdiv(job.extent.rows, FORM.rows) if job.extent.row_tiles is None else tl.load(job.extent.row_tiles)
     return down, tl.cdiv(job.extent.columns, tile_width(FORM.columns, len(job.bs)))
 
 

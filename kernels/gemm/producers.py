@@ -57,7 +57,7 @@ def _load_block(matrices: gl.tuple, where: gl.tuple, shared: gl.tensor, ROWS: gl
 
 @gluon.jit
 def _load_steps(
-    a: Mapped, bs: gl.tuple, work: gl.tuple, barriers: gl.tensor, WARP: gl.constexpr, FORM: gl.constexpr
+    a: gl.tuple, bs: gl.tuple, work: gl.tuple, barriers: gl.tensor, WARP: gl.constexpr, FORM: gl.constexpr
 ) -> gl.tensor:
     piece, other, start, end, count = work
     BY_TMA: gl.constexpr = FORM.rows * (not is_gathered(a.type)) + FORM.columns * (not is_gathered(bs[0].type))

@@ -19,7 +19,7 @@ REGISTERS = 168  # for each thread at the launch. The producers then hand most o
 def _producer(jobs: gl.tuple, COUNT: gl.constexpr, barriers: gl.tensor, WARP: gl.constexpr, FORM: gl.constexpr) -> None:
     """Warps come in fours. The first loads the operands, others may help to gather one, and two load the inputs."""
     meet_cluster()
-    if WARP == 0 or WARP < FORM.gatherers:
+    if WARP == 0 or FORM.gatherers > WARP:
         count = 0
         for j in gl.static_range(COUNT):
             count = load_operands(jobs[j], barriers, count, WARP, FORM)

@@ -87,12 +87,18 @@ def _descriptor_binder(descriptor: Descriptor, leaf: Callable[[Tensor], Binder])
     dtype, layout = matrix.dtype, NVMMASharedLayout(block[1] * matrix.itemsize, 8 * matrix.itemsize, rank)
     shape, strides, before = list(matrix.shape), list(matrix.stride()), 0
     if ragged:
-        shape[:1], strides[:1], before = [shape[0] + 1, block[0]], strides[:1] * 2, block[0] * strides[0] * dtype.itemsize
+        shape[:1], strides[:1], before = (
+            [shape[0] + 1, block[0]],
+            strides[:1] * 2,
+            block[0] * strides[0] * dtype.itemsize,
+        )
     fields = vars(TensorDescriptor(matrix, shape, strides, [1] * (rank - 2) + list(block), layout))
 
     def bind(buffers: Sequence[Tensor]) -> TensorDescriptor:
         bound = object.__new__(TensorDescriptor)  # Its checks have passed once, and cost as much as a launch.
-        vars(bound).update(fields, base=_Pointer(base(buffers) - before, dtype) if leaf is as_address else base(buffers))
+        vars(bound).update(
+            fields, base=_Pointer(base(buffers) - before, dtype) if leaf is as_address else base(buffers)
+        )
         return bound
 
     return bind

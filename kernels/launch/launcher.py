@@ -22,7 +22,8 @@ def redescribed(compiled: Any, cluster: int = 1) -> Any:
     kernel, (warps, _, *rest) = copy.copy(compiled), compiled.packed_metadata
     kernel.packed_metadata = warps, cluster, *rest
     if getattr(compiled.metadata, "tensordesc_meta", None):
-        maps, types = (parameters_of(len(it["block_size"])) for it in compiled.metadata.tensordesc_meta), []
+        maps = (parameters_of(len(it["block_size"])) for it in compiled.metadata.tensordesc_meta)
+        types: list[Any] = []
         for given in compiled.src.signature.values():
             types += next(maps) if str(given).startswith("tensordesc") else [given]
         kernel.src = SimpleNamespace(signature=dict(enumerate(types)), constants={})

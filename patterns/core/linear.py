@@ -27,6 +27,15 @@ class Linear:
     dtype: torch.dtype
 
     @property
+    def inputs(self) -> list[fx.Node]:
+        """But for `x`."""
+        return list(filter(None, [self.weight, self.bias]))
+
+    def shares_rows_with(self, other: "Linear") -> bool:
+        """Whether the same rows meet the same one of their matrices."""
+        return True
+
+    @property
     def unsaved_factors(self) -> list[fx.Node]:
         """Autograd saves a factor only if the other needs a gradient."""
         pairs = (self.x, self.weight), (self.weight, self.x)

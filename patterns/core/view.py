@@ -68,6 +68,11 @@ def keeps_order(node: fx.Node) -> bool:
     return steps is not None and all(isinstance(step, Reshape) for step in steps)
 
 
+def spans_of(node: fx.Node) -> list[Span]:
+    """Of all its entries, in order."""
+    return [span for spans in own_axes(fake(node).shape) for span in spans]
+
+
 class Entries(NamedTuple):
     """A view's entries in their order, whatever its shape."""
 

@@ -25,6 +25,8 @@ class Layers(NamedTuple):
     operands: int
     down: Operand | None
     last: fx.Node  # of the elementwise part
+    formula: str
+    vectors: int
 
 
 def holds_input(layer: Operand) -> bool:
@@ -37,22 +39,22 @@ def _ranks(layer: Operand | None) -> tuple[Rank, ...]:
     return tuple(Rank(depth_of(it.expand), it.expand.dtype, it.reduce is not None) for it in adapters)
 
 
-def _size(layer: Operand) -> Size:
+def size_of(layer: Operand) -> Size:
     x = layer.linear.x
     return Size(size_hint(layer.rows) or rows_of(x), "tokens", layer.rows * layer.width * fake(x).shape[-1])
 
 
-def _described(layers: Layers, formula: str, vectors: int, trains: bool) -> Mlp:
-    (ups, operands, _, last), facts = layers, layers.last.graph.output_node().meta
+def described(layers: Layers, trains: bool) -> Mlp:
+    (ups, operands, _, last, formula, vectors), facts = layers, layers.last.graph.output_node().meta
     up, linears, down = ups[0], [it.linear for it in ups], None if layers.down is None else layers.down.linear
     # TMA reads two weights into one block only if both lie the same way, and cannot read alternate columns.
-    by_columns = {size_hint(fake(it.weight).stride(int(it.transposed))) == 1 for it in linears}
+    by_columns = {size_hint(fake(it.weight).stride(int(it.transposed) - 2)) == 1 for it in linears}
     alike = len(by_columns) == 1 and (by_columns == {False} or up.packing != "interleaved")
     aligned = all(is_aligned(fake(it.weight)) for it in (*linears, down) if it is not None)
     return Mlp(
         depth=depth_of(up.linear) or 1,
         width=size_hint(up.width) or 1,
-        result=0 if down is None else size_hint(fake(down.weight).shape[int(down.transposed)]) or 1,
+        result=0 if down is None else size_hint(fake(down.weight).shape[int(down.transposed) - 2]) or 1,
         dtype=up.linear.dtype,
         operands=operands,
         weights=len(linears),
@@ -72,7 +74,7 @@ def _described(layers: Layers, formula: str, vectors: int, trains: bool) -> Mlp:
     )
 
 
-def _cause(mlp: Mlp) -> str | None:
+def cause_of(mlp: Mlp) -> str | None:
     causes = {
         "the fused GEMMs are slower than cuBLAS in fp32": mlp.dtype == torch.float32,
         _SELECTIVE: mlp.trains and mlp.selective,
@@ -82,10 +84,10 @@ def _cause(mlp: Mlp) -> str | None:
     return next((cause for cause, holds in causes.items() if holds), None)
 
 
-def reason_to_decline(judge: Judge, candidate: Candidate, layers: Layers, formula: str, vectors: int) -> str | None:
+def reason_to_decline(judge: Judge, candidate: Candidate, layers: Layers) -> str | None:
     if candidate.needs_grad and judge.settings.recompute_mlp and layers.down is not None:
         return None
-    mlp = _described(layers, formula, vectors, candidate.needs_grad)
+    mlp = described(layers, candidate.needs_grad)
     round_sizes = {name: -(-getattr(mlp, name) // GRAIN) * GRAIN for name in ("depth", "width")}
     changes = {
         "in bfloat16": mlp._replace(dtype=torch.bfloat16) if mlp.dtype == torch.float32 else mlp,
@@ -94,16 +96,16 @@ def reason_to_decline(judge: Judge, candidate: Candidate, layers: Layers, formul
     }
     return judge.reason_to_decline(
         candidate.region,
-        _size(layers.ups[0]),
+        size_of(layers.ups[0]),
         partial(estimate, judge.card, mlp),
-        _cause(mlp),
+        cause_of(mlp),
         {words: partial(estimate, judge.card, changed) for words, changed in changes.items() if changed != mlp},
     )
 
 
 def reason_to_leave_adapters(judge: Judge, candidate: Candidate, layer: Operand) -> str | None:
     linear, facts = layer.linear, layer.product.graph.output_node().meta
-    described = Projection(
+    projection = Projection(
         depth=depth_of(linear),
         columns=size_hint(layer.columns) or 1,
         dtype=linear.dtype,
@@ -115,7 +117,7 @@ def reason_to_leave_adapters(judge: Judge, candidate: Candidate, layer: Operand)
         selective=facts[SELECTIVE],
     )
     cause = "only a GEMM of 16 bits on Hopper, with tiles for all SMs, takes an adapter in"
-    if described.trains and described.selective:
+    if projection.trains and projection.selective:
         cause = _SELECTIVE
-    estimator = partial(adapter_estimates.estimate, judge.card, described)
-    return judge.reason_to_decline(candidate.region, _size(layer), estimator, cause, {})
+    estimator = partial(adapter_estimates.estimate, judge.card, projection)
+    return judge.reason_to_decline(candidate.region, size_of(layer), estimator, cause, {})

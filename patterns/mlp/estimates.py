@@ -75,17 +75,23 @@ def _instructions(formula: str, operands: int, vectors: int) -> tuple[int, ...]:
     )
 
 
+def epilogue_depths(mlp: Mlp) -> tuple[float, float]:
+    """Of the forward's formula, and of all the backward's epilogue."""
+    forward, backward = (INSTRUCTION_DEPTH * it for it in _instructions(mlp.formula, mlp.operands, mlp.vectors))
+    return forward / mlp.operands, BACKWARD_DEPTH + backward
+
+
 def _fused(card: Card, mlp: Mlp, rows: int) -> tuple[Kernel, Kernel]:
     """The forward's kernel and the backward's."""
     x = torch.empty((8, round_up(mlp.depth, 8)), dtype=mlp.dtype, device="meta")
     one, count = rows * mlp.width * mlp.dtype.itemsize, mlp.operands
     whole = card.device.hopper or mlp.width % 16 == mlp.depth % 16 == 0  # Without TMA, a mask splits the loads.
     slow = (1 if mlp.aligned and whole else work.UNALIGNED) * (RAGGED if mlp.width % GRAIN or mlp.depth % GRAIN else 1)
-    forward, backward = (INSTRUCTION_DEPTH * it for it in _instructions(mlp.formula, count, mlp.vectors))
+    forward, backward = epilogue_depths(mlp)
 
     config = tiling.forward(card.device, x, [x] * count)
     factor = slow * (WITHOUT_TMA if count == 2 and config.cluster == 1 else 1)
-    depth = work.effective_depth(config, mlp.depth + steps_for(mlp.up_ranks)) * factor + FORWARD_DEPTH + forward / count
+    depth = work.effective_depth(config, mlp.depth + steps_for(mlp.up_ranks)) * factor + FORWARD_DEPTH + forward
     traffic = one * (1 + count * mlp.trains) + (rows + count * mlp.width) * mlp.depth * mlp.dtype.itemsize
     tiles = work.in_waves(card, config.tiles(rows, count * mlp.width))
     first = work.fused(card, mlp.dtype, config, tiles, depth, traffic, FORWARD_STALLS)
@@ -95,9 +101,7 @@ def _fused(card: Card, mlp: Mlp, rows: int) -> tuple[Kernel, Kernel]:
         return first, Kernel(PACKED_PASS * (traffic + one))
     grad = x.new_empty((8, round_up(mlp.result, 8)))
     config = tiling.backward(card.device, grad, grad, [grad], mlp.biased)
-    depth = (
-        work.effective_depth(config, mlp.result + steps_for(mlp.down_ranks, True)) * slow + BACKWARD_DEPTH + backward
-    )
+    depth = work.effective_depth(config, mlp.result + steps_for(mlp.down_ranks, True)) * slow + backward
     tiles = work.in_waves(card, config.tiles(rows, mlp.width))
     return first, work.fused(card, mlp.dtype, config, tiles, depth, traffic, BACKWARD_STALLS)
 

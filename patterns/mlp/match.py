@@ -1,12 +1,12 @@
 """A gate or an activation together with the linear layers around it."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from ..._settings import Settings
 from ...kernels.formula.activations import OPERANDS, in_words
@@ -89,6 +89,10 @@ class Mlp(Candidate):
     def spec(self) -> Spec:
         return Spec(self.up.packing or ("separate" if self.is_gated else "single"), text(self.formula))
 
+    @property
+    def for_estimates(self) -> cost.Layers:
+        return cost.Layers(self.ups, len(self.operands), self.down, self.last, self.spec.formula, len(self.vectors))
+
     def unsupported(self) -> str | None:
         dtype = self.up.linear.dtype
         if fake(self.output).dtype != dtype:
@@ -98,18 +102,20 @@ class Mlp(Candidate):
     def unprofitable(self, judge: Judge) -> str | None:
         if self.follows_slower:  # Without the down projection it costs as much, and saves less.
             return self.passed_over
-        layers = cost.Layers(self.ups, len(self.operands), self.down, self.last)
-        return cost.reason_to_decline(judge, self, layers, self.spec.formula, len(self.vectors))
+        return cost.reason_to_decline(judge, self, self.for_estimates)
+
+    def stacked(self, graph: Builder) -> Tensor | None:
+        """The formula's vectors."""
+        if not self.vectors:
+            return None
+        vectors = [graph.tensor(node).float() for node in self.hidden.vectors]
+        vectors += map(graph.scalar, self.hidden.region.numbers.values())
+        return stacked([vector.reshape(-1).expand(graph.number(self.up.width)) for vector in vectors])
 
     def replace(self, graph: Builder) -> Replacement:
         first = self.up.linear
         parameters: list[Any] = [tensor for up in self.ups for tensor in up.linear.parameters(graph)]
-        up = Up(first.input(graph), *parameters)
-        if self.vectors:
-            vectors = [graph.tensor(node).float() for node in self.hidden.vectors]
-            vectors += map(graph.scalar, self.hidden.region.numbers.values())
-            columns = graph.number(self.up.width)
-            up = up._replace(vectors=stacked([vector.reshape(-1).expand(columns) for vector in vectors]))
+        up = Up(first.input(graph), *parameters)._replace(vectors=self.stacked(graph))
         adapter = adapters.joined(graph, [operand.adapters for operand in self.ups])
         down = Layer() if self.down is None else self.down.layer(graph)
         joined = joins_weights(size_hint(self.up.rows) or 0, size_hint(self.up.width) or 0, adapters.depth_of(first))
@@ -155,22 +161,29 @@ class Mlp(Candidate):
         return f"{in_words(self.formula)} on {summary(self.last, self.dtype)}, with {gemms}"
 
 
-@MLP.rule(*PRODUCTS)
-def find(search: Search, product: fx.Node) -> Iterator[Candidate]:
-    """The anchor is the last up projection. In a deeper network, a layer thus joins the activation after it."""
-    projections = search.once(Projections, search.graph)
+def hidden_values(search: Search, projections: Projections, product: fx.Node) -> Iterator[Mlp]:
+    """The formulas that could be an MLP's, each without a down projection. The last comes first."""
     for node in reversed(projections.after[product]):
         hidden = projections.values[node]
         if not is_visible(node) or search.claimed & hidden.region.nodes or hidden.region.is_read_before(node):
             continue
-        if not (_is_whole(hidden) and is_curved(hidden.formula, list(hidden.operands.values()))):
-            continue
-        inputs = hidden.first.linear.x, *(given for operand in hidden.operands for given in operand.inputs)
-        alone = Mlp(node, (*inputs, *hidden.vectors), hidden.region | Region(), search.settings, node, hidden, None)
-        downs = (down for down in projections.layers_of(node) if search.claimed.isdisjoint(down[1].region.nodes))
+        if _is_whole(hidden) and is_curved(hidden.formula, list(hidden.operands.values())):
+            inputs = hidden.first.linear.x, *(given for operand in hidden.operands for given in operand.inputs)
+            yield Mlp(node, (*inputs, *hidden.vectors), hidden.region | Region(), search.settings, node, hidden, None)
+
+
+def lone_gates(hidden: Derived) -> Sequence[Candidate]:
+    gates = (gates_at(part, projected=True) for part in sorted(hidden.region.nodes, reverse=True))
+    return next(filter(None, gates), ())
+
+
+@MLP.rule(*PRODUCTS)
+def find(search: Search, product: fx.Node) -> Iterator[Candidate]:
+    """The anchor is the last up projection. In a deeper network, a layer thus joins the activation after it."""
+    projections = search.once(Projections, search.graph)
+    for alone in hidden_values(search, projections, product):
+        downs = (down for down in projections.layers_of(alone.last) if search.claimed.isdisjoint(down[1].region.nodes))
         joined = list(filter(None, itertools.starmap(alone.joined_to, downs)))
-        if joined or (fake(node).dtype == hidden.first.linear.dtype and (alone.is_gated or goes_to_memory(node))):
-            yield from (*joined, alone)
-            gates = (gates_at(part, projected=True) for part in sorted(hidden.region.nodes, reverse=True))
-            yield from next(filter(None, gates), ())
+        if joined or (fake(alone.last).dtype == alone.dtype and (alone.is_gated or goes_to_memory(alone.last))):
+            yield from (*joined, alone, *lone_gates(alone.hidden))
             return

@@ -27,8 +27,7 @@ class Operand(NamedTuple):
     @property
     def inputs(self) -> list[fx.Node]:
         """But for `x`."""
-        own = filter(None, [self.linear.weight, self.linear.bias])
-        return [*own, *(node for adapter in self.adapters for node in adapter.inputs)]
+        return [*self.linear.inputs, *(node for adapter in self.adapters for node in adapter.inputs)]
 
     def unsupported(self) -> str | None:
         return next(filter(None, (adapter.unsupported(self.linear.dtype) for adapter in self.adapters)), None)
@@ -52,6 +51,7 @@ class Operand(NamedTuple):
         if self.packing or other.packing:
             return self == other._replace(part=1 - other.part)
         alike = (self.linear.x, self.linear.dtype) == (other.linear.x, other.linear.dtype)
+        alike = alike and self.linear.shares_rows_with(other.linear)
         return alike and self.product is not other.product and known_equal(self.width, other.width)
 
 

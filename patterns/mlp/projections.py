@@ -2,24 +2,20 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import fx
 
 from ..core.graph import PRODUCTS, fake, is_visible, known_equal
 from ..core.lift import Lifted, Lifter, follow, leaf_of
-from ..core.linear import is_row_vector, match_linear
+from ..core.linear import Linear, is_row_vector, match_linear
 from ..core.region import Region
-from ..core.steps import Span, own_axes
-from ..core.view import View, steps_of
+from ..core.steps import Span
+from ..core.view import View, spans_of, steps_of
 from .operands import Derived, Operand
 from .sums import Term, terms_of, with_adapters
 
 _LARGEST = 200  # nodes behind one value
-
-
-def _spans(node: fx.Node) -> list[Span]:
-    return [span for spans in own_axes(fake(node).shape) for span in spans]
 
 
 def _part(whole: Operand, view: View, region: Region) -> Operand | None:
@@ -31,7 +27,7 @@ def _part(whole: Operand, view: View, region: Region) -> Operand | None:
         return None
     spans, starts = view.entries
     *rows, (_, width, step) = spans if spans and spans[-1].axis == last else [*spans, Span(last, 1)]
-    if not known_equal(rows, [span for span in _spans(view.base) if span.axis != last]):
+    if not known_equal(rows, [span for span in spans_of(view.base) if span.axis != last]):
         return None
     for packing, own_step, second in (("halves", 1, width), ("interleaved", 2, 1)):
         for part in (0, 1):
@@ -46,11 +42,14 @@ def _is_vector(view: View, width: Any) -> bool:
     base = fake(view.base)
     if not base.is_floating_point() or not (known_equal(base.numel(), 1) or known_equal(base.numel(), width)):
         return False
-    own, spans = _spans(view.base), view.entries and view.entries.spans
+    own, spans = spans_of(view.base), view.entries and view.entries.spans
     return spans is not None and known_equal(spans[1:] if spans and spans[0].axis is None else spans, own)
 
 
 class Projections:
+    anchors: ClassVar[tuple[Any, ...]] = PRODUCTS
+    takes_adapters: ClassVar[bool] = True
+
     def __init__(self, graph: fx.Graph) -> None:
         self.values: dict[fx.Node, Derived] = {}
         self.after: dict[fx.Node, list[fx.Node]] = defaultdict(list)  # those, by the last product that they read
@@ -59,7 +58,7 @@ class Projections:
         self._layers: dict[fx.Node, Derived] = {}  # products, and the sums with their biases and adapters
         self._followed: set[fx.Node] = set()
         self._lift = Lifter(lambda node: node in self._layers or (node not in self._followed and is_visible(node)))
-        follow((node for op in PRODUCTS for node in graph.find_nodes(op="call_function", target=op)), self._visit)
+        follow((node for op in self.anchors for node in graph.find_nodes(op="call_function", target=op)), self._visit)
 
     def layers_of(self, x: fx.Node) -> list[tuple[fx.Node, Derived]]:
         """Those with the most adapters first."""
@@ -68,16 +67,15 @@ class Projections:
 
     def _visit(self, node: fx.Node) -> bool:
         terms: list[Term] = []
-        if node.target in PRODUCTS:
-            linear = match_linear(region := Region(), node)
-            derived = None if isinstance(linear, str) else self._begin(node, Operand(node, linear), region)
+        if node.target in self.anchors:
+            linear = self._linear(region := Region(), node)
+            derived = None if linear is None else self._begin(node, Operand(node, linear), region)
         elif (lifted := self._lift(node)) is None or lifted.detached or len(lifted.region.nodes) > _LARGEST:
             return False
-        elif adapted := with_adapters(terms := terms_of(lifted, self._layers), self.values):
+        elif self.takes_adapters and (adapted := with_adapters(terms := terms_of(lifted, self._layers), self.values)):
             derived = self._begin(node, adapted[0], replace(lifted.region | adapted[1], numbers={}))
         else:
-            derived = self._derived(lifted)
-            derived = derived and (self._with_bias(node, derived) or derived)
+            derived = self._extended(node, lifted)
         if derived is not None:
             self.values[node] = derived
             self.after[max(operand.product for operand in derived.operands)].append(node)
@@ -88,6 +86,15 @@ class Projections:
             return False
         self._followed.add(node)
         return True
+
+    def _linear(self, region: Region, product: fx.Node) -> Linear | None:
+        linear = match_linear(region, product)
+        return None if isinstance(linear, str) else linear
+
+    def _extended(self, node: fx.Node, lifted: Lifted) -> Derived | None:
+        """A layer with one more part, or else a formula."""
+        derived = self._derived(lifted)
+        return derived and (self._with_bias(node, derived) or derived)
 
     def _begin(self, node: fx.Node, operand: Operand, region: Region) -> Derived:
         leaf = leaf_of(node).formula

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import FORCED, error, labels, normal, results
+from support.experts import case
 
 from inductor_ext import ops
 from inductor_ext.kernels.launch import devices
@@ -89,6 +90,20 @@ def test_an_mlp_with_adapters(rank, transposed, compare):
     # Beside the portable form, cuBLAS adds the products up, and rounds after each.
     weights = [normal(*shape, std=shape[1] ** -0.5, dtype=BF16) for shape in shapes]
     compare(fused, normal(8400, 504, dtype=BF16), *weights, allowed=1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"depth": 1032, "width": 776, "masked": True},
+        {"depth": 264, "width": 1160, "packing": "interleaved", "transposed": True, "biased": True},
+        {"depth": 64, "width": 520, "packing": "separate", "routed": False, "dtype": torch.float16},
+    ],
+    ids=str,
+)
+def test_experts(options, compare):
+    fused, _, inputs = case((0, 3, 2300, 128, 0, 0, 511, 65, 1, 900, 256, 0), unused=6, **options)
+    compare(fused, *inputs)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,8 @@ from inductor_ext.ops._loss import statistics
 
 pytestmark = pytest.mark.every_release
 
+LAYOUT = {"block_size": [4, 8]}
+
 
 class Metadata(NamedTuple):
     num_stages: int
@@ -39,7 +41,7 @@ class Compiled:
         self.launched = launched
 
     def warmup(self, *arguments, num_stages, **options):
-        self.metadata = Metadata(num_stages, ["its layout"])
+        self.metadata = Metadata(num_stages, [LAYOUT])
         return self
 
     def __getitem__(self, grid):
@@ -84,7 +86,7 @@ def inputs():
 def assert_bound(arguments, given, out):
     (first, second, *matrix, block), (a, c) = arguments, given
     assert (first, second, block) == (c[1:].data_ptr(), ((out[2:].data_ptr(), 8), None), 3)
-    assert type(second[0]) is Pitched and matrix == [(a.data_ptr(), "its layout"), 4, 8, 8, 1]
+    assert type(second[0]) is Pitched and matrix == [(a.data_ptr(), LAYOUT), 4, 8, 8, 1]
 
 
 def test_a_launch_follows_its_tensors(planner_for):

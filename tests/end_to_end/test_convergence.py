@@ -27,6 +27,17 @@ def gemma(rank=None):
         adapters = peft.LoraConfig(r=rank, lora_alpha=4 * rank, target_modules="all-linear")
         model = peft.inject_adapter_in_model(adapters, model)
         model.get_input_embeddings().requires_grad_()  # A random one that is frozen leaves little to learn.
+    return giving_its_loss(model)
+
+
+def qwen_moe():
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 1}
+    experts = {"num_experts": 8, "num_experts_per_tok": 2, "experts_implementation": "grouped_mm"}
+    config = transformers.Qwen3MoeConfig(vocab_size=1000, num_hidden_layers=2, use_cache=False, **sizes, **experts)
+    return giving_its_loss(transformers.Qwen3MoeForCausalLM(config))
+
+
+def giving_its_loss(model):
     model.register_forward_pre_hook(lambda _, args, __: (args, {"labels": args[0]}), with_kwargs=True)
     model.register_forward_hook(lambda _, __, out: out.loss)
     return model
@@ -73,7 +84,13 @@ def curve(model, backend, steps):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("build", "others"), [(gemma, {"attention"}), (partial(gemma, 8), {"adapter", "attention"}), (Mhc, {"sinkhorn"})]
+    ("build", "others"),
+    [
+        (gemma, {"attention"}),
+        (partial(gemma, 8), {"adapter", "attention"}),
+        (qwen_moe, {"attention"}),
+        (Mhc, {"sinkhorn"}),
+    ],
 )
 def test_300_steps_follow_stock_as_stock_follows_eager(build, others, monkeypatch):
     monkeypatch.setattr(_report, "listeners", [(reports := []).append])

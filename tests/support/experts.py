@@ -37,7 +37,11 @@ def case(
     spec, count = Spec(packing, "silu(a)" + "*b" * (packing != "single")), len(sizes)
     ids = torch.arange(count + 1).repeat_interleave(torch.tensor([*sizes, unused]))
     ids, order = ids[torch.randperm(len(ids))].to(device).sort()
-    ends, ids, tokens = torch.tensor(sizes, device=device).cumsum(0).int(), ids.clamp(max=count - 1), len(ids) // choices
+    ends, ids, tokens = (
+        torch.tensor(sizes, device=device).cumsum(0).int(),
+        ids.clamp(max=count - 1),
+        len(ids) // choices,
+    )
     used = (torch.arange(len(ids), device=device) < ends[-1])[:, None]
     hidden_in, hidden_out = (torch.rand(len(ids)).to(device) < 0.2 if masked else None for _ in range(2))
     columns = width * (1 + spec.packed)

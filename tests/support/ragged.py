@@ -4,6 +4,7 @@ import re
 
 import torch
 from support import labels, normal
+from support.experts import case
 from triton.backends.nvidia.compiler import CUDABackend
 
 from inductor_ext import ops
@@ -43,6 +44,12 @@ def mlps(depth):
     differentiate(mlp(*layers, Spec("single", "gelu(a)"), recompute=False, joined=False))
 
 
+def mixtures(depth):
+    for options in ({"masked": True}, {"packing": "interleaved", "transposed": True, "biased": True}):
+        fused, _, inputs = case((130, 0, 3, 67), depth, unused=4, **options)
+        differentiate(fused(*inputs))
+
+
 def losses(depth):
     x, w = (normal(rows, depth, std=depth**-0.25, dtype=torch.bfloat16) for rows in (131, 264))
     y = labels(131, classes=261, ignored=0.3)
@@ -71,5 +78,7 @@ if __name__ == "__main__":
     for depth in (72, 1544, 37):  # specialised in tall tiles and in ping-pong, in wide tiles, and portable
         mlps(depth)
         losses(depth)
+    mixtures(72)
+    mixtures(37)
     others()
     print("done")

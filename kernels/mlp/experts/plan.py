@@ -38,7 +38,9 @@ def clear_rest(matrix: tl.tensor, last_end: tl.tensor, rows: int, WIDTH: tl.cons
 
 def _by_rows(plan: PlanBuilder, rows: Rows) -> Rows:
     matrix, index = rows
-    return Rows(matrix if tma_can_read(matrix) or not ends_aligned(matrix) else plan.copy(matrix), plan.contiguous(index))
+    return Rows(
+        matrix if tma_can_read(matrix) or not ends_aligned(matrix) else plan.copy(matrix), plan.contiguous(index)
+    )
 
 
 def _listed(plan: PlanBuilder, config: GemmConfig, ends: Tensor, rows: int) -> Tensor:
@@ -60,7 +62,10 @@ def forward(plan: PlanBuilder, x: Rows, up: Up, spec: Spec, save: bool) -> Resul
     x, weights = _by_rows(plan, x), up.weights
     biases = [plan.contiguous(bias) for bias in (up.bias, up.other_bias)]
     if spec.packing == "halves":
-        weights, biases = list(spec.unpack(up.weight, 1)), biases if up.bias is None else list(spec.unpack(biases[0], 1))
+        weights, biases = (
+            list(spec.unpack(up.weight, 1)),
+            biases if up.bias is None else list(spec.unpack(biases[0], 1)),
+        )
     outputs = [results.hidden, *(results.saved.tensor_split(spec.operands, 1) if save else ())]
     config = tiling.forward(plan.device, x, weights, outputs, spec.interleaved)
     given = Forward(
@@ -116,7 +121,8 @@ def sum_of_products(plan: PlanBuilder, terms: Terms) -> tuple[Tensor, ...]:
     xs, weights = [_by_rows(plan, Rows(x, None)).matrix for x, _ in terms.pairs], [it for _, it in terms.pairs]
     config = tiling.sum_of_products(plan.device, [*xs, result], weights)
     first, *addends = (
-        Addend(config.left(Ragged(x)), (config.right(weight),), x.shape[1]) for x, weight in zip(xs, weights, strict=True)
+        Addend(config.left(Ragged(x)), (config.right(weight),), x.shape[1])
+        for x, weight in zip(xs, weights, strict=True)
     )
     outputs, gate = _in_strips(config, [result]), gate_of(PLAIN, result.dtype, result.shape[1])
     tiles = _listed(plan, config, terms.ends, len(result))

@@ -12,7 +12,7 @@ from .spec import Down, Factors, Gradients, Rows, Terms, Up
 
 
 def _gathered(rows: Rows) -> Tensor:
-    return rows.matrix if rows.index is None else rows.matrix[rows.index].masked_fill(rows.index[:, None] < 0, 0)
+    return rows.matrix if rows.indices is None else rows.matrix[rows.indices].masked_fill(rows.indices[:, None] < 0, 0)
 
 
 def _groups(ends: Tensor) -> list[slice]:

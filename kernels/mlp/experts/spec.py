@@ -1,6 +1,6 @@
 """What the experts' ops compute. Rows are sorted by expert, and `ends` is where each one's stop, in int32.
 
-With an `index`, also int32, the rows are gathered from a matrix, and a negative one gives zeros. Rows after the last end
+With indices, also int32, the rows are gathered from a matrix, and a negative one gives zeros. Rows after the last end
 are not read, and not written. Weights are [experts, columns, depth], with any strides.
 """
 
@@ -18,11 +18,11 @@ DOTTED = 32  # columns, for which the backward leaves one sum
 
 class Rows(NamedTuple):
     matrix: Tensor
-    index: Tensor | None
+    indices: Tensor | None
 
     @property
     def length(self) -> Any:
-        return (self.matrix if self.index is None else self.index).shape[0]
+        return (self.matrix if self.indices is None else self.indices).shape[0]
 
 
 class Up(NamedTuple):
@@ -92,7 +92,9 @@ class Factors(NamedTuple):
 
 def result_buffers(x: Rows, up: Up, spec: Spec, save: bool) -> Results:
     width, dtype = spec.width(up.weight), x.matrix.dtype
-    return Results(Buffer((x.length, width), dtype), Buffer(saved_shape(x.length, width, spec), dtype) if save else None)
+    return Results(
+        Buffer((x.length, width), dtype), Buffer(saved_shape(x.length, width, spec), dtype) if save else None
+    )
 
 
 def gradient_buffers(grad: Rows, down: Down, spec: Spec, wanted: Wanted) -> Gradients:

@@ -17,7 +17,7 @@ def _suits(device: Device, by_rows: list[Tensor], weights: list[Tensor]) -> bool
 
 
 def _gathering(config: GemmConfig, warps: int, *operands: Rows) -> GemmConfig:
-    if not any(rows.index is not None for rows in operands):
+    if not any(rows.indices is not None for rows in operands):
         return config
     return config._replace(gatherers=min(warps, int(os.environ.get("G", 4))), spared=int(os.environ.get("SPARED", 0)))
 
@@ -45,5 +45,5 @@ def weight_gradient(device: Device, left: Rows, right: Rows) -> GemmConfig:
     """A gathered operand gets a tile's shorter side, since a cluster cannot share it."""
     if not _suits(device, [left.matrix, right.matrix], []):
         return GemmConfig.portable(left.matrix.dtype, device)._replace(strip=32)
-    tall = right.index is not None and os.environ.get("TALL", "1") == "1"
+    tall = right.indices is not None and os.environ.get("TALL", "1") == "1"
     return _gathering(GemmConfig.cooperative(device, strip=32 if tall else 64, tall=tall), 4, left, right)

@@ -31,7 +31,7 @@ _NAME = "experts"
 def _check_rows(rows: Rows, ends: Tensor) -> None:
     check_floating(_NAME, x=rows.matrix)
     check_shape(_NAME, "x", rows.matrix, (*rows.matrix.shape[:1], *rows.matrix.shape[-1:]))
-    check_vector(_NAME, "index", rows.index, torch.int32, rows.length)
+    check_vector(_NAME, "index", rows.indices, torch.int32, rows.length)
     check_vector(_NAME, "ends", ends, torch.int32, max(ends.numel(), 1))
 
 
@@ -71,7 +71,7 @@ def _check_factors(factors: Factors) -> None:
     for side in (sides := factors.sides):
         _check_rows(side, factors.ends)
     check_same_dtype(_NAME, left=factors.left, right=factors.right)
-    if sides[0].length != sides[1].length or all(side.index is not None for side in sides):
+    if sides[0].length != sides[1].length or all(side.indices is not None for side in sides):
         raise ValueError(f"{_NAME}: the factors of a weight's gradient need the same rows, and only one is gathered")
 
 

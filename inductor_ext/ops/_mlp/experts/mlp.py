@@ -9,7 +9,7 @@ from ....kernels.mlp.experts.spec import Rows, Terms, Up, Wanted
 from ....kernels.mlp.spec import Spec
 from ....kernels.specs import decode, encode
 from ..._donation import Donor
-from ..projection import define_composite, without_autocast
+from ..projection import as_matrix, define_composite, without_autocast
 from .grouped import experts_up, experts_up_backward, grouped_products, grouped_weight_gradient
 from .routing import Choices, Routing
 
@@ -104,7 +104,8 @@ class _Experts(torch.autograd.Function):
         x, up, down, routing, options = _parts([*tensors, *ctx.options])
         wants_x, of_up, of_down, of_routing, _ = _parts(ctx.needs_input_grad)
         before, after = _sides(x, up, routing, options)
-        x, upstream = Rows(x, before and before.index), Rows(grad := grad.to(x.dtype), after and after.index)
+        grad = grad.to(x.dtype)
+        x, upstream = Rows(x, before and before.index), Rows(grad, after and after.index)
         scale = None if routing.weights is None else torch.where(after.used, routing.weights.float(), 0)
         wanted = Wanted(of_down.weight, of_routing.weights, bool(of_up.bias or of_up.other_bias))
         with without_autocast(grad):
@@ -122,7 +123,7 @@ class _Experts(torch.autograd.Function):
 
 def _experts(*arguments: Any) -> Tensor:
     (x, up, down, routing, options), spec = _parts(arguments), arguments[-1]
-    up = up._replace(bias_rows=_checked(up.other_bias if up.bias is None else up.bias, up.bias_rows))
+    x, up = as_matrix(x), up._replace(bias_rows=_checked(up.other_bias if up.bias is None else up.bias, up.bias_rows))
     down = down._replace(bias_rows=_checked(down.bias, down.bias_rows))
     with without_autocast(x):
         if torch.is_grad_enabled() and any(it is not None and it.requires_grad for it in (x, *up, *down, *routing)):

@@ -1,4 +1,4 @@
-"""From tokens to rows that are sorted by expert, and back. These passes are Inductor's, and so fuse with their neighbours."""
+"""From tokens to rows that are sorted by expert, and back. Inductor fuses these passes with their neighbours."""
 
 from typing import Any, NamedTuple
 
@@ -31,6 +31,5 @@ class Choices:
 
     def summed(self, values: Tensor, weights: Tensor | None = None) -> Tensor:
         """In fp32, and in the order of the choices. Inductor would take a sum of eight or more for a reduction."""
-        terms = self.of_tokens(values).float()
-        terms = terms if weights is None else terms * weights[self.rows][..., None]
-        return sum(terms.unbind(1)[1:], terms[:, 0])
+        first, *others = self.of_tokens(values.float() * (1 if weights is None else weights[:, None])).unbind(1)
+        return sum(others, first)

@@ -1,0 +1,1 @@
+"""Mixtures of experts: an MLP between grouped or batched products, and the routing around it."""
