@@ -21,12 +21,14 @@ class Strided(NamedTuple):
 
 
 class InGroups(NamedTuple):
-    """The same for a job with groups."""
+    """The same for a job with groups. The last three are constant. With a None in it, Triton could not count these."""
 
     whole: Strided  # or the first group's matrix
-    step: Any  # to the next group's, if it is stacked
+    step: Any  # to the next group's
     index: Any
-    transposed: Any  # whether it is ragged by its columns. This is constant.
+    stacked: Any
+    gathered: Any
+    transposed: Any  # whether it is ragged by its columns
 
 
 @triton.constexpr_function
@@ -100,7 +102,7 @@ def per_column(
 def _rows_of_group(matrix: InGroups, group: tl.tuple, at: tl.tensor) -> tl.tuple:
     """Where they lie in memory, and whether they are there."""
     inside = at < group.end
-    if matrix.index is not None:
+    if matrix.gathered:
         at = tl.load(matrix.index + at, inside, other=-1)
         inside = at >= 0
     return at, inside
@@ -116,7 +118,7 @@ def _entries(matrix: Strided, i: tl.tensor, j: tl.tensor) -> tl.tuple:
 def _addresses(matrix: tl.tuple, group: tl.tuple, i: tl.tensor, j: tl.tensor) -> tl.tuple:
     if len(group) == 0:
         at, inside = _entries(matrix, i, j)
-    elif matrix.step is not None:
+    elif matrix.stacked:
         at, inside = _entries(matrix.whole, i, j)
         at += group.number.to(tl.int64) * matrix.step
     else:

@@ -48,8 +48,13 @@ def by_pointer(matrix: Tensor) -> Strided:
 def _reached(given: Operand) -> Strided | InGroups:
     if isinstance(given, Ragged):
         whole = by_pointer(given.matrix.T if given.transposed else given.matrix)
-        return InGroups(whole, None, given.indices, tl.constexpr(given.transposed))
-    return by_pointer(given) if given.ndim == 2 else InGroups(by_pointer(given[0]), given.stride(0), None, None)
+        gathered = given.indices is not None
+        return InGroups(
+            whole, 0, given.indices if gathered else 0, *map(tl.constexpr, (False, gathered, given.transposed))
+        )
+    if given.ndim == 2:
+        return by_pointer(given)
+    return InGroups(by_pointer(given[0]), given.stride(0), 0, *map(tl.constexpr, (True, False, False)))
 
 
 class dtype(tl.constexpr):  # type: ignore[misc]
@@ -135,16 +140,16 @@ class GemmConfig(NamedTuple):
         if not self.specialised:
             return _reached(given)
         if isinstance(given, Ragged):
-            ragged, (matrix, index, transposed) = True, given
+            matrix, index, transposed = given
         else:
-            ragged, index, transposed = False, None, not tma_can_read(given)
+            index, transposed = None, not tma_can_read(given)
             matrix = given.mT if transposed else given
         if index is not None:
             constants = matrix.shape[1], matrix.stride(0) * matrix.itemsize, TRITON_DTYPES[matrix.dtype], transposed
             return Gathered(matrix, index, *map(_constant, constants))
-        return _ByTma(
-            Descriptor(matrix, (self.depth, 64) if transposed else (rows // 2, self.depth), ragged), transposed
-        )
+        if not transposed:  # If it is ragged, the next group's rows do no harm, as their results are not stored.
+            return _ByTma(Descriptor(matrix, (rows // 2, self.depth)))
+        return _ByTma(Descriptor(matrix, (self.depth, 64), 0 if isinstance(given, Ragged) else None), transposed=True)
 
     def left(self, matrix: Operand) -> Any:
         return self._operand(matrix, self.rows)
@@ -152,15 +157,16 @@ class GemmConfig(NamedTuple):
     def right(self, matrix: Operand) -> Any:
         return self._operand(matrix, self.columns)
 
-    def in_strips(self, given: Operand, padded: bool = False) -> Any:
-        """An input or an output of a job. An input of the specialised form must suit TMA, as must all with groups.
+    def in_strips(self, given: Operand, padded: bool = False, read: bool = False) -> Any:
+        """A job's output, or an input that is `read`. In the specialised form, inputs and groups must suit TMA.
 
         A store writes the last 16 bytes of a row whole, so those must be the matrix's, unless it is `padded`.
         """
         matrix = given.matrix if isinstance(given, Ragged) else given
         if not (self.specialised and tma_can_read(matrix) and (padded or ends_aligned(matrix))):
             return _reached(given)
-        return _ByTma(Descriptor(matrix, (self.block, self.buffer_columns), isinstance(given, Ragged)))
+        window = self.block if isinstance(given, Ragged) and not read else None
+        return _ByTma(Descriptor(matrix, (self.block, self.buffer_columns), window))
 
     def launch(self, plan: PlanBuilder, kernel: Kernel, arguments: Any, size: Any = None, other: Any = None) -> None:
         """`arguments` is a named tuple, whose fields in capitals are constants."""
@@ -168,11 +174,11 @@ class GemmConfig(NamedTuple):
 
         def mapped(value: Any) -> Any:
             if isinstance(value, _ByTma):
-                matrix, block, ragged = value.descriptor
-                key = place_of(matrix), matrix.shape, matrix.stride(), block
+                matrix, block, window = value.descriptor
+                key = place_of(matrix), matrix.shape, matrix.stride(), block, window
                 following = sum(len(parameters_of(it.rank)) for _, it in numbers.values())
                 parameter, _ = numbers.setdefault(key, (following, value.descriptor))
-                kind = value.transposed, matrix.ndim == 3, block[0] * ragged
+                kind = value.transposed, matrix.ndim == 3, 0 if window is None else block[0]
                 return _constant(Mapped(parameter, TRITON_DTYPES[matrix.dtype], *kind))
             return tuple.__new__(type(value), map(mapped, value)) if isinstance(value, tuple) else value
 

@@ -170,15 +170,12 @@ def _consume_at_once(job: Job, me: Consumer, count: gl.tensor, turns: gl.tensor,
 
 
 @gluon.jit
-def _chosen(rounded: gl.tuple, at: gl.tensor) -> gl.tuple:
-    """Registers cannot be indexed."""
-    chosen = ()
-    for j in gl.static_range(len(rounded[0])):
-        words = rounded[0][j]
-        for i in gl.static_range(1, len(rounded)):
-            words = gl.where(at == i, rounded[i][j], words)
-        chosen += (words,)  # type: ignore[assignment]
-    return chosen
+def _moved_up(rounded: gl.tuple) -> gl.tuple:
+    """Registers cannot be indexed, so each strip comes to the front in its turn."""
+    moved = ()
+    for i in gl.static_range(len(rounded)):
+        moved += (rounded[i + (i + 1 < len(rounded))],)  # type: ignore[assignment]
+    return moved
 
 
 @gluon.jit
@@ -195,7 +192,8 @@ def _consume_deferring(job: Job, me: Consumer, count: gl.tensor, turns: gl.tenso
             until = count + 1 + (2 * i + me.INDEX) * following.steps // (2 * len(rounded))
             total, done = _go_on(job, me, total, done, until, FORM), until
             if piece.real:
-                _finish(job, me, _chosen(rounded, i), block, turn, i, FORM)
+                _finish(job, me, rounded[0], block, turn, i, FORM)
+            rounded = _moved_up(rounded)
         count += following.steps
         piece, prepared = following, _prepare(job, me, following.row, FORM)
         following = loaded_piece(job, turn + 2, turns, rank, FORM)  # Here a product hides its divisions.

@@ -45,10 +45,12 @@ def gather(
     sources, columns = (), ()
     for i in gl.static_range(ME * LINES, (ME + 1) * LINES, 32):
         if matrix.transposed:
-            at, column = depth + i % 64 + lane(), row + i // 64 * 64
+            at, column = gl.minimum(depth, group.end - 64) + i % 64 + lane(), row + i // 64 * 64
+            inside = at >= depth  # The zeros come first, as in the other operand.
         else:
             at, column = row + i + lane(), depth
-        sources += (gl.load(matrix.index + at, at < group.end, other=-1),)  # type: ignore[assignment]
+            inside = at < group.end
+        sources += (gl.load(matrix.index + at, inside, other=-1),)  # type: ignore[assignment]
         columns += (column + lane() % 8 * 8,)  # type: ignore[assignment]
     full = wait_until_empty(operand_ring(barriers, FORM), count)
     for i in gl.static_range(len(sources)):

@@ -37,12 +37,15 @@ class Outputs(NamedTuple):
 
 @gluon.jit
 def coordinates(matrix: Mapped, group: gl.tuple, row: gl.tensor, column: gl.tensor) -> gl.tuple:
-    """Of a block. `Descriptor` says how a ragged one ends with its group."""
+    """Of a block. A ragged one is cut to its group by a window. Along the depth, the zeros then come first."""
     if matrix.stacked:
         at = column, row, group.number
     elif matrix.ragged:
         inside = gl.minimum(gl.maximum(group.end - row, 0), matrix.ragged)
-        at = column, matrix.ragged - inside, row + inside
+        if matrix.transposed:
+            at = column, inside - matrix.ragged, row
+        else:
+            at = column, matrix.ragged - inside, row + inside
     else:
         at = column, row  # type: ignore[assignment]
     return at

@@ -13,6 +13,7 @@ from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 ALIGNMENT = 16  # bytes. Neither TMA nor Triton's specialisation asks for more.
+WINDOWED_BYTES = 128 << 10  # the least of a matrix that is loaded through a `Descriptor`'s window
 _SPAN = 1 << 40  # elements that each buffer has room for. A meta tensor that is in none lies in the first such span.
 
 Binder = Callable[[Sequence[Any]], Any]  # from a call's buffers to an argument
@@ -21,16 +22,18 @@ Binder = Callable[[Sequence[Any]], Any]  # from a call's buffers to an argument
 class Descriptor(NamedTuple):
     """A TMA descriptor of a matrix, or of a stack of them. A block's rows are swizzled over their whole length.
 
-    A `ragged` one has a window of a block's height before each row. A block that starts within a window ends with it.
+    With a `window` it has a further axis, which takes a block's height of rows from each row on, or from so many rows
+    before. A block that overhangs its window is cut there, and so can end with any row. For what is cut, a load may
+    touch the first 128 KiB instead, so only a store may have windows that start before the matrix.
     """
 
     matrix: Tensor
     block: tuple[int, int]
-    ragged: bool = False
+    window: int | None = None
 
     @property
     def rank(self) -> int:
-        return self.matrix.ndim + self.ragged
+        return self.matrix.ndim + (self.window is not None)
 
 
 class _Pointer:
@@ -83,15 +86,11 @@ def as_view(tensor: Tensor) -> Binder:
 
 
 def _descriptor_binder(descriptor: Descriptor, leaf: Callable[[Tensor], Binder]) -> Binder:
-    (matrix, block, ragged), base, rank = descriptor, leaf(descriptor.matrix), descriptor.rank
+    (matrix, block, window), base, rank = descriptor, leaf(descriptor.matrix), descriptor.rank
     dtype, layout = matrix.dtype, NVMMASharedLayout(block[1] * matrix.itemsize, 8 * matrix.itemsize, rank)
     shape, strides, before = list(matrix.shape), list(matrix.stride()), 0
-    if ragged:
-        shape[:1], strides[:1], before = (
-            [shape[0] + 1, block[0]],
-            strides[:1] * 2,
-            block[0] * strides[0] * dtype.itemsize,
-        )
+    if window is not None:
+        shape[:1], strides[:1], before = [shape[0] + 1, block[0]], strides[:1] * 2, window * strides[0] * dtype.itemsize
     fields = vars(TensorDescriptor(matrix, shape, strides, [1] * (rank - 2) + list(block), layout))
 
     def bind(buffers: Sequence[Tensor]) -> TensorDescriptor:

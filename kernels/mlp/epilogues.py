@@ -150,12 +150,11 @@ def _scales(rows: tl.tensor, sizes: tl.tuple, given: Backward) -> tl.tuple:
 
 
 @triton.jit
-def _store_dots(dots: tl.tensor, place: Place, terms: tl.tensor, WIDTH: tl.constexpr) -> None:
+def _dots(upstream: tl.tensor, value: tl.tensor, column: int, WIDTH: tl.constexpr) -> tl.tensor:
+    terms = upstream * value
     if WIDTH % terms.shape[1]:
-        terms = tl.where((place.column + columns_in(terms) < WIDTH)[None, :], terms, 0.0)
-    row, strip = place.row + rows_in(terms), place.column // terms.shape[1]
-    inside = (row < place.piece.group.end) & (place.column < WIDTH)
-    tl.store(dots + strip.to(tl.int64) * place.sizes[0] + row, tl.sum(terms, 1), inside)
+        terms = tl.where((column + columns_in(terms) < WIDTH)[None, :], terms, 0.0)
+    return tl.sum(terms, 1)
 
 
 @triton.jit
@@ -163,18 +162,25 @@ def _gradients(upstream: tl.tuple, saved: tl.tuple, outputs: Outputs, place: Pla
     WIDTH: tl.constexpr = given.GATE.width
     scaled = upstream[0] if given.scale is None else upstream[0] * place.prepared[0][:, None]
     results = _evaluate(given, saved, (scaled,), place.column)  # the value, and each gradient
+    if given.dots is not None:
+        dots = _dots(upstream[0], results[0], place.column, WIDTH)
+    hidden, grads = results[0] if given.scale is None else results[0] * place.prepared[0][:, None], ()
+    hidden = narrow(hidden, given.GATE.dtype)  # All before the first store, since they then take half the registers.
+    for j in tl.static_range(len(saved)):
+        grads += (narrow(results[1 + j], given.GATE.dtype),)  # type: ignore[assignment]
     if given.GATE.interleaved:
-        halves = strips(tl.interleave(results[1], results[2]), results[1].shape[1])
+        halves = strips(tl.interleave(grads[0], grads[1]), hidden.shape[1])
         for j in tl.static_range(2):
-            store_block(outputs, j, place.row, 2 * place.column + j * results[1].shape[1], halves[j])
+            store_block(outputs, j, place.row, 2 * place.column + j * hidden.shape[1], halves[j])
     else:
         for j in tl.static_range(len(saved)):
-            store_block(outputs, j, place.row, place.column, results[1 + j])
+            store_block(outputs, j, place.row, place.column, grads[j])
     if len(given.outputs) > len(saved):
-        hidden = results[0] if given.scale is None else results[0] * place.prepared[0][:, None]
         store_block(outputs, len(saved), place.row, place.column, hidden)
-    if given.dots is not None:
-        _store_dots(given.dots, place, upstream[0] * results[0], WIDTH)
+    if given.dots is not None:  # Last, as the fence of a strip's store would wait for it.
+        row, strip = place.row + rows_in(hidden), place.column // hidden.shape[1]
+        inside = (row < place.piece.group.end) & (place.column < WIDTH)
+        tl.store(given.dots + (strip * place.sizes[0] + row), dots, inside)
     if given.sums is not None:
         for j in tl.static_range(len(results) - 1):
             _store_sums(given.sums + j * WIDTH, place, results[1 + j], WIDTH, (len(results) - 1) * WIDTH)

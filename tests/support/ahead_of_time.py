@@ -168,8 +168,8 @@ def compile_mlps():
 
 
 def compile_experts(thorough):
-    ends, index = torch.zeros(3, dtype=torch.int32), torch.zeros(260, dtype=torch.int32)
-    x, scale = torch.zeros(130, 512, dtype=torch.bfloat16), torch.ones(260)
+    ends, index = torch.zeros(3, dtype=torch.int32), torch.zeros(520, dtype=torch.int32)
+    x, scale = torch.zeros(130, 512, dtype=torch.bfloat16), torch.ones(520)
     weight, down, bias = (x.new_zeros(3, *shape) for shape in ((512, 512), (512, 256), (512,)))
     for packing, biases in [("interleaved", (None, bias, None, index)), ("halves", ())][: 1 + thorough]:
         spec, up = mlp.Spec(packing, "silu(a)*b"), experts.Up(ends, weight.mT if biases else weight, *biases)

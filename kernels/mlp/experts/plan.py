@@ -96,7 +96,7 @@ def backward(plan: PlanBuilder, grad: Rows, down: Down, spec: Spec, wanted: Want
     given = Backward(
         grad=config.left(Ragged(*grad)),
         weights=(config.right(down.weight.mT),),
-        saved=_in_strips(config, saved),
+        saved=tuple(config.in_strips(Ragged(matrix), read=True) for matrix in saved),
         outputs=_in_strips(config, [*outputs, *[results.hidden] * wanted.hidden]),
         sums=None,
         vectors=plan.contiguous(down.vectors),

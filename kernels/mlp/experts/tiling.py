@@ -5,6 +5,7 @@ import os
 from torch import Tensor
 
 from ...gemm.config import GemmConfig, ends_aligned, tma_can_read
+from ...launch.arguments import WINDOWED_BYTES
 from ...launch.devices import Device
 from ..tiling import suits_tma
 from .spec import DOTTED, Rows
@@ -14,6 +15,10 @@ def _suits(device: Device, by_rows: list[Tensor], weights: list[Tensor]) -> bool
     """A ragged matrix must lie by rows, and so does a result."""
     whole = all(tma_can_read(matrix) and ends_aligned(matrix) for matrix in by_rows)
     return whole and suits_tma(device, *by_rows, *weights) and len(set(map(tma_can_read, weights))) <= 1
+
+
+def _is_too_small(rows: Rows) -> bool:
+    return rows.indices is None and rows.matrix.nbytes < WINDOWED_BYTES
 
 
 def _gathering(config: GemmConfig, warps: int, *operands: Rows) -> GemmConfig:
@@ -32,7 +37,9 @@ def forward(device: Device, x: Rows, weights: list[Tensor], outputs: list[Tensor
 def backward(device: Device, grad: Rows, weight: Tensor, saved: list[Tensor]) -> GemmConfig:
     if not _suits(device, [grad.matrix, *saved], [weight]):
         return GemmConfig.portable(weight.dtype, device)._replace(strip=DOTTED)
-    return _gathering(GemmConfig.cooperative(device, strip=DOTTED, inputs=2), 2, grad)
+    config = GemmConfig.cooperative(device, strip=DOTTED, inputs=2)
+    config = config._replace(stages=3, buffers=4, input_stages=3) if os.environ.get("RING") else config
+    return _gathering(config, 2, grad)
 
 
 def sum_of_products(device: Device, by_rows: list[Tensor], weights: list[Tensor]) -> GemmConfig:
@@ -43,7 +50,7 @@ def sum_of_products(device: Device, by_rows: list[Tensor], weights: list[Tensor]
 
 def weight_gradient(device: Device, left: Rows, right: Rows) -> GemmConfig:
     """A gathered operand gets a tile's shorter side, since a cluster cannot share it."""
-    if not _suits(device, [left.matrix, right.matrix], []):
+    if not _suits(device, [left.matrix, right.matrix], []) or any(map(_is_too_small, (left, right))):
         return GemmConfig.portable(left.matrix.dtype, device)._replace(strip=32)
     tall = right.indices is not None and os.environ.get("TALL", "1") == "1"
     return _gathering(GemmConfig.cooperative(device, strip=32 if tall else 64, tall=tall), 4, left, right)
