@@ -53,3 +53,16 @@ def mlp(tokens: int, hidden: int, inner: int, rank: int = 16, form: str = "autoc
         return a @ down.T, train and (upstream @ down, a @ gate, b @ up)
 
     return Workload(plain, (x, *weights), upstream, floor=frozen_gemms, autocast=form != "fp32")
+
+
+def head(tokens: int, hidden: int, vocabulary: int, rank: int = 16, ignored: float = 0) -> Workload:
+    """Cross-entropy over an adapted head."""
+    linear, y = (
+        _linear("autocast"),
+        torch.randint(vocabulary, (tokens,)).masked_fill(torch.rand(tokens) < ignored, -100),
+    )
+
+    def plain(x: Tensor, *layer: Tensor) -> Tensor:
+        return F.cross_entropy(linear(x, *layer), y)
+
+    return Workload(plain, (normal(tokens, hidden), *_layer(vocabulary, hidden, rank)), autocast=True)

@@ -65,7 +65,10 @@ LAYOUTS: dict[str, Function] = {
 }
 
 
-def mlp(tokens: int, hidden: int, inner: int, activation: str = "silu", layout: str = "separate") -> Workload:
+def mlp(
+    tokens: int, hidden: int, inner: int, activation: str = "silu", layout: str = "separate", dropout: float = 0
+) -> Workload:
+    """With dropout, the error is that of other draws."""
     x, upstream = normal(tokens, hidden), normal(tokens, hidden, grad=False)
     columns = inner if layout == "ungated" else 2 * inner
     both, down = normal(columns, hidden, std=hidden**-0.5), normal(hidden, inner, std=inner**-0.5)
@@ -75,7 +78,7 @@ def mlp(tokens: int, hidden: int, inner: int, activation: str = "silu", layout: 
         first, second = (half.clone(memory_format=torch.contiguous_format).requires_grad_() for half in halves)
 
     def around(gate: Function) -> Function:
-        return lambda x, first, second, down: gate(*LAYOUTS[layout](x, first, second)) @ down.T
+        return lambda x, first, second, down: F.dropout(gate(*LAYOUTS[layout](x, first, second)), dropout) @ down.T
 
     @torch.no_grad()
     def gemms(train: bool) -> object:
@@ -91,3 +94,14 @@ def mlp(tokens: int, hidden: int, inner: int, activation: str = "silu", layout: 
     plain = around(lambda a, b: ACTIVATIONS[activation](a) * b)
     settings = ("autotuned", "recomputed") if layout == "separate" else ("recomputed",)  # Tuning takes minutes.
     return Workload(plain, (x, first, second, down), upstream, peers, gemms, settings=settings)
+
+
+def concatenated(tokens: int, hidden: int, inner: int) -> Workload:
+    """As in Flux's single block, where the attention's result shares the down projection."""
+
+    def plain(x: Tensor, other: Tensor, up: Tensor, down: Tensor, bias: Tensor) -> Tensor:
+        return torch.cat([other, F.gelu(F.linear(x, up, bias), approximate="tanh")], -1) @ down.T
+
+    weights = (normal(*shape, std=shape[1] ** -0.5) for shape in ((inner, hidden), (hidden, hidden + inner)))
+    inputs = normal(tokens, hidden), normal(tokens, hidden), *weights, normal(inner)
+    return Workload(plain, inputs, normal(tokens, hidden, grad=False))

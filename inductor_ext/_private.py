@@ -104,6 +104,8 @@ FUNCTION_MODULES = frozenset(
     | {"torch._C._nn", "torch._C._linalg", "torch._C._special"}
 )
 
+CHECKPOINT_CONTEXTS = "_checkpoint_context_fn"  # key in the `meta` of a selective checkpoint's module
+
 # Targets in ATen traces.
 TO_COPY = aten._to_copy.default
 UNSAFE_VIEW = aten._unsafe_view.default
@@ -246,10 +248,6 @@ def real_input(placeholder: torch.fx.Node) -> Any:
 
 def history_of(placeholder: torch.fx.Node) -> Any:
     return getattr(real_input(placeholder), "grad_fn", None)
-
-
-def is_selective_checkpoint(module: torch.fx.GraphModule) -> bool:
-    return "_checkpoint_context_fn" in module.meta
 
 
 def restricts_attention(choice: Any = None) -> bool:

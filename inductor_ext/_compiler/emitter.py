@@ -18,14 +18,14 @@ from ..ops._copy import opaque_copy
 from ..patterns.core.calls import Call
 from ..patterns.core.candidate import Candidate
 from ..patterns.core.exposure import is_exposed
-from ..patterns.core.graph import DYNAMO_NODE, PRODUCTS, known_equal, size_hint
+from ..patterns.core.graph import ALL_PRODUCTS, DYNAMO_NODE, known_equal, size_hint
 from .in_place import Writes
 from .record import stand_in, tensors_in
 from .trace import Trace, example_of, name_of, run, storages_read
 
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 _FACTORIES = (torch.arange, torch.zeros, torch.ones, torch.full)
-_COSTLY = (*PRODUCTS, _private.GROUPED_MM, F.scaled_dot_product_attention)
+_COSTLY = (*ALL_PRODUCTS, F.scaled_dot_product_attention)
 _MOST_COPIES = 64
 _ARITHMETIC = {sympy.Add: operator.add, sympy.Mul: operator.mul, _private.FloorDiv: operator.floordiv}
 
@@ -44,12 +44,12 @@ class Emitter(GraphAppendingTracer):
         self._exposed = set(filter(is_exposed, candidate.saved_inputs)) if candidate.needs_grad else set()
         self._snapshots: dict[fx.Node, Tensor] = {}
         self._copies: dict[fx.Node, fx.Node] = {}
-        self._added: list[fx.Node] = []
+        self.added: list[fx.Node] = []
         self._shared: list[Hashable] = []
 
     def create_node(self, *args: Any, example: Any = None, **kwargs: Any) -> fx.Node:
         node = self.graph.create_node(*args, **kwargs)
-        self._added.append(node)
+        self.added.append(node)
         node.meta.update({key: self._main.meta[key] for key in _INHERITED if key in self._main.meta})
         with _private.faking(example_of(self._main)):
             arguments = map_arg((node.args, node.kwargs), lambda argument: stand_in(example_of(argument)))
@@ -60,8 +60,8 @@ class Emitter(GraphAppendingTracer):
         """Later emitters, which may use what this one shares, go first."""
         while self._shared:
             del self._trace.shared[self._shared.pop()]
-        while self._added:
-            self.graph.erase_node(self._added.pop())
+        while self.added:
+            self.graph.erase_node(self.added.pop())
 
     def _is_later(self, node: fx.Node) -> bool:
         return node in self._trace.call_at and self._trace.call_at[node].position >= self._place.position

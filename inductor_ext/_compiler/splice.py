@@ -9,6 +9,7 @@ from torch import Tensor, fx
 from ..patterns.core.calls import call_of
 from ..patterns.core.candidate import Candidate, OutputWrapper
 from ..patterns.core.graph import DYNAMO_NODE, fake, storage_of
+from . import policies
 from .emitter import Emitter, node_of
 from .in_place import Writes, target_of
 from .legality import place_of
@@ -80,6 +81,8 @@ class Splice:
                 splice._writes.rename(old, new)
                 old.meta[DYNAMO_NODE].replace_all_uses_with(new)
             splice._writes.drop()
+            if (saved := splice.candidate.saved_ops) is not None:
+                policies.follow(splice._trace.module, splice._emitter.added, splice.candidate.region.nodes, saved)
             replaced.setdefault(splice._trace, set()).update(splice.candidate.region.nodes)
         for trace, nodes in replaced.items():
             _erase_unused(trace, nodes)

@@ -17,8 +17,9 @@ from torch.fx.node import map_aggregate, map_arg
 
 from .. import _private
 from ..patterns import PASSES
-from ..patterns.core.calls import CALL, FINAL, OUTSIDE, SELECTIVE, STALE, Call, Modes, call_of, opaque
+from ..patterns.core.calls import CALL, FINAL, OUTSIDE, STALE, Call, Modes, call_of, opaque
 from ..patterns.core.graph import DYNAMO_NODE, FAKE, Symbol, storage_of
+from .policies import mark_saved
 from .record import Recording, Slot, bind, record, tensors_in
 
 log = logging.getLogger("inductor_ext")
@@ -170,6 +171,7 @@ class Trace:
             for dim, size in enumerate(example.shape if isinstance(example, Tensor) and not example.is_nested else ()):
                 self.sizes.setdefault(_private.expression_of(size), (node, dim))
         self.graph.owning_module = module  # A pattern matcher pass asks for one.
+        mark_saved(module, self.graph)
         self.call_at = {call.node: call for call in self.calls}
 
     def _add(self, call: Call, target: Any, args: Any = (), kwargs: Any = None) -> fx.Node:
@@ -193,8 +195,7 @@ class Trace:
                 writer.unseen = call.stale = True
                 stale.add(cell.aten)
         if node.op == "output":
-            facts = {FINAL: self._final, SELECTIVE: _private.is_selective_checkpoint(self.module), STALE: stale}
-            self._add(call, "output", ([cell.aten for cell in cells],)).meta.update(facts)
+            self._add(call, "output", ([cell.aten for cell in cells],)).meta.update({FINAL: self._final, STALE: stale})
             values = {given: self._values[given] for given in node.all_input_nodes}
             self.returned = {given: cell.aten for given, cell in values.items() if isinstance(cell, _Cell)}
             return None

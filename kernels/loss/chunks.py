@@ -11,8 +11,10 @@ from ..gemm.config import TRITON_DTYPES, GemmConfig, by_pointer
 from ..launch.plan import PlanBuilder
 from ..sizes import ceil_div, round_up
 from . import gather, gradients, workspace
+from .gradients import InputGradient
 from .spec import Gradients, Head
 from .table import ROW_PADDING, ROWS, TABLE_ROWS, Pitched, Table
+from .tiling import Configs
 from .workspace import PITCH, Costs
 
 
@@ -92,15 +94,46 @@ class Chunks:
             yield chunk
 
 
+def costs_of_parts(head: Head, configs: Configs) -> list[Costs]:
+    """For the weight, and for an adapter."""
+    pairs = zip((configs.gradients, configs.adapter), head.weights, strict=False)
+    return [part_costs(config, weight.shape[1]) for config, (weight, _) in pairs]
+
+
 class GradientSums:
     """Turns blocks of the product's gradient, from `chunks` chunks, into the gradients of the head."""
 
-    def __init__(self, plan: PlanBuilder, head: Head, config: GemmConfig, buffers: Gradients, chunks: int) -> None:
-        self._plan, self._head, self._config, self._summed = plan, head, config, 0
+    def __init__(self, plan: PlanBuilder, head: Head, configs: Configs, buffers: Gradients, chunks: int) -> None:
+        self._plan, self._head, self._configs, self._summed = plan, head, configs, 0
         if buffers.weight is not None and chunks > workspace.NARROW_CHUNKS:
             buffers = buffers._replace(weight=buffers.weight._replace(dtype=torch.float32))
         self.gradients = Gradients(*plan.allocate(buffers))
         plan.zero(self.gradients.bias, self.gradients.scalars)
+
+    def _multiply(self, which: int, chunk: Chunk, grad: Tensor, span: range, sums: InputGradient, scale: Any) -> None:
+        """By the weight, or by the adapter's."""
+        (weight, depths), columns = self._head.weights[which], slice(span.start, span.stop)
+        config = (self._configs.gradients, self._configs.adapter)[which]
+        grad_x, grad_weight = self.gradients.x, (self.gradients.weight, self.gradients.expand)[which]
+        if grad_x is None and grad_weight is None:
+            return
+        config = config if grad_weight is None else config.storing(grad_weight.dtype)
+        out = grad_x[..., depths] if grad_x is not None and span.stop >= len(weight) else None
+        given = gradients.Products(
+            grad=None if grad_x is None else config.left(grad),
+            w=None if grad_x is None else config.right(weight[columns].T),
+            transposed=None if grad_weight is None else config.left(grad.T),
+            x=None if grad_weight is None else config.right(chunk.x[:, depths].T),
+            out=None if grad_weight is None else config.in_strips(grad_weight[columns]),
+            chunk=chunk.table,
+            depth=weight.shape[1],
+            sums=None if grad_x is None else sums._replace(out=out),
+            scale=scale,
+            earlier=self._summed,
+            ADDS_TO_X=grad_x is not None and span.start > 0,
+            SUM_DTYPE=None if grad_weight is None else TRITON_DTYPES[grad_weight.dtype],
+        )
+        config.launch(self._plan, gradients.gradient_products, given, grad.shape[1], ceil_div(len(span), config.depth))
 
     def add(
         self, chunk: Chunk, grad: Tensor, span: range, scratch: tuple[Any, Any], row_scale: Any, scale: Any = None
@@ -109,28 +142,12 @@ class GradientSums:
 
         `scratch` has the parts and the arrivals of the input's gradient.
         """
-        plan, config, weight, columns = self._plan, self._config, self._head.weight, slice(span.start, span.stop)
-        (grad_x, grad_weight, grad_bias, _), is_last = self.gradients, span.stop >= len(weight)
-        if grad_weight is not None:
-            config = config.storing(grad_weight.dtype)
-        if grad_x is not None or grad_weight is not None:
-            sums = gradients.InputGradient(*scratch, row_scale, grad_x if is_last else None)
-            given = gradients.Products(
-                grad=None if grad_x is None else config.left(grad),
-                w=None if grad_x is None else config.right(weight[columns].T),
-                transposed=None if grad_weight is None else config.left(grad.T),
-                x=None if grad_weight is None else config.right(chunk.x.T),
-                out=None if grad_weight is None else config.in_strips(grad_weight[columns]),
-                chunk=chunk.table,
-                depth=weight.shape[1],
-                sums=None if grad_x is None else sums,
-                scale=scale,
-                earlier=self._summed,
-                ADDS_TO_X=grad_x is not None and span.start > 0,
-                SUM_DTYPE=None if grad_weight is None else TRITON_DTYPES[grad_weight.dtype],
-            )
-            config.launch(plan, gradients.gradient_products, given, grad.shape[1], ceil_div(len(span), config.depth))
-        if grad_bias is not None:
-            arguments = by_pointer(grad), chunk.table, row_scale, grad_bias[columns]
-            plan.launch(gradients.bias_gradient, ceil_div(grad.shape[1], 64), *arguments, ROWS=64, COLUMNS=64)
-        self._summed += chunk.table.height * is_last
+        parts, arrivals = scratch
+        for which, costs in enumerate(costs_of_parts(self._head, self._configs)):
+            sums = InputGradient(parts, arrivals, row_scale, None, chunk.x.shape[1])
+            self._multiply(which, chunk, grad, span, sums, scale)
+            parts = parts[(costs.fixed + chunk.table.height * costs.per_row) // 4 :]
+        if (grad_bias := self.gradients.bias) is not None:
+            arguments = by_pointer(grad), chunk.table, row_scale, grad_bias[span.start : span.stop]
+            self._plan.launch(gradients.bias_gradient, ceil_div(grad.shape[1], 64), *arguments, ROWS=64, COLUMNS=64)
+        self._summed += chunk.table.height * (span.stop >= len(self._head.weight))

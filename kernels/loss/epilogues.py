@@ -49,6 +49,7 @@ class Statistics(NamedTuple):
     PLANES: Planes
     DTYPE: Any
     RAGGED: bool
+    addends: Any
 
 
 class LogitGradient(NamedTuple):
@@ -63,6 +64,7 @@ class LogitGradient(NamedTuple):
     TRANSFORM: str
     PLANES: Planes
     DTYPE: Any
+    addends: Any
 
 
 @triton.constexpr_function
@@ -206,7 +208,7 @@ def statistics_tiles(given: Statistics, all_rows: int, _: None, FORM: tl.constex
             sizes,
             inputs=(),
             outputs=given.outputs,
-            addends=(),
+            addends=given.addends,
         ),
         FORM,
     )
@@ -268,7 +270,7 @@ def gradient_tiles(given: LogitGradient, offset: int, _: None, FORM: tl.constexp
             sizes,
             inputs=(),
             outputs=(given.out,),
-            addends=(),
+            addends=given.addends,
         ),
         FORM,
     )

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..gemm.blocks import Strided
+from ..gemm.blocks import Strided, load_entries
 from ..gemm.portable import widen
 from ..numerics import narrow
 from .epilogues import scalar_count, transform
@@ -100,7 +100,7 @@ def _resume(kept: Pitched, known: Known, place: tl.tuple, rows: tl.tensor) -> tl
 @triton.jit(do_not_specialize=["chunk_rows", "rows"], debug=True)  # `debug` keeps the assertion.
 def gather_rows(
     x: Strided,
-    w: Strided,
+    ws: tl.tuple,
     gathered: "Pitched | None",
     chunk: Table,
     chunk_rows: int,
@@ -121,7 +121,7 @@ def gather_rows(
     `kept`, it and the copy get the factor that those lack.
     """
     _, _, _, order, table, pitch = chunk
-    columns, depth = w.rows, w.columns
+    columns, depth = ws[0].rows, x.columns
     active, row = active_rows(chunk), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     if (tl.program_id(0) + 1) * ROWS > active:
         inactive = (row >= active) & (row < chunk_rows)
@@ -150,9 +150,10 @@ def gather_rows(
                 values = narrow(tl.where(live[:, None], values.to(tl.float32) * scale[:, None], 0.0), values.dtype)
             tl.store(gathered.data + row.to(tl.int64)[:, None] * gathered.pitch + at, values, at < depth)
             if known.grads is None:
-                weights = tl.load(
-                    w.data + target[:, None] * w.row_stride + at.to(tl.int64) * w.column_stride, at < depth, other=0.0
-                )
+                weights = load_entries(ws[0], (), target[:, None], at)
+                if len(ws) > 1:
+                    further = load_entries(ws[1], (), target[:, None], tl.maximum(at - ws[0].columns, 0))
+                    weights = tl.where(at < ws[0].columns, weights, further)
                 u += tl.sum(widen(values, PRECISION) * widen(weights, PRECISION), 1)
     if known.grads is None:
         if vectors.bias is not None:

@@ -18,6 +18,7 @@ class InputGradient(NamedTuple):
     arrivals: Any  # for each program two zeros, which the kernel leaves as it found them
     scale: Any  # of each row, or None
     out: Any  # None until the last slice of the vocabulary
+    pitch: Any  # of `out`
 
 
 class Products(NamedTuple):
@@ -43,7 +44,7 @@ def _put_back(block: tl.tensor, first_row: int, first_column: int, rows: int, gi
     row, column = first_row + rows_in(block), first_column + columns_in(block)[None, :]
     if given.sums.scale is not None:
         block *= tl.load(given.sums.scale + row, row < rows)[:, None]
-    at = given.sums.out + tl.load(given.chunk.order + row, row < rows).to(tl.int64)[:, None] * given.depth + column
+    at = given.sums.out + tl.load(given.chunk.order + row, row < rows).to(tl.int64)[:, None] * given.sums.pitch + column
     tl.store(at, narrow(block, given.sums.out.dtype.element_ty), (row < rows)[:, None] & (column < given.depth))
 
 

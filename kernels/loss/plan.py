@@ -10,17 +10,19 @@
 | the same without those | for each slice of the vocabulary, the first GEMM again and the other two |
 """
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..gemm.config import TRITON_DTYPES, GemmConfig, by_pointer
+from ..gemm.operands import like, operands_of
 from ..launch.plan import PlanBuilder, Tensors
 from ..sizes import round_up
 from . import epilogues, fp16, gather, reference, rows, tiling, workspace
-from .chunks import Chunk, Chunks, GradientSums, chunk_costs, part_costs, pitched
+from .chunks import Chunk, Chunks, GradientSums, chunk_costs, costs_of_parts, pitched
 from .spec import Gradients, Head, Keeps, Known, Results, Spec, gradient_buffers, programs, result_buffers
 from .table import SCALE, Planes, RowResults, Stores, Vectors
 from .workspace import Costs
@@ -37,11 +39,13 @@ class _Pass:
     def __init__(self, plan: PlanBuilder, head: Head, spec: Spec) -> None:
         self.plan, self.spec, self.gradient_buffers = plan, spec, gradient_buffers(head, spec)
         x = plan.reshape(head.x, math.prod(head.x.shape[:-1]), head.x.shape[-1])
-        self.head = head = Head(x, head.weight, *map(plan.contiguous, head[2:]))
         self.programs, self.configs = programs(head, spec), tiling.configs(plan.device, head, spec)
+        self.head = head = Head(x, head.weight, *map(plan.contiguous, head[2:]))
+        if head.expand is not None and self.configs.forward.cluster > 1:
+            self.head = head = head._replace(expand=like(plan, head.expand, head.weight))
         self.vectors = Vectors(head.bias, head.scalars, head.class_weight)
         self.constants = {"TRANSFORM": self.programs.transform, "DTYPE": TRITON_DTYPES[x.dtype]}
-        self.parts = part_costs(self.configs.gradients, x.shape[1]) if spec.trained.x else Costs(0, 0)
+        self.parts = functools.reduce(Costs.plus, costs_of_parts(head, self.configs) * spec.trained.x, Costs(0, 0))
         self._partial_sums: dict[int, Tensor] = {}
 
     def planes(self, steepest: bool = False) -> Planes:
@@ -51,7 +55,7 @@ class _Pass:
         """The last has the parts of the input's gradient, or `at_least` bytes of something else."""
         plan, config, tallest = self.plan, self.configs.gradients, max(heights)
         scratch = plan.empty((max(self.parts.fixed + tallest * self.parts.per_row, at_least, 4) // 4,), torch.float32)
-        sums = GradientSums(plan, self.head, config, self.gradient_buffers, len(heights))
+        sums = GradientSums(plan, self.head, self.configs, self.gradient_buffers, len(heights))
         return Chunks(plan, self.head, tallest, budget, config.programs), sums, scratch
 
     def partial_sums(self, total: Tensor | None, count: int) -> Tensor | None:
@@ -61,14 +65,18 @@ class _Pass:
             self.plan.zero(self._partial_sums[id(total)])
         return self._partial_sums.get(id(total))
 
+    def operands(self, config: GemmConfig, chunk: Chunk, columns: slice) -> tuple[Any, Any, Any]:
+        products = ((chunk.x[:, depths], [weight[columns]]) for weight, depths in self.head.weights)
+        return operands_of(self.plan, config, *products)
+
     def gather(self, chunk: Chunk, results: RowResults, known: Known | None = None, kept: Tensor | None = None) -> None:
         head = self.head
         self.plan.launch(
             gather.gather_rows,
             chunk.programs,
             x=by_pointer(head.x)._replace(rows=None),  # Triton would compile anew for some counts.
-            w=by_pointer(head.weight),
-            gathered=pitched(chunk.x) if kept is None or self.spec.trained.weight else None,
+            ws=tuple(by_pointer(weight) for weight, _ in head.weights),
+            gathered=pitched(chunk.x) if kept is None or self.spec.trained.any_weight else None,
             chunk=chunk.table,
             chunk_rows=chunk.rows,
             vectors=self.vectors,
@@ -89,13 +97,19 @@ class _Pass:
         """Fill `block` with the gradient of the columns from `offset`, or if that is None of the products in it."""
         config, width = self.configs.pointwise if offset is None else self.configs.recomputed, block.shape[1]
         strips = config.tiles(*block.shape) * config.rows * config.columns // (config.block * config.strip)
+        x, ws, addends = (
+            (config.left(block), (), ())
+            if offset is None
+            else self.operands(config, chunk, slice(offset, offset + width))
+        )
         given = epilogues.LogitGradient(
-            x=config.left(block if offset is None else chunk.x),
-            ws=() if offset is None else (config.right(self.head.weight[offset:][:width]),),
+            x=x,
+            ws=ws,
+            addends=addends,
             out=config.in_strips(block, padded=True),
             chunk=chunk.table,
             columns=width,
-            depth=chunk.x.shape[1],
+            depth=self.head.weight.shape[1],
             vectors=self.vectors,
             scalar_sums=(scalar_sums := self.partial_sums(sums.gradients.scalars, strips)),
             PLANES=self.planes(),
@@ -167,9 +181,11 @@ class _Forward(_Pass):
         config, weight, results = product.config, self.head.weight, self.results
         blocks = round_up(chunk.rows, config.rows) // config.block
         outputs = [] if results.logits is None else [by_pointer(results.logits.view(-1, len(weight)))]
+        x, (w,), addends = self.operands(config, chunk, slice(None))
         given = epilogues.Statistics(
-            x=config.left(chunk.x),
-            w=config.right(weight),
+            x=x,
+            w=w,
+            addends=addends,
             outputs=(*outputs, *([] if chunk_logits is None else [config.in_strips(chunk_logits, padded=True)])),
             chunk=chunk.table,
             columns=len(weight),
@@ -198,9 +214,9 @@ class _Forward(_Pass):
             chunk.programs,
             partials,
             pitched(chunk_logits),
-            gathered=pitched(chunk.x) if self.spec.trained.weight else None,
+            gathered=pitched(chunk.x) if self.spec.trained.any_weight else None,
             chunk=chunk.table,
-            sizes=tuple(head.weight.shape),
+            sizes=(len(head.weight), head.x.shape[1]),
             scalars=head.scalars,
             terms=head.terms,
             results=results,

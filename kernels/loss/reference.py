@@ -58,7 +58,8 @@ def _statistics(head: Head, spec: Spec, rows: _Rows) -> Tensor:
 
 class _Sums:
     def __init__(self, head: Head, spec: Spec, out: Gradients) -> None:
-        self.head, self.spec, self.weight, self._out = head, spec, head.weight.float(), out
+        self.head, self.spec, self._out = head, spec, out
+        self.weight = head.weight.float() if head.expand is None else torch.cat([head.weight, head.expand], 1).float()
         pairs: Any = zip(out, head, strict=False)
         self.sums = Gradients(
             *(None if grad is None else like.new_zeros(like.shape, dtype=torch.float32) for grad, like in pairs)
@@ -87,8 +88,9 @@ class _Sums:
         if sums.x is not None:
             parts = zip(grad.split(STRETCH, 1), self.weight.split(STRETCH), strict=True)
             sums.x[rows.which] = torch.stack([left @ right for left, right in parts]).sum(0)
-        if sums.weight is not None:
-            sums.weight.addmm_(grad.T, rows.x)
+        for total, (_, columns) in zip((sums.weight, sums.expand), self.head.weights, strict=False):
+            if total is not None:
+                total.addmm_(grad.T, rows.x[:, columns])
         if sums.bias is not None:
             sums.bias.add_(grad.sum(0))
 

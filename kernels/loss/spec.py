@@ -35,10 +35,17 @@ class Head(NamedTuple):
     weight: Tensor  # [vocabulary, depth]
     bias: Tensor | None = None
     scalars: Tensor | None = None  # fp32: the transform's s0, s1, ...
+    expand: Tensor | None = None  # [vocabulary, rank]: an adapter's further columns of the weight, which `x` has too
     active: Tensor | None = None  # bool, [rows]. The other rows cost nothing, and their results are zeros.
     pick: Tensor | None = None  # int64, [rows]: a column of each
     class_weight: Tensor | None = None  # fp32, [vocabulary]; None stands for ones
     terms: Tensor | None = None  # fp32, [terms, rows]: the objective's t0, t1, ...
+
+    @property
+    def weights(self) -> list[tuple[Tensor, slice]]:
+        """Each with its columns of `x`."""
+        depth = self.weight.shape[1]
+        return [(self.weight, slice(0, depth)), *([] if self.expand is None else [(self.expand, slice(depth, None))])]
 
 
 class Known(NamedTuple):
@@ -66,6 +73,11 @@ class Trained(NamedTuple):
     weight: bool = False
     bias: bool = False
     scalars: bool = False
+    expand: bool = False
+
+    @property
+    def any_weight(self) -> bool:
+        return self.weight or self.expand
 
 
 class Keeps(NamedTuple):
@@ -132,6 +144,7 @@ class Gradients(NamedTuple):
     weight: Any
     bias: Any
     scalars: Any
+    expand: Any
 
 
 class Results(NamedTuple):
@@ -162,5 +175,5 @@ def gradient_buffers(head: Head, spec: Spec) -> Gradients:
     """In fp16, a gradient that the forward computes would underflow before the loss scale is known."""
     unscaled = spec.keeps.input_gradient or (spec.objective and head.x.dtype == torch.float16)
     dtype = torch.float32 if unscaled else head.x.dtype
-    triples = zip(head, spec.trained, (dtype, dtype, torch.float32, torch.float32), strict=False)
+    triples = zip(head, spec.trained, (dtype, dtype, *[torch.float32] * 3), strict=False)
     return Gradients(*(Buffer(t.shape, dtype) if t is not None and wanted else None for t, wanted, dtype in triples))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..gemm.config import GemmConfig, tma_can_multiply
+from ..gemm.config import GemmConfig, ends_aligned, tma_can_multiply
 from ..launch.devices import Device
 from ..sizes import round_up
 from .spec import Head, Spec
@@ -16,6 +16,7 @@ class Configs(NamedTuple):
     forward: GemmConfig
     recomputed: GemmConfig  # the same GEMM in the backward
     gradients: GemmConfig  # of `x` and of the weight
+    adapter: GemmConfig  # the same for an adapter's thin factors
     pointwise: GemmConfig  # the pass over stored products
 
 
@@ -44,9 +45,11 @@ def configs(device: Device, head: Head, spec: Spec) -> Configs:
     """The other operands are the workspace's, whose layout always suits."""
     weight = head.weight
     pointwise = GemmConfig.pointwise(16, 512, strip=512, warps=8, programs=16 * device.sm_count)
-    if weight.dtype != torch.float32 and device.hopper and tma_can_multiply(weight):
+    splits = head.expand is None or ends_aligned(weight)
+    if weight.dtype != torch.float32 and device.hopper and tma_can_multiply(weight) and splits:
         columns, depth = weight.shape
         forward = _hopper_forward(device, spec, columns, depth)
-        return Configs(forward, _hopper_recomputed(device, depth), _hopper_gradients(device, depth), pointwise)
+        gradients = (_hopper_gradients(device, it) for it in (depth, head.x.shape[-1] - depth))
+        return Configs(forward, _hopper_recomputed(device, depth), next(gradients), next(gradients), pointwise)
     portable = GemmConfig.portable(weight.dtype, device)
-    return Configs(portable, portable, portable, pointwise)
+    return Configs(portable, portable, portable, portable, pointwise)

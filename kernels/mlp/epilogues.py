@@ -11,9 +11,9 @@ from ..gemm.entry import Kernel, run
 from ..gemm.jobs import Epilogue, Extent, Job, Place, unchanged
 from ..gemm.staging import Outputs
 from ..numerics import narrow
-from .spec import SUMMED_ROWS
+from .spec import SUMMED_ROWS, WORD
 
-_SUMMED_ROWS = tl.constexpr(SUMMED_ROWS)
+_SUMMED_ROWS, _WORD = tl.constexpr(SUMMED_ROWS), tl.constexpr(WORD)
 
 
 class Gate(NamedTuple):
@@ -38,6 +38,7 @@ class Forward(NamedTuple):
     depth_groups: Any = None
     bias_rows: Any = None  # If given, each bias is a table, and this picks one of its rows for each of the product's.
     BIAS_PITCH: int = 0
+    kept: Any = None
 
 
 class Backward(NamedTuple):
@@ -53,11 +54,21 @@ class Backward(NamedTuple):
     row_tiles: Any = None
     scale: Any = None  # of each row of `hidden`
     dots: Any = None  # for each strip, its share of the scales' gradient
+    kept: Any = None
 
 
 @triton.jit
 def _of_rows(vector: "tl.tensor | None", rows: tl.tensor, count: int) -> tl.tuple:
     return (0 if vector is None else tl.load(vector + rows, rows < count, other=0),)
+
+
+@triton.jit
+def _kept(given: "Forward | Backward", place: Place, like: tl.tensor) -> tl.tensor:
+    """A strip's ones and zeros."""
+    WORDS: tl.constexpr = (given.GATE.width + _WORD - 1) // _WORD
+    row, word = place.row + rows_in(like), place.column // _WORD
+    words = tl.load(given.kept + row.to(tl.int64) * WORDS + word, (row < place.sizes[0]) & (word < WORDS), other=0)
+    return tl.where(words[:, None] & (1 << columns_in(like))[None, :] != 0, 1.0, 0.0)
 
 
 @triton.jit
@@ -109,7 +120,8 @@ def _gate(operands: tl.tuple, _: tl.tuple, outputs: Outputs, place: Place, given
     if given.GATE.paired:
         a, b = operands[0].reshape(operands[0].shape[0], operands[0].shape[1] // 2, 2).split()
         operands, column = (a, b), column // 2
-    store_block(outputs, 0, place.row, column, _evaluate(given, operands, (), column)[0])
+    hidden = _evaluate(given, operands, (), column)[0]
+    store_block(outputs, 0, place.row, column, hidden if given.kept is None else hidden * _kept(given, place, hidden))
     for j in tl.static_range(1, len(given.outputs)):
         store_block(outputs, j, place.row, column, operands[j - 1])
 
@@ -160,16 +172,18 @@ def _dots(upstream: tl.tensor, value: tl.tensor, column: int, WIDTH: tl.constexp
 @triton.jit
 def _gradients(upstream: tl.tuple, saved: tl.tuple, outputs: Outputs, place: Place, given: Backward) -> None:
     WIDTH: tl.constexpr = given.GATE.width
-    scaled = upstream[0] if given.scale is None else upstream[0] * place.prepared[0][:, None]
-    results = _evaluate(given, saved, (scaled,), place.column)  # the value, and each gradient
+    if given.kept is not None:
+        scale = _kept(given, place, upstream[0])
+    else:
+        scale = 1.0 if given.scale is None else place.prepared[0][:, None]
+    results = _evaluate(given, saved, (upstream[0] * scale,), place.column)  # the value, and each gradient
     if given.dots is not None:
         dots = _dots(upstream[0], results[0], place.column, WIDTH)
-    hidden, grads = results[0] if given.scale is None else results[0] * place.prepared[0][:, None], ()
-    hidden = narrow(hidden, given.GATE.dtype)  # All before the first store, since they then take half the registers.
+    hidden, grads = narrow(results[0] * scale, given.GATE.dtype), ()  # Before any store, they take half the registers.
     for j in tl.static_range(len(saved)):
         grads += (narrow(results[1 + j], given.GATE.dtype),)  # type: ignore[assignment]
     if given.GATE.interleaved:
-        halves = strips(tl.interleave(grads[0], grads[1]), hidden.shape[1])
+        halves = strips(tl.interleave(grads[0], grads[1]), hidden.shape[1])  # type: ignore[misc]
         for j in tl.static_range(2):
             store_block(outputs, j, place.row, 2 * place.column + j * hidden.shape[1], halves[j])
     else:

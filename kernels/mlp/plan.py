@@ -1,15 +1,10 @@
 """Plans for a gate that is fused into the GEMMs around it. `spec.py` says what the arguments mean."""
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from ..gemm.config import TRITON_DTYPES, GemmConfig, ends_aligned, tma_can_multiply, tma_can_read
-from ..gemm.jobs import Addend
-from ..launch.arguments import ALIGNMENT
+from ..gemm.config import TRITON_DTYPES, ends_aligned, tma_can_multiply
+from ..gemm.operands import operands_of
 from ..launch.plan import PlanBuilder
 from . import reference, tiling
 from .epilogues import Backward, Forward, Gate, gate_gradient_tiles, gate_tiles
@@ -21,30 +16,6 @@ PLAIN = Spec("single", "a")
 def _aligned(plan: PlanBuilder, matrix: Tensor) -> Tensor:
     """cuBLAS too copies an operand that is broadcast or stepped, such as the gradient of a sum."""
     return matrix if tma_can_multiply(matrix) or not ends_aligned(matrix) else plan.copy(matrix)
-
-
-def _like(plan: PlanBuilder, matrix: Tensor, model: Tensor) -> Tensor:
-    """An addend's operand that TMA can read as it reads `model`: by rows, or by columns."""
-    if tma_can_multiply(matrix) and tma_can_read(matrix) == tma_can_read(model):
-        return matrix
-    source = matrix if tma_can_read(model) else matrix.T
-    copy = plan.padded(len(source), source.shape[1], source.dtype, ALIGNMENT // source.itemsize)
-    plan.call(Tensor.copy_, copy, source)
-    return copy if tma_can_read(model) else copy.T
-
-
-def _operands(
-    plan: PlanBuilder, config: GemmConfig, *products: tuple[Tensor | None, Sequence[Tensor]]
-) -> tuple[Any, tuple[Any, ...], tuple[Addend, ...]]:
-    """Of the first product, and the others that are there as its addends."""
-    (a, bs), *others = ((left, rights) for left, rights in products if left is not None)
-    alike = partial(_like, plan) if config.cluster > 1 else lambda matrix, _: matrix
-    addends = (
-        Addend(config.left(alike(left, a)), tuple(config.right(alike(b, bs[0])) for b in rights), left.shape[1])
-        for left, rights in others
-        if left.shape[1]
-    )
-    return config.left(a), tuple(map(config.right, bs)), tuple(addends)
 
 
 def gate_of(spec: Spec, dtype: torch.dtype, width: int, vectors: Tensor | None = None, backward: bool = False) -> Gate:
@@ -62,7 +33,7 @@ def forward(plan: PlanBuilder, up: Up, spec: Spec, save: bool) -> Results:
     config = tiling.forward(plan.device, up.x, weights)
     outputs = results.hidden, *(results.saved.tensor_split(spec.operands, 1) if save else ())
     expands = () if up.expand is None else spec.unpack(up.expand, 0)
-    x, rights, addends = _operands(plan, config, (up.x, weights), (up.low, expands))
+    x, rights, addends = operands_of(plan, config, (up.x, weights), (up.low, expands))
     given = Forward(
         x=x,
         weights=rights,
@@ -71,6 +42,7 @@ def forward(plan: PlanBuilder, up: Up, spec: Spec, save: bool) -> Results:
         vectors=plan.contiguous(up.vectors),
         depth=depth,
         addends=addends,
+        kept=plan.contiguous(up.kept),
         GATE=gate_of(spec, up.x.dtype, spec.width(up.weight), up.vectors),
     )
     config.launch(plan, gate_tiles, given, rows)
@@ -84,7 +56,7 @@ def sum_of_products(plan: PlanBuilder, terms: Terms) -> tuple[Tensor, ...]:
     if not (plan.device.runs_triton and (config := tiling.sum_of_products(plan.device, terms))):
         plan.call(reference.sum_of_products, terms, result)
         return (result,)
-    x, weights, addends = _operands(plan, config, *((left, [right]) for left, right in terms.pairs))
+    x, weights, addends = operands_of(plan, config, *((left, [right]) for left, right in terms.pairs))
     gate = gate_of(PLAIN, result.dtype, len(terms.weight))
     given = Forward(x, weights, (config.in_strips(result),), (terms.bias,), None, depth, addends, gate)
     config.launch(plan, gate_tiles, given, rows)
@@ -100,7 +72,7 @@ def backward(plan: PlanBuilder, down: Down, spec: Spec, hidden: bool, sums: bool
     config = tiling.backward(plan.device, grad, down.weight, saved, sums)
     outputs = [results.packed] * 2 if spec.interleaved else spec.unpack(results.packed, 1)
     weights, reduces = ([] if it is None else [it.T] for it in (down.weight, down.reduce))
-    left, rights, addends = _operands(plan, config, (grad, weights), (down.low, reduces))
+    left, rights, addends = operands_of(plan, config, (grad, weights), (down.low, reduces))
     given = Backward(
         grad=left,
         weights=rights,
@@ -110,6 +82,7 @@ def backward(plan: PlanBuilder, down: Down, spec: Spec, hidden: bool, sums: bool
         vectors=plan.contiguous(down.vectors),
         depth=depth,
         addends=addends,
+        kept=plan.contiguous(down.kept),
         GATE=gate_of(spec, grad.dtype, down.width, down.vectors, backward=True),
     )
     config.launch(plan, gate_gradient_tiles, given, rows)

@@ -5,11 +5,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..formula.evaluation import in_torch
-from .spec import Down, Gradients, Results, Spec, Terms, Up
+from .spec import WORD, Down, Gradients, Results, Spec, Terms, Up
 
 
 def _vectors(vectors: Tensor | None) -> tuple[Tensor, ...]:
     return () if vectors is None else vectors.unbind()
+
+
+def _factors(kept: Tensor | None, like: Tensor) -> Tensor | int:
+    columns = torch.arange(like.shape[1], device=like.device)
+    return 1 if kept is None else (kept[:, columns // WORD] >> columns % WORD) & 1
 
 
 def sum_of_products(terms: Terms, out: Tensor) -> None:
@@ -33,6 +38,7 @@ def forward(up: Up, spec: Spec, results: Results) -> None:
         for operand, expand in zip(operands, spec.unpack(up.expand, 0), strict=True):
             operand.addmm_(up.low, expand.T)
     gate(operands, up.vectors, spec, results)
+    results.hidden.mul_(_factors(up.kept, results.hidden))
 
 
 def backward(down: Down, spec: Spec, outputs: Gradients) -> None:
@@ -41,12 +47,12 @@ def backward(down: Down, spec: Spec, outputs: Gradients) -> None:
         grad = down.grad if down.weight is None else down.grad @ down.weight
     if down.low is not None and down.reduce is not None:
         grad.addmm_(down.low, down.reduce)
-    grad = grad.float()
+    grad = grad.float() * (factors := _factors(down.kept, grad))
     operands = down.saved.float().tensor_split(spec.operands, 1)
     program = spec.programs(packed.dtype, down.vectors).backward
     value, *grads = (t.expand_as(grad) for t in in_torch(program, [*operands, *_vectors(down.vectors), grad], grad))
     if hidden is not None:
-        hidden.copy_(value)
+        hidden.copy_(value * factors)
     if sums is not None:
         sums.zero_()[:1] = torch.stack([part.sum(0) for part in grads])
     packed.copy_(spec.pack(torch.stack(grads[: spec.operands], 1), 1))  # Last, as it may lie where the operands do.

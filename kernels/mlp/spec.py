@@ -12,6 +12,7 @@ from ..sizes import ceil_div
 # Where `a` and `b` come from: there is only `a`, each has a weight, or they share one's rows.
 PACKINGS = ("single", "separate", "halves", "interleaved")
 SUMMED_ROWS = 16  # A warp has so many. The backward leaves their sum, for the gradients of biases and vectors.
+WORD = 32  # columns whose bits of a dropout's mask share an int32. A strip has as many.
 
 
 class Spec(NamedTuple):
@@ -57,6 +58,7 @@ class Up(NamedTuple):
     other_weight: Tensor | None = None  # `b`'s, if it is separate
     other_bias: Tensor | None = None
     vectors: Tensor | None = None  # fp32, [vectors, width]: the formula's v0, v1, ... for each column
+    kept: Tensor | None = None  # [rows, words]: the entries of `hidden` that a dropout keeps, lowest bit first
     low: Tensor | None = None  # [rows, rank]: `low @ expand.T` is added to the projections
     expand: Tensor | None = None  # a row for each of the weights'
 
@@ -77,6 +79,7 @@ class Down(NamedTuple):
     weight: Tensor | None  # [outputs, width]
     saved: Tensor
     vectors: Tensor | None
+    kept: Tensor | None = None
     low: Tensor | None = None  # [rows, rank]: `low @ reduce` is added to `grad @ weight`
     reduce: Tensor | None = None
 

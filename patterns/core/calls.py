@@ -9,8 +9,8 @@ from ... import _private
 
 CALL = "call"  # key in an ATen node's `meta`
 FINAL = "final"  # key in the output node's `meta`: whether the user gets the outputs, and not a checkpoint
-SELECTIVE = "selective"  # likewise: whether the graph is a checkpoint with a policy for what to save
 STALE = "stale"  # likewise: the outputs that were written through another tensor, which the trace does not show
+SAVED = "saved"  # key in a product's `meta`, within a selective checkpoint: whether the policy saves it
 OUTSIDE = "outside"  # key in a checkpoint's placeholder's `meta`: the node that it is given, in the trace around
 
 

@@ -119,6 +119,11 @@ class Candidate(ABC):
         return ()
 
     @property
+    def saved_ops(self) -> set[Any] | None:
+        """Within a selective checkpoint, those of the replacement's ops whose results stay. None asks the policy."""
+        return None
+
+    @property
     def absorbs_writes(self) -> bool:
         """Whether it may work in place: on its first input, and what it makes itself."""
         return False

@@ -4,10 +4,9 @@ import math
 
 from torch import Tensor, fx
 
-from ... import _private
-from .graph import PRODUCTS, aten, fake, is_alias, size_hint, source_of
+from .graph import ALL_PRODUCTS, aten, fake, is_alias, size_hint, source_of
 
-_LIBRARY_CALLS = (*PRODUCTS, aten.convolution.default, _private.GROUPED_MM)
+_LIBRARY_CALLS = (*ALL_PRODUCTS, aten.convolution.default)
 
 
 def comes_from_memory(node: fx.Node) -> bool:

@@ -16,6 +16,7 @@ FAKE = "fake"  # key in `node.meta`: a fake tensor
 DYNAMO_NODE = "dynamo_node"  # key in `node.meta`: the Dynamo node with the same value, if there is one
 
 PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+ALL_PRODUCTS = (*PRODUCTS, aten.baddbmm.default, _private.GROUPED_MM)
 
 
 @dataclass(frozen=True, eq=False)

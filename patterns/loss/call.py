@@ -27,8 +27,10 @@ from ..core.calls import FINAL
 from ..core.candidate import Builder, OutputWrapper, Replacement
 from ..core.graph import fake
 from ..core.linear import Linear
+from ..core.low_rank import depth_of
 from . import sharding
 from .descendants import Descendants
+from .heads import Layer
 from .logits import ARGMAX, ENTROPY, LOG_P, LOG_SUM, PICKED, STATISTICS, WEIGHTED, Group, Rows
 from .uses import Objective
 
@@ -39,7 +41,7 @@ def text(formula: Expr, variables: Sequence[Expr], prefix: str) -> str:
 
 @dataclass(frozen=True)
 class LossCall:
-    linear: Linear
+    layer: Layer
     descendants: Descendants
     group: Group
     outputs: list[fx.Node]
@@ -47,6 +49,15 @@ class LossCall:
     settings: Settings
     objective: Objective | None = None
     keeps: Keeps = Keeps()  # noqa: RUF009
+
+    @property
+    def linear(self) -> Linear:
+        return self.layer.linear
+
+    @property
+    def rank(self) -> int:
+        """Of all adapters."""
+        return sum(depth_of(adapter.expand) for adapter in self.layer.adapters)
 
     def uses(self, *symbols: Expr) -> bool:
         return any(self.descendants.values[node].formula.has(*symbols) for node in self.outputs)
@@ -94,7 +105,7 @@ class LossCall:
     @property
     def extras(self) -> list[Expr]:
         """The statistics that cost the kernel more. The sum of logits that are affine in `x` is cheaper outside it."""
-        affine = self._scale is not None and not self.ranks
+        affine = self._scale is not None and not self.ranks and not self.rank
         return [symbol for symbol in (*[WEIGHTED] * (not affine), ENTROPY, ARGMAX) if self.uses(symbol)]
 
     @property
@@ -142,8 +153,13 @@ class LossCall:
 
     @property
     def trained(self) -> Trained:
-        operands = [[self.linear.x], [self.linear.weight]][:: -1 if self.flipped else 1]
-        tensors = *operands, [*filter(None, [self.group.columns.bias])], self._sources(self.scalars)
+        operands = [self.layer.lefts, [self.linear.weight]][:: -1 if self.flipped else 1]
+        tensors = (
+            *operands,
+            [*filter(None, [self.group.columns.bias])],
+            self._sources(self.scalars),
+            self.layer.rights[1:],
+        )
         wanted = any(fake(node).requires_grad for node in self.outputs)
         return Trained(*(wanted and any(fake(node).requires_grad for node in nodes) for nodes in tensors))
 
@@ -153,7 +169,7 @@ class LossCall:
         formulas = [*(row.formula for row in rows), *(need for row in rows for need in row.needs)]
         formulas += filter(None, [*self.group.shared.values(), self.objective and self.objective.formula])
         sources = self._sources([*self.scalars, *self.descendants.terms.used_in(*formulas)])
-        operands = self.linear.x, self.linear.weight, self.group.columns.bias
+        operands = *self.layer.lefts, *self.layer.rights, self.group.columns.bias
         return tuple(dict.fromkeys(filter(None, [*operands, *sources])))
 
     @property
@@ -174,18 +190,20 @@ class LossCall:
         x, weight = self.linear.operands(graph.operand(self.linear.x), graph.operand(self.linear.weight))
         if self.flipped:
             x, weight = weight, x.reshape(graph.numbers([fake(self.descendants.product).shape[0], self.sizes[2]]))
-        bias = None
+        (x, expand), bias = self.layer.widened(graph, x), None
         if columns.bias is not None:
             bias = graph.tensor(columns.bias)
             bias = bias if fake(columns.bias).ndim == 1 else bias.reshape(-1)
         for part in (step.index(graph) for step in columns.slices):
-            weight, bias = weight[part], None if bias is None else bias[part]
+            weight, bias, expand = weight[part], *(None if it is None else it[part] for it in (bias, expand))
         scalars = stacked([terms[term].make(graph) for term in self.scalars]) if self.scalars else None
         needs = [] if ONE in self.needs else sorted(self.needs, key=repr)
         masks = [self._evaluated(graph, cast(need, Kind.BOOL), {}) for need in needs]
         wanted = {"pick": self.uses(PICKED, LOG_P), "class_weight": self.uses(WEIGHTED)}
         shared = {name: terms[term].make(graph) for name, term in self.group.shared.items() if term and wanted[name]}
-        return Head(x, weight, bias, scalars, functools.reduce(operator.or_, masks) if masks else None, **shared)
+        return Head(
+            x, weight, bias, scalars, expand, functools.reduce(operator.or_, masks) if masks else None, **shared
+        )
 
     def _weighted_outside(self, graph: Builder, head: Head) -> Tensor:
         """`WEIGHTED` from the weighted sum of the weight's rows. Inductor fuses its gradient with the op's."""
@@ -219,6 +237,7 @@ class LossCall:
         operands = {"x": self.linear.x, "weight": self.linear.weight, "bias": self.group.columns.bias}
         inputs = {name: graph.tensor(node) for name, node in operands.items() if node is not None}
         inputs |= {} if head.scalars is None else {"scalars": head.scalars}
+        inputs |= {} if head.expand is None else {"x": head.x, "expand": head.expand}
         projection = Projection(spec.logits, self.linear.dtype, self.linear.transposed)
         return OutputWrapper(
             logits.reshape(shape), functools.partial(linked, projection, list(inputs)), list(inputs.values())

@@ -48,6 +48,8 @@ def _described(call: LossCall) -> tuple[Loss, int]:
         returned=call.returned is not None and fake(call.returned).requires_grad,
         checkpointed=call.is_checkpointed,
         sums_outside=call.sums_outside,
+        rank=call.rank,
+        frozen_x=bool(call.rank) and not fake(linear.x).requires_grad,
     )
     return loss, size_hint(rows) or rows_of(linear.x)
 

@@ -13,7 +13,7 @@ from ...kernels.launch.steps import Launch
 from ...kernels.loss import plan as planners
 from ...kernels.loss.epilogues import Statistics
 from ...kernels.loss.gradients import Products
-from ...kernels.loss.spec import STATISTICS, Head, Known, Results, Spec, Trained
+from ...kernels.loss.spec import STATISTICS, Gradients, Head, Known, Results, Spec, Trained
 from ...kernels.sizes import ceil_div, round_up
 from ...ops._loss.scaled import scales_in_place
 from ..core import work
@@ -53,6 +53,8 @@ class Loss(NamedTuple):
     returned: bool = False
     checkpointed: bool = False
     sums_outside: bool = False
+    rank: int = 0  # of the head's adapters
+    frozen_x: bool = False  # whether only they need its gradient, which the op computes all the same
 
     def logits_bytes(self, rows: int) -> int:
         return rows * self.columns * self.dtype.itemsize
@@ -62,7 +64,10 @@ def products(card: Card, loss: Loss, rows: int) -> Work:
     """Stock's GEMMs."""
     gemm, columns, depth = functools.partial(work.cublas, card, loss.dtype), loss.columns, loss.depth
     kernels = [gemm(rows, columns, depth)] * (1 + (loss.checkpointed and any(loss.trained)))
-    kernels += [gemm(rows, depth, columns)] * loss.trained.x + [gemm(columns, depth, rows)] * loss.trained.weight
+    kernels += [gemm(rows, depth, columns)] * (loss.trained.x and not loss.frozen_x)
+    kernels += [gemm(columns, depth, rows)] * loss.trained.weight
+    if loss.rank:  # The thin product is written and added, and its gradient is scaled and read twice.
+        kernels += [gemm(rows, columns, loss.rank), Kernel(loss.logits_bytes(rows))] * (1 + 2 * loss.trained.expand)
     return Work.of_inductor(*kernels, peak_bytes=loss.logits_bytes(rows))
 
 
@@ -101,10 +106,11 @@ def plans(card: Card, loss: Loss, rows: int, budget: int) -> tuple[Plan, Plan | 
     """The forward's, and the backward's if that calls an op."""
     spec, fp32 = loss.spec, functools.partial(_meta, torch.float32)
     head: Any = (
-        _meta(loss.dtype, rows, loss.depth),
+        _meta(loss.dtype, rows, loss.depth + loss.rank),
         _meta(loss.dtype, loss.columns, loss.depth)._replace(misalignment=0 if loss.aligned else loss.dtype.itemsize),
         fp32(loss.columns) if loss.bias else None,
         fp32(loss.scalars) if loss.scalars else None,
+        _meta(loss.dtype, loss.columns, loss.rank) if loss.rank else None,
         *(_meta(torch.bool, rows), _meta(torch.int64, rows), None),
     )
     forward = make_plan(_planned, card.device, (*head, fp32(loss.terms, rows) if loss.terms else None), spec, budget)
@@ -129,7 +135,7 @@ def _logit_tiles(card: Card, loss: Loss, product: Product, active: int) -> Itera
     if not is_forward and not given.ws:
         yield Kernel(2 * PASS * active * columns * size)
         return
-    depth = work.effective_depth(config, loss.depth) * _slowness(card, loss, loss.depth)
+    depth = work.effective_depth(config, loss.depth + loss.rank) * _slowness(card, loss, loss.depth)
     depth += (STATISTICS_DEPTH if is_forward else GRADIENT_DEPTH) + EXTRA_DEPTH * sum(loss.spec.extras)
     depth += STEP_DEPTH * (len(operations_in(given.TRANSFORM)) + loss.bias)
     stored = active * columns * size * (not is_forward or any(given.STORES))
@@ -140,7 +146,7 @@ def _logit_tiles(card: Card, loss: Loss, product: Product, active: int) -> Itera
 
 
 def _gradient_products(card: Card, loss: Loss, product: Product, active: int) -> Iterator[Kernel]:
-    (config, given, columns), size, depth = product, loss.dtype.itemsize, loss.depth
+    (config, given, columns), size, depth = product, loss.dtype.itemsize, product.given.depth
     slowness = _slowness(card, loss, depth, loss.columns)
     if given.grad is not None and active:
         traffic = (active + depth) * columns * size
@@ -156,6 +162,11 @@ def _gradient_products(card: Card, loss: Loss, product: Product, active: int) ->
         yield work.fused(
             card, loss.dtype, config, tiles, summed * slowness + SUM_DEPTH, read + written, stalled / (read + written)
         )
+
+
+def _of_weight(plan: Plan) -> int | None:
+    """The buffer of its gradient."""
+    return Gradients(*plan.results[-len(Gradients._fields) :]).weight  # type: ignore[no-any-return]
 
 
 def _work(card: Card, loss: Loss, plan: Plan, counts: list[int]) -> Work:
@@ -174,7 +185,7 @@ def _work(card: Card, loss: Loss, plan: Plan, counts: list[int]) -> Work:
             kernels.append(Kernel(active * width * loss.dtype.itemsize))
     held = sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in plan.buffers.values())
     gradient = loss.columns * loss.depth * loss.dtype.itemsize  # Stock has that too.
-    held -= gradient * (plan.results[-3] is not None)
+    held -= gradient * (_of_weight(plan) is not None)
     return Work(tuple(kernels), work.HOST_OP + work.HOST_STEP * (len(plan.steps) + len(plan.buffers) / 5), held)
 
 
@@ -197,7 +208,7 @@ def fused(card: Card, loss: Loss, rows: int, active: int, budget: int, scaled: b
         )
         total = total.then(second, Work.of_inductor(Kernel(0)))
     for plan in filter(None, (forward, backward)):
-        if (at := plan.results[-3]) is not None:  # The weight's gradient is rounded if it is fp32, and may be scaled.
+        if (at := _of_weight(plan)) is not None:  # The weight's gradient is rounded if it is fp32, and may be scaled.
             dtype, early = plan.buffers[at].dtype, plan is forward
             if dtype != loss.dtype and not (early and loss.dtype == torch.float16):
                 total, dtype = total.then(Work.of_inductor(Kernel(weight * (dtype.itemsize + size)))), loss.dtype

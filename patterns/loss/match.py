@@ -17,23 +17,18 @@ from ..core.candidate import Builder, Candidate, Replacement
 from ..core.cards import Card
 from ..core.graph import aten, fake, is_alias, known_equal, size_hint, source_of, summary
 from ..core.judge import Judge
-from ..core.linear import Linear, match_linear
-from ..core.region import Region
+from ..core.linear import Linear
 from ..core.rule import NoMatch, RulePass, Search
 from . import cost, sharding
 from .across_graphs import remember_products, separated_loss
 from .call import LossCall, text
 from .descendants import Descendants, still_requires_grad
+from .heads import Layer, layer_at, sum_after
 from .logits import LOG_P, PICKED, Group, Logits
 from .paths import NORMALISERS, is_product, paths_to
 from .uses import Objective, Uses, ancestors, normalised
 
 LOSS = RulePass("loss", family="logsumexp", afterwards=remember_products)
-
-
-def _head_of(product: fx.Node) -> Linear | str:
-    linear = match_linear(Region(), product)
-    return linear if isinstance(linear, str) else sharding.unsupported(linear) or linear
 
 
 def _readings(product: fx.Node, linear: Linear, applies_masks: bool) -> list[Descendants]:
@@ -59,11 +54,11 @@ def _is_cut_off(node: fx.Node) -> bool:
     return is_alias(node) and _is_cut_off(source_of(node))
 
 
-def _cannot_link(linear: Linear, group: Group) -> str | None:
+def _cannot_link(layer: Layer, group: Group) -> str | None:
     """Returned logits are linked to autograd outside the graph, which has to return their operands for that."""
     if _private.may_be_restored():
         return "a precompiled graph has to compute the gradient of the logits that it returns"
-    if any(map(_is_cut_off, filter(None, [linear.x, linear.weight, group.columns.bias]))):
+    if any(map(_is_cut_off, filter(None, [*layer.lefts, *layer.rights, group.columns.bias]))):
         return "the returned logits come from a view that was taken under no_grad"
     return None
 
@@ -131,13 +126,13 @@ class LinearLogsumexp(Candidate):
 
     @classmethod
     def of_product(
-        cls, linear: Linear, readings: list[Descendants], settings: Settings, card: Card | None
+        cls, layer: Layer, readings: list[Descendants], settings: Settings, card: Card | None
     ) -> Iterator["LinearLogsumexp"]:
-        uses, product = Uses(readings), readings[0].product
+        uses, product, linear = Uses(readings), layer.result, layer.linear
         returned = None if sharding.ranks(linear) else uses.only_returned(readings[0])
         writers = [key for key in uses.outputs if returned and key[0] is readings[0] and _can_write(*key, returned)]
         needs_link = returned and writers and fake(returned).requires_grad
-        unlinked = _cannot_link(linear, writers[0][1]) if needs_link else None
+        unlinked = _cannot_link(layer, writers[0][1]) if needs_link else None
         uses.settle(returned if writers and not unlinked else None)
         stays = uses.stays(product)
         repeated = unlinked or ("the logits are used elsewhere too" if stays else None)
@@ -145,15 +140,14 @@ class LinearLogsumexp(Candidate):
             repeated = "the logits are reduced along both axes or under several transforms"
         for (descendants, group), outputs in uses.outputs.items():
             own = returned if [(descendants, group)] == writers[:1] and not stays else None
-            call = LossCall(linear, descendants, group, outputs, own, settings)
+            call = LossCall(layer, descendants, group, outputs, own, settings)
             for way, defers in _ways(card, call, uses, repeated if stays else None):
                 yield cls._of(way, defers, repeated, stays)
 
     @classmethod
     def _of(cls, call: LossCall, defers: str | None, repeated: str | None, stays: bool) -> "LinearLogsumexp":
-        region, descendants = Region(), call.descendants
-        match_linear(region, descendants.product)
-        region |= descendants.region
+        descendants = call.descendants
+        region = call.layer.region | descendants.region
         tail = () if call.objective is None else call.objective.tail
         region.nodes |= ancestors(descendants, [*call.outputs, *filter(None, [call.returned]), *tail])
         return cls(normalised(descendants, call.outputs)[0], call.inputs, region, call, defers, repeated, stays)
@@ -210,6 +204,7 @@ class LinearLogsumexp(Candidate):
         what = "cross-entropy" if call.uses(LOG_P, PICKED) else "logsumexp"
         notes = [f"{what} of {x} @ {weight}" + ("" if linear.transposed else ".T")]
         notes += ["over the rows"] * call.flipped + ["bias"] * (group.columns.bias is not None)
+        notes += [f"an adapter of rank {call.rank}"] * bool(call.rank)
         notes += [f"sharded over {call.ranks} ranks"] * bool(call.ranks)
         if group.transform != PRODUCT:
             notes.append(f"z = {text(group.transform, call.scalars, 's')}")
@@ -230,22 +225,26 @@ class LinearLogsumexp(Candidate):
 def _analysis(
     product: fx.Node, settings: Settings, card: Card | None
 ) -> tuple[list[Descendants], list[LinearLogsumexp]] | str:
-    if isinstance(linear := _head_of(product), str):
-        return linear
+    if isinstance(layer := layer_at(product), str):
+        return layer
+    linear = layer.linear
     readings, masking = _readings(product, linear, applies_masks=False), []
     if any(descendants.masks for descendants in readings):
         masking = list(
-            LinearLogsumexp.of_product(linear, _readings(product, linear, applies_masks=True), settings, card)
+            LinearLogsumexp.of_product(layer, _readings(product, linear, applies_masks=True), settings, card)
         )
     skipping = [it for it in masking if ONE not in it.call.needs and it.call.descendants.masks & {*it.outputs}]
-    return readings, [*skipping, *LinearLogsumexp.of_product(linear, readings, settings, card)]
+    return readings, [*skipping, *LinearLogsumexp.of_product(layer, readings, settings, card)]
 
 
 @LOSS.rule(*NORMALISERS, _private.SOFTMAX, aten.amax.default, aten.max.dim)  # The last are for sums written by hand.
 def find(search: Search, anchor: fx.Node) -> Iterator[Candidate | NoMatch]:
     reason = None
     for path in paths_to(source_of(anchor), is_product):
-        if isinstance(found := search.once(_analysis, path[0], search.settings, search.card_of(path[0])), str):
+        if isinstance(
+            found := search.once(_analysis, search.once(sum_after, path[0]), search.settings, search.card_of(path[0])),
+            str,
+        ):
             reason = reason or found
             continue
         readings, candidates = found

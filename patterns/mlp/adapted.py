@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -10,10 +11,10 @@ from ...ops._mlp.projection import projection
 from ..core.candidate import Builder, Candidate, Replacement
 from ..core.graph import PRODUCTS, summary
 from ..core.judge import Judge
+from ..core.low_rank import depth_of
 from ..core.region import Region
 from ..core.rule import RulePass, Search
 from . import cost
-from .adapters import depth_of
 from .operands import Operand
 from .projections import Projections
 
@@ -39,6 +40,10 @@ class Adapted(Candidate):
     @property
     def saved_inputs(self) -> list[fx.Node]:
         return [node for adapter in self.layer.adapters for node in adapter.saved_inputs]
+
+    @property
+    def saved_ops(self) -> set[Any]:
+        return self.layer.saved_ops
 
     @property
     def dtype(self) -> torch.dtype:

@@ -77,8 +77,7 @@ class Projection(NamedTuple):
     aligned: bool
     trains: bool
     trained_x: bool
-    checkpointed: bool
-    selective: bool
+    recomputed: bool
 
 
 @functools.lru_cache(256)
@@ -93,8 +92,8 @@ def estimate(card: Card, layer: Projection, rows: int) -> Estimate:
         summed(card, dtype, rows, columns, [depth, steps_for(ranks)], layer.aligned)
     )
     if layer.trains:
-        if layer.checkpointed:
-            stock, ours = stock.then(*[stock] * (not layer.selective)), ours.then(ours)
+        if layer.recomputed:
+            stock, ours = stock.then(stock), ours.then(ours)
         of_x = [work.cublas(card, dtype, rows, depth, columns)] * layer.trained_x
         stock, ours = stock.then(Work.of_inductor(*of_x, *theirs.backward)), ours.then(Work.of_inductor(*thin.backward))
         if layer.trained_x:

@@ -1,60 +1,14 @@
-"""A low-rank adapter in the trace, and the tensors that the ops take for it."""
+"""The tensors that the ops take for a layer's adapters."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from ...ops._mlp.adapters import Adapter
 from ..core.candidate import Builder
-from ..core.graph import fake, name_of_dtype, size_hint
-from ..core.linear import Linear
-
-Scale = tuple[Any, ...]  # factors, which may be symbolic
-
-
-def depth_of(linear: Linear) -> int:
-    return size_hint(fake(linear.x).shape[-1]) or 0
-
-
-@dataclass(frozen=True, eq=False)
-class LowRank:
-    expand: Linear  # LoRA's B
-    scale: Scale
-    reduce: Linear | None = None  # LoRA's A, if it reads the base's own input, and nothing else reads its result
-
-    def times(self, scale: Scale) -> "LowRank":
-        return replace(self, scale=(*self.scale, *scale))
-
-    @property
-    def inputs(self) -> list[fx.Node]:
-        return [self.expand.weight, self.expand.x if self.reduce is None else self.reduce.weight]
-
-    @property
-    def saved_inputs(self) -> list[fx.Node]:
-        """Adapters share their products, so what one of them needs is read of all."""
-        return [node for node in self.expand.unsaved_factors if node in self.inputs]
-
-    def unsupported(self, base: torch.dtype) -> str | None:
-        dtype = self.expand.dtype
-        if self.expand.bias is not None:
-            return "an adapter has a bias of its own"
-        if dtype != base and (dtype, base) != (torch.float32, torch.bfloat16):
-            return f"an adapter computes in {name_of_dtype(dtype)}, and its layer in {name_of_dtype(base)}"
-        if dtype == torch.float16 and not all(isinstance(it, int | float) and abs(it) >= 1 for it in self.scale):
-            return "an adapter's scale may be below 1, and in float16 its gradient could overflow before it is scaled"
-        return None
-
-    def expansion(self, graph: Builder) -> Tensor:
-        weight, _ = self.expand.parameters(graph)
-        for factor in self.scale:
-            weight = weight * (factor if isinstance(factor, int | float) else graph.scalar(factor))
-        return weight
-
-    def given(self, graph: Builder) -> Tensor:
-        return self.expand.input(graph).reshape(-1, graph.number(fake(self.expand.x).shape[-1]))
+from ..core.low_rank import LowRank
 
 
 def joined(graph: Builder, layers: Sequence[Sequence[LowRank]]) -> Adapter:

@@ -6,18 +6,17 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from ..core.calls import FINAL, SELECTIVE
+from ..core.calls import FINAL
 from ..core.candidate import Candidate
 from ..core.cost import goes_to_memory, is_aligned, rows_of
 from ..core.graph import fake, size_hint
 from ..core.judge import Judge, Size
+from ..core.low_rank import depth_of
 from . import adapter_estimates
 from .adapter_estimates import Projection, Rank
-from .adapters import depth_of
+from .between import Between
 from .estimates import GRAIN, Mlp, estimate
 from .operands import Operand
-
-_SELECTIVE = "a checkpoint's policy may save the products, which the op would compute again"
 
 
 class Layers(NamedTuple):
@@ -27,6 +26,7 @@ class Layers(NamedTuple):
     last: fx.Node  # of the elementwise part
     formula: str
     vectors: int
+    between: Between
 
 
 def holds_input(layer: Operand) -> bool:
@@ -45,7 +45,7 @@ def size_of(layer: Operand) -> Size:
 
 
 def described(layers: Layers, trains: bool) -> Mlp:
-    (ups, operands, _, last, formula, vectors), facts = layers, layers.last.graph.output_node().meta
+    (ups, operands, _, last, formula, vectors, between), facts = layers, layers.last.graph.output_node().meta
     up, linears, down = ups[0], [it.linear for it in ups], None if layers.down is None else layers.down.linear
     # TMA reads two weights into one block only if both lie the same way, and cannot read alternate columns.
     by_columns = {size_hint(fake(it.weight).stride(int(it.transposed) - 2)) == 1 for it in linears}
@@ -68,7 +68,9 @@ def described(layers: Layers, trains: bool) -> Mlp:
         aligned=aligned and alike,
         fuses_onward=down is None and not (len(last.users) == 1 and goes_to_memory(last)),
         checkpointed=not facts[FINAL],
-        selective=facts[SELECTIVE],
+        saved_ups=sum(it.is_saved for it in ups),
+        dropout=bool(between.dropout),
+        beside=sum(size_hint(fake(node).shape[-1]) or 0 for node in between.others),
         up_ranks=tuple(rank for it in ups for rank in _ranks(it)),
         down_ranks=_ranks(layers.down),
     )
@@ -77,7 +79,9 @@ def described(layers: Layers, trains: bool) -> Mlp:
 def cause_of(mlp: Mlp) -> str | None:
     causes = {
         "the fused GEMMs are slower than cuBLAS in fp32": mlp.dtype == torch.float32,
-        _SELECTIVE: mlp.trains and mlp.selective,
+        "a checkpoint's policy saves one up projection, and the op computes both again": 0
+        < mlp.saved_ups
+        < mlp.weights,
         "the weights are not dense, aligned and alike": not mlp.aligned,
         "there is no down projection to join, so the op saves little traffic": mlp.trains and not mlp.result,
     }
@@ -91,7 +95,7 @@ def reason_to_decline(judge: Judge, candidate: Candidate, layers: Layers) -> str
     round_sizes = {name: -(-getattr(mlp, name) // GRAIN) * GRAIN for name in ("depth", "width")}
     changes = {
         "in bfloat16": mlp._replace(dtype=torch.bfloat16) if mlp.dtype == torch.float32 else mlp,
-        "under a checkpoint without a policy": mlp._replace(selective=False),
+        "if the policy saved both or neither": mlp._replace(saved_ups=mlp.saved_ups // mlp.weights * mlp.weights),
         f"with dense weights whose sides are multiples of {GRAIN}": mlp._replace(aligned=True, **round_sizes),
     }
     return judge.reason_to_decline(
@@ -113,11 +117,8 @@ def reason_to_leave_adapters(judge: Judge, candidate: Candidate, layer: Operand)
         aligned=is_aligned(fake(linear.weight)),
         trains=candidate.needs_grad,
         trained_x=candidate.needs_grad and fake(linear.x).requires_grad,
-        checkpointed=not facts[FINAL],
-        selective=facts[SELECTIVE],
+        recomputed=not (facts[FINAL] or layer.is_saved),
     )
     cause = "only a GEMM of 16 bits on Hopper, with tiles for all SMs, takes an adapter in"
-    if projection.trains and projection.selective:
-        cause = _SELECTIVE
     estimator = partial(adapter_estimates.estimate, judge.card, projection)
     return judge.reason_to_decline(candidate.region, size_of(layer), estimator, cause, {})

@@ -29,6 +29,7 @@ PASS, PACKED_PASS, BIAS_PASS = 0.97, 1.6, 0.78  # stock's pointwise kernels, as 
 # An epilogue, as the depth whose products take as long: for storing, and for each instruction.
 FORWARD_DEPTH, BACKWARD_DEPTH, INSTRUCTION_DEPTH = 13.0, 50.0, 3.6
 FORWARD_STALLS, BACKWARD_STALLS = 0.12, 0.71
+DRAW = 150.0  # the fp32 FLOPs that take as long as one of Inductor's random numbers
 WITHOUT_TMA, RAGGED = 1.2, 1.05  # how much longer a product then takes
 
 
@@ -51,7 +52,9 @@ class Mlp(NamedTuple):
     aligned: bool
     fuses_onward: bool  # whether stock would fuse the gate into what reads it
     checkpointed: bool
-    selective: bool  # whether stock may save the products, where the op computes them again
+    saved_ups: int  # by that checkpoint's policy
+    dropout: bool
+    beside: int  # columns that are concatenated to the down projection's input
     up_ranks: tuple[Rank, ...]
     down_ranks: tuple[Rank, ...]
 
@@ -111,7 +114,8 @@ def estimate(card: Card, mlp: Mlp, rows: int) -> Estimate:
     gemm, size = functools.partial(work.cublas, card, mlp.dtype), mlp.dtype.itemsize
     one, count, each = rows * mlp.width * size, mlp.operands, mlp.operands * mlp.width // mlp.weights
     first, second = _fused(card, mlp, rows)
-    down = [gemm(rows, mlp.result, mlp.width)] * bool(mlp.result)
+    down = [gemm(rows, mlp.result, mlp.width + mlp.beside)] * bool(mlp.result)
+    down += [Kernel(2 * rows * mlp.beside * size)] * bool(mlp.beside)
     ups, gate = [gemm(rows, each, mlp.depth)] * mlp.weights, Kernel(PASS * one * (count + 1 - 2 * mlp.fuses_onward))
     summed = functools.partial(adapter_estimates.summed, card, mlp.dtype, rows, aligned=mlp.aligned)
     before = adapter_estimates.in_stock(card, mlp.up_ranks, rows, mlp.depth, each, mlp.trained_x)
@@ -119,14 +123,18 @@ def estimate(card: Card, mlp: Mlp, rows: int) -> Estimate:
     thin_up = adapter_estimates.when_folded(card, mlp.dtype, mlp.up_ranks, rows, mlp.depth, count * mlp.width)
     thin_down = adapter_estimates.when_folded(card, mlp.dtype, mlp.down_ranks, rows, mlp.width, mlp.result)
     ups += before.forward
+    draws = [Kernel(0, DRAW * rows * mlp.width, "fp32")] * mlp.dropout
+    gate = draws[0]._replace(bytes=gate.bytes + rows * mlp.width) if draws else gate
     stock = Work.of_inductor(*ups, gate, *down, *after.forward)
-    ours = Work.of_op(first).then(Work.of_inductor(*thin_up.forward, *thin_down.forward))
+    ours = Work.of_op(first).then(Work.of_inductor(*draws, *thin_up.forward, *thin_down.forward))
     if mlp.result:
-        ours = ours.then(summed(mlp.result, [mlp.width, steps_for(mlp.down_ranks)]))
+        ours = ours.then(summed(mlp.result, [mlp.width, mlp.beside, steps_for(mlp.down_ranks)]))
     held = count * one, 0
     if mlp.trains:
         if mlp.checkpointed:
-            stock, ours = stock.then(Work.of_inductor(*ups * (not mlp.selective), gate)), ours.then(Work.of_op(first))
+            again = mlp.saved_ups < mlp.weights
+            stock = stock.then(Work.of_inductor(*ups[mlp.saved_ups :] * again, gate))
+            ours = ours.then(*[Work.of_op(first), Work.of_inductor(*draws)] * again)
         common = [gemm(mlp.result, mlp.width, rows)] * mlp.trained_down
         common += [gemm(each, mlp.depth, rows)] * (mlp.weights * mlp.trained_up)
         apart = [
@@ -140,6 +148,8 @@ def estimate(card: Card, mlp: Mlp, rows: int) -> Estimate:
         stock = stock.then(Work.of_inductor(*hidden, Kernel(passes * one), *common, *apart * mlp.trained_x))
         stock = stock.then(Work.of_inductor(*after.backward, *before.backward))
         ours = ours.then(Work.of_op(second), Work.of_inductor(*common, *thin_down.backward, *thin_up.backward))
+        if mlp.beside and mlp.trained_down:  # The weight's gradient is put together from two.
+            ours = ours.then(Work.of_inductor(Kernel(2 * mlp.result * (mlp.width + mlp.beside) * size)))
         if mlp.trained_x:
             ours = ours.then(summed(mlp.depth, [*depths, steps_for(mlp.up_ranks, True)]))
         held = (count + mlp.needs_hidden) * one, count * one

@@ -1,6 +1,5 @@
 """A gate or an activation together with the linear layers around it."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,9 +21,11 @@ from ..core.candidate import Builder, Candidate, Replacement
 from ..core.cost import goes_to_memory
 from ..core.graph import PRODUCTS, bytes_in, fake, is_visible, size_hint, summary
 from ..core.judge import Judge
+from ..core.low_rank import depth_of
 from ..core.region import Region
 from ..core.rule import RulePass, Search
 from . import adapters, cost
+from .between import Between, between
 from .estimates import joins_weights
 from .gate import gates_at
 from .operands import Derived, Operand
@@ -44,13 +45,16 @@ class Mlp(Candidate):
     last: fx.Node  # of the elementwise part
     hidden: Derived  # its value
     down: Operand | None
+    between: Between
 
-    def joined_to(self, result: fx.Node, projected: Derived) -> "Mlp | None":
-        down, region = projected.first, projected.region | self.region
+    def joined_to(self, result: fx.Node, projected: Derived, through: Between) -> "Mlp | None":
+        down, region = projected.first, projected.region | self.region | through.region
+        inputs = *down.inputs, *through.others
         fits = down.linear.dtype == self.dtype and region.assume(fake(self.last).shape[-1] == self.up.width)
-        if not fits or region.is_read_before(result) or not region.nodes.isdisjoint(down.inputs):
+        fits = fits and not (through.others and (down.adapters or fake(self.last).dtype != self.dtype))
+        if not fits or region.is_read_before(result) or not region.nodes.isdisjoint(inputs):
             return None
-        return replace(self, output=result, inputs=(*self.inputs, *down.inputs), region=region, down=down)
+        return replace(self, output=result, inputs=(*self.inputs, *inputs), region=region, down=down, between=through)
 
     @property
     def operands(self) -> list[Operand]:
@@ -87,11 +91,13 @@ class Mlp(Candidate):
 
     @property
     def spec(self) -> Spec:
-        return Spec(self.up.packing or ("separate" if self.is_gated else "single"), text(self.formula))
+        formula = self.formula * (1 / (1 - self.between.dropout)) if self.between.dropout else self.formula
+        return Spec(self.up.packing or ("separate" if self.is_gated else "single"), text(formula))
 
     @property
     def for_estimates(self) -> cost.Layers:
-        return cost.Layers(self.ups, len(self.operands), self.down, self.last, self.spec.formula, len(self.vectors))
+        formula = self.spec.formula, len(self.vectors)
+        return cost.Layers(self.ups, len(self.operands), self.down, self.last, *formula, self.between)
 
     def unsupported(self) -> str | None:
         dtype = self.up.linear.dtype
@@ -115,10 +121,12 @@ class Mlp(Candidate):
     def replace(self, graph: Builder) -> Replacement:
         first = self.up.linear
         parameters: list[Any] = [tensor for up in self.ups for tensor in up.linear.parameters(graph)]
-        up = Up(first.input(graph), *parameters)._replace(vectors=self.stacked(graph))
+        up = Up(first.input(graph), *parameters)._replace(
+            vectors=self.stacked(graph), kept=self.between.kept(graph, self.last)
+        )
         adapter = adapters.joined(graph, [operand.adapters for operand in self.ups])
-        down = Layer() if self.down is None else self.down.layer(graph)
-        joined = joins_weights(size_hint(self.up.rows) or 0, size_hint(self.up.width) or 0, adapters.depth_of(first))
+        down = Layer() if self.down is None else self.between.split(graph, self.down.layer(graph), self.up.width)
+        joined = joins_weights(size_hint(self.up.rows) or 0, size_hint(self.up.width) or 0, depth_of(first))
         result = mlp(up, adapter, down, self.spec, recompute=self.settings.recompute_mlp, joined=joined)
         return Replacement({self.output: result})
 
@@ -131,6 +139,12 @@ class Mlp(Candidate):
         for linear in (up.linear for up in self.ups if self.settings.recompute_mlp):
             saved += [*linear.unsaved_factors, *filter(None, [linear.bias])]
         return saved
+
+    @property
+    def saved_ops(self) -> set[Any]:
+        ops, saves = torch.ops.inductor_ext, all(up.is_saved for up in self.ups)
+        ups = {ops.mlp_up.default, ops.experts_up.default} if saves else set()
+        return ups if self.down is None else ups | self.down.saved_ops
 
     def saved_bytes(self) -> int:
         """A forward never writes the operands. In training, stock holds them, and the result for the down weight."""
@@ -158,6 +172,9 @@ class Mlp(Candidate):
         gemms = "the up projection" + "s" * (len(self.ups) - 1) + (" and the down projection" if self.down else "")
         count = sum(len(layer.adapters) for layer in self.layers)
         gemms = f"{count} adapter{'s' * (count > 1)}, {gemms}" if count else gemms
+        gemms = "".join(
+            ["dropout, " * bool(self.between.dropout), "a concatenation, " * bool(self.between.others), gemms]
+        )
         return f"{in_words(self.formula)} on {summary(self.last, self.dtype)}, with {gemms}"
 
 
@@ -169,7 +186,8 @@ def hidden_values(search: Search, projections: Projections, product: fx.Node) ->
             continue
         if _is_whole(hidden) and is_curved(hidden.formula, list(hidden.operands.values())):
             inputs = hidden.first.linear.x, *(given for operand in hidden.operands for given in operand.inputs)
-            yield Mlp(node, (*inputs, *hidden.vectors), hidden.region | Region(), search.settings, node, hidden, None)
+            region, nothing = hidden.region | Region(), Between(node, Region())
+            yield Mlp(node, (*inputs, *hidden.vectors), region, search.settings, node, hidden, None, nothing)
 
 
 def lone_gates(hidden: Derived) -> Sequence[Candidate]:
@@ -182,8 +200,9 @@ def find(search: Search, product: fx.Node) -> Iterator[Candidate]:
     """The anchor is the last up projection. In a deeper network, a layer thus joins the activation after it."""
     projections = search.once(Projections, search.graph)
     for alone in hidden_values(search, projections, product):
-        downs = (down for down in projections.layers_of(alone.last) if search.claimed.isdisjoint(down[1].region.nodes))
-        joined = list(filter(None, itertools.starmap(alone.joined_to, downs)))
-        if joined or (fake(alone.last).dtype == alone.dtype and (alone.is_gated or goes_to_memory(alone.last))):
+        through = between(alone.last)
+        downs = (it for it in projections.layers_of(through.result) if search.claimed.isdisjoint(it[1].region.nodes))
+        joined = list(filter(None, (alone.joined_to(*down, through) for down in downs)))
+        if joined or (fake(alone.last).dtype == alone.dtype and (alone.is_gated or goes_to_memory(through.result))):
             yield from (*joined, alone, *lone_gates(alone.hidden))
             return

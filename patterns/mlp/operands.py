@@ -4,15 +4,18 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
 from ...kernels.formula.expr import Expr
 from ...ops._mlp.projection import Layer
+from ..core.calls import SAVED
 from ..core.candidate import Builder
-from ..core.graph import fake, known_equal
+from ..core.graph import ALL_PRODUCTS, fake, known_equal
 from ..core.linear import Linear
+from ..core.low_rank import LowRank
 from ..core.region import Region
-from .adapters import LowRank, joined
+from .adapters import joined
 
 
 class Operand(NamedTuple):
@@ -28,6 +31,17 @@ class Operand(NamedTuple):
     def inputs(self) -> list[fx.Node]:
         """But for `x`."""
         return [*self.linear.inputs, *(node for adapter in self.adapters for node in adapter.inputs)]
+
+    @property
+    def is_saved(self) -> bool:
+        """By a checkpoint's policy."""
+        return bool(self.product.meta.get(SAVED))
+
+    @property
+    def saved_ops(self) -> set[Any]:
+        """As a down projection, or by itself."""
+        ours = torch.ops.inductor_ext.sum_of_products.default, torch.ops.inductor_ext.grouped_products.default
+        return {*ALL_PRODUCTS, *ours} if self.is_saved else set()
 
     def unsupported(self) -> str | None:
         return next(filter(None, (adapter.unsupported(self.linear.dtype) for adapter in self.adapters)), None)

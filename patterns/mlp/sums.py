@@ -1,20 +1,17 @@
 """Recognise thin products that are added to a linear layer's, as in `x @ W.T + s * (x @ A.T) @ B.T`."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import fx
 
-from ...kernels.formula.expr import Expr
-from ..core.graph import fake, is_cast, known_equal, size_hint
+from ..core.graph import fake, is_cast, known_equal
 from ..core.lift import Lifted
 from ..core.linear import Linear
+from ..core.low_rank import LowRank, Scale, depth_of, is_thin, scales_in
 from ..core.region import Region
 from ..core.view import keeps_order
-from .adapters import LowRank, Scale, depth_of
 from .operands import Derived, Operand
-
-HIGHEST_RANK = 512  # A deeper product hides the writing of its result.
 
 Values = Mapping[fx.Node, Derived]
 
@@ -25,30 +22,9 @@ class Term(NamedTuple):
     region: Region
 
 
-def _scales_in(formula: Expr, numbers: Mapping[Expr, Any]) -> dict[Expr, Scale] | None:
-    """If a formula is a sum of distinct variables, each times some numbers."""
-    if formula.op == "variable":
-        return None if formula in numbers else {formula: ()}
-    if formula.op in ("add", "sub"):
-        left, right = (_scales_in(part, numbers) for part in formula.args)
-        if left is None or right is None or left.keys() & right.keys():
-            return None
-        return left | {name: (*scale, *[-1] * (formula.op == "sub")) for name, scale in right.items()}
-    factor: Any = None
-    if formula.op == "neg":
-        factor, term = -1, formula.args[0]
-    elif formula.op == "div" and formula.args[1].value:
-        factor, term = 1 / formula.args[1].value, formula.args[0]
-    elif formula.op == "mul":
-        number, term = sorted(formula.args, key=lambda part: part.value is None and part not in numbers)
-        factor = numbers.get(number, number.value)
-    terms = None if factor is None else _scales_in(term, numbers)
-    return terms and {name: (*scale, factor) for name, scale in terms.items()}
-
-
 def terms_of(lifted: Lifted, layers: Values) -> list[Term]:
     """If it is a sum of scaled `layers` of one shape, the deepest first."""
-    views, scales = lifted.leaves, _scales_in(lifted.formula, lifted.region.numbers)
+    views, scales = lifted.leaves, scales_in(lifted.formula, lifted.region.numbers)
     if not scales or scales.keys() != views.keys():
         return []
     if not all(view.base in layers and view.keeps_order for view in views.values()):
@@ -60,15 +36,14 @@ def terms_of(lifted: Lifted, layers: Values) -> list[Term]:
 
 def _is_thin(term: Operand, base: Operand) -> bool:
     """A term's own adapters may come along, unless they reduce its input, which is not the base's."""
-    most = min(HIGHEST_RANK, depth_of(base.linear) // 2, (size_hint(base.columns) or 0) - 1)
-    return 0 < depth_of(term.linear) <= most and not any(adapter.reduce for adapter in term.adapters)
+    return is_thin(term.linear, base.linear, base.columns) and not any(adapter.reduce for adapter in term.adapters)
 
 
 def _with_reduction(expand: Linear, base: Linear, values: Values) -> tuple[LowRank, Region] | None:
     """If the op can compute the thin tensor from the base's input."""
     if (low := values.get(expand.x)) is None or low.vectors or len(low.operands) > 1:
         return None
-    scales, first, region = _scales_in(low.formula, low.region.numbers), low.first, low.region | Region()
+    scales, first, region = scales_in(low.formula, low.region.numbers), low.first, low.region | Region()
     reduce = first.linear
     if not scales or first.packing or first.adapters or reduce.bias is not None or reduce.dtype != expand.dtype:
         return None

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support import FORCED, error, labels, normal, results
 from support.experts import case
 
+import inductor_ext
 from inductor_ext import ops
 from inductor_ext.kernels.launch import devices
 from inductor_ext.kernels.launch.steps import Launch
@@ -122,6 +123,16 @@ def test_experts(options, compare):
 def test_a_loss(rows, depth, ignored, options, compare):
     x, w = normal(rows, depth, dtype=BF16), normal(50257, depth, std=3 / depth**0.5, dtype=BF16)
     compare(partial(ops.linear_cross_entropy, **options), x, w, labels(rows, classes=len(w), ignored=ignored))
+
+
+@pytest.mark.parametrize(("depth", "rank", "reduction"), [(520, 16, "mean"), (1544, 70, "none")])
+def test_a_loss_with_an_adapter(depth, rank, reduction, compare):
+    def fn(x, w, a, b, y):
+        return F.cross_entropy((x @ w.T + x @ a.T @ b.T).float(), y, reduction=reduction)
+
+    weights = (normal(*it, std=2 * it[1] ** -0.5, dtype=BF16) for it in ((50257, depth), (rank, depth), (50257, rank)))
+    compiled = torch.compile(fn, backend=inductor_ext.Backend(force=True, workspace=128 << 20))
+    compare(compiled, normal(2100, depth, dtype=BF16), *weights, labels(2100, classes=50257, ignored=0.2))
 
 
 @pytest.mark.parametrize(("vocabulary", "depth"), [(20001, 136), (20004, 136), (20001, 1544), (20008, 1544)])

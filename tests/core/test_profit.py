@@ -1,5 +1,6 @@
 """The shipped cost model's verdicts at real sizes. They need only shapes, so the tensors are on the meta device."""
 
+import itertools
 import logging
 import re
 from functools import partial
@@ -75,9 +76,14 @@ def swiglu(x, gate, up, down, between=lambda h: h, activation=F.silu):
     return F.linear(between(activation(F.linear(x, gate)) * F.linear(x, up)), down)
 
 
-def selective(*given):
-    policy = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
-    return checkpoint(swiglu, *given, use_reentrant=False, context_fn=policy)
+def saving_one_in(period):
+    def contexts():
+        count = itertools.count()
+        return create_selective_checkpoint_contexts(
+            lambda _, op, *args, **kwargs: op is torch.ops.aten.mm.default and next(count) % period == 0
+        )
+
+    return lambda *given: checkpoint(swiglu, *given, use_reentrant=False, context_fn=contexts)
 
 
 def mlp(tokens, depth, width, **options):
@@ -102,9 +108,11 @@ JOINED, FORWARD = "and the down projection", {"grad": False}
         (lambda x, gate, up, down: swiglu(x, gate, down.T, down), (8192, 2048, 8192), FORWARD, "aligned and alike"),
         (lambda x, gate, up, down: F.gelu(x @ gate.T) @ down.T, (32768, 1024, 4096), {}, JOINED),
         (partial(swiglu, activation=F.mish), (8192, 2048, 8192), {}, JOINED),
-        (partial(swiglu, between=F.dropout), (8192, 2048, 8192), {}, "no down projection to join"),
+        (partial(swiglu, between=F.dropout), (8192, 2048, 8192), {}, JOINED),
+        (partial(swiglu, between=lambda h: h - h.mean(-1, True)), (8192, 2048, 8192), {}, "no down projection to join"),
         (partial(checkpoint, swiglu, use_reentrant=False), (8192, 2048, 8192), {}, JOINED),
-        (selective, (8192, 2048, 8192), {}, "It would pay under a checkpoint without a policy"),
+        (saving_one_in(1), (8192, 2048, 8192), {}, JOINED),
+        (saving_one_in(2), (8192, 2048, 8192), {}, "It would pay if the policy saved both or neither"),
     ],
 )
 def test_mlp(fn, sizes, options, words):

@@ -34,9 +34,9 @@ def fused(spec, active, pick, budget=1):
     """With the least budget, 128 rows are kept and each chunk has as many."""
 
     def run(x, w, bias):
-        top, log_sum, picked, log_p, _, entropy = linear_statistics(Head(x, w, bias, None, active, pick), spec, budget)[
-            0
-        ]
+        top, log_sum, picked, log_p, _, entropy = linear_statistics(
+            Head(x, w, bias, active=active, pick=pick), spec, budget
+        )[0]
         return top + log_sum, picked, log_p, entropy
 
     return run
@@ -121,7 +121,7 @@ def test_a_metric_gets_its_gradient_if_it_has_one(way, used, device):
     weights = (torch.rand(200, device=device) < 0.5) * float(used)
 
     def ours(x, w, bias):
-        results = linear_statistics(Head(x, w, bias, None, None, pick), spec, 1)
+        results = linear_statistics(Head(x, w, bias, pick=pick), spec, 1)
         _, _, _, log_p, _, entropy = results.statistics
         loss = log_p.sum().detach() + results.gradient_carrier if spec.objective else log_p.sum()
         return loss + (entropy * weights).sum()

@@ -31,7 +31,7 @@ def weigh(sizes, budget, trained=FACTORS, in_forward=True):
 
 def forward(head, spec, budget):
     outputs = FORWARD.run(head, spec, budget)
-    return Results(*outputs[:-4]), Gradients(*outputs[-4:])
+    return Results(*outputs[:-5]), Gradients(*outputs[-5:])
 
 
 HEADS = [(8192, 2304, 256000), (8192, 4096, 128256), (8192, 896, 151936), (16384, 768, 50257)]
@@ -58,7 +58,7 @@ def test_what_is_kept_counts_towards_the_budget(sizes, budget):
 def test_taller_chunks_take_the_place_of_an_fp32_gradient():
     sizes, weight = (32768, 4096, 128256), 2 * 4096 * 128256
     (tall,), (many,) = (plans(sizes, budget, TRAINING) for budget in (DEFAULT_WORKSPACE, DEFAULT_WORKSPACE - 1))
-    assert [it.buffers[it.results[-3]].dtype for it in (tall, many)] == [torch.bfloat16, torch.float32]
+    assert [it.buffers[it.results[-4]].dtype for it in (tall, many)] == [torch.bfloat16, torch.float32]
     assert many.workspace_bytes < DEFAULT_WORKSPACE < tall.workspace_bytes < many.workspace_bytes + weight * 2
 
 
@@ -77,7 +77,7 @@ def test_a_run_allocates_little_besides_its_plans_buffers(dtype):
     """The steps that call PyTorch make a few vectors of their own."""
     x, w = (normal(size, 64, dtype=dtype, grad=False) for size in (200, 600))
     head = Head(
-        x.T.contiguous().T, w, w[:, 0], x[0, :1].float(), None, labels(200, classes=600), None, x[:, :1].T.float()
+        x.T.contiguous().T, w, w[:, 0], x[0, :1].float(), None, None, labels(200, classes=600), None, x[:, :1].T.float()
     )
     spec = Spec("s0*u", Extras(column_sums=True), objective="t0*log_p", trained=Trained(True, True, True, True))
     planned = sum(
@@ -92,7 +92,7 @@ def test_a_run_allocates_little_besides_its_plans_buffers(dtype):
 def test_the_smallest_chunks(rows, active, depth, monkeypatch):
     x, w = (normal(size, depth, std=(24 / depth) ** 0.25, dtype=torch.bfloat16, grad=False) for size in (rows, 300))
     mask, terms = torch.rand(rows, device=DEVICE) < active, normal(1, rows, grad=False)
-    head = Head(x, w, w[:, 0].contiguous(), None, mask, labels(rows, classes=300), None, terms)
+    head = Head(x, w, w[:, 0].contiguous(), None, None, mask, labels(rows, classes=300), None, terms)
     spec = TRAINING._replace(trained=FACTORS._replace(bias=True), logits="u", logits_dtype="bfloat16")
     got, got_grads = forward(head, spec, 1)
     with monkeypatch.context() as patch:
@@ -108,7 +108,7 @@ def test_the_smallest_chunks(rows, active, depth, monkeypatch):
 @pytest.mark.parametrize("active", [0, 1, 128, 129, 390])
 def test_logits_are_written_for_rows_that_are_not_active(active):
     x, w = (normal(size, 24, dtype=torch.bfloat16, grad=False) for size in (390, 530))
-    head = Head(x, w, w[:, 0].contiguous(), None, torch.randperm(390, device=DEVICE) < active)
+    head = Head(x, w, w[:, 0].contiguous(), active=torch.randperm(390, device=DEVICE) < active)
     got = forward(head, Spec(logits="2*u", logits_dtype="float32"), DEFAULT_WORKSPACE)[0]
     want = x.double() @ w.double().T + head.bias
     assert ((got.logits - 2 * want).abs() <= 2**-7 * want.abs() + 1e-5).all()
@@ -124,7 +124,8 @@ def test_a_partial_wave_of_tiles_is_shared_out(tiles, depth, height):
         head, (grad, parts) = Head(*tensors[:2]), tensors[2:]
         config = tiling.configs(plan.device, head, Spec()).gradients._replace(programs=6)
         assert config.rows == height or not plan.device.hopper
-        sums = chunks.GradientSums(plan, head, config, gradient_buffers(head, Spec(trained=Trained(x=True))), 1)
+        configs = tiling.configs(plan.device, head, Spec())._replace(gradients=config)
+        sums = chunks.GradientSums(plan, head, configs, gradient_buffers(head, Spec(trained=Trained(x=True))), 1)
         every = chunks.Chunks(plan, head, len(grad), 0, config.programs)
         for chunk in [*every.of(None, [len(grad)], lambda chunk: None)] * 2:  # The second finds the counters cleared.
             plan.zero(sums.gradients.x)

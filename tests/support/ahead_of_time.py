@@ -163,8 +163,9 @@ def compile_mlps():
         bias, vectors = (w[:, 0], torch.ones(1, 256)) if extras else (None, None)
         other = other if packing == "separate" else None
         low, expand, reduce = (x.new_zeros(it) if extras else None for it in ((130, 12), (512, 12), (12, 256)))
-        _, saved = compiled(up.UP, mlp.Up(x, w, bias, other, None, vectors, low, expand), spec, True)
-        compiled(up.DOWN, mlp.Down(x, w[:256].T.contiguous(), saved, vectors, low, reduce), spec, True, extras)
+        kept = torch.zeros(130, 8, dtype=torch.int32) if extras else None
+        _, saved = compiled(up.UP, mlp.Up(x, w, bias, other, None, vectors, kept, low, expand), spec, True)
+        compiled(up.DOWN, mlp.Down(x, w[:256].T.contiguous(), saved, vectors, kept, low, reduce), spec, True, extras)
 
 
 def compile_experts(thorough):
@@ -213,19 +214,21 @@ def compile_losses(thorough):
         (torch.bfloat16, 37, loss.Spec(capped, objective=mean, trained=factors)),
     ][: None if thorough else 3]:
         x, w, ones = torch.zeros(130, depth, dtype=dtype), torch.zeros(528, depth, dtype=dtype), torch.ones(1, 130)
-        head = loss.Head(x, w, w[:, 0], ones[:, 0], ones[0] > 0, ones[0].long(), None, ones)
+        head = loss.Head(x, w, w[:, 0], ones[:, 0], None, ones[0] > 0, ones[0].long(), None, ones)
         table, *_ = compiled(statistics.FORWARD, head, spec, 1)
         if not spec.logits:
             recomputed = spec._replace(objective="", trained=loss.Trained(scalars=True))
             compiled(statistics.BACKWARD, (*head, table, table, None, None), recomputed, 1)
     x, w = (torch.zeros(rows, 2048, dtype=torch.bfloat16) for rows in (130, 528))
-    head, kept = loss.Head(x, w, None, None, None, ones[0].long()), loss.Spec(keeps=loss.Keeps(exponentials=True))
+    head, kept = loss.Head(x, w, pick=ones[0].long()), loss.Spec(keeps=loss.Keeps(exponentials=True))
     results = loss.Results(*compiled(statistics.FORWARD, head, kept, 1 << 27)[: len(loss.Results._fields)])
     known = results.statistics, results.statistics, results.exponentials, results.factors
     compiled(statistics.BACKWARD, (*head, *known), kept._replace(trained=factors), 1 << 27)
+    adapted = head._replace(x=x.new_zeros(130, 2060), expand=x.new_zeros(528, 12))
+    compiled(statistics.FORWARD, adapted, loss.Spec(objective="log_p", trained=loss.Trained(x=True, expand=True)), 1)
     if thorough:  # returned logits whose rows are not aligned
         x, w = (torch.zeros(rows, 768, dtype=torch.bfloat16) for rows in (130, 529))
-        head = loss.Head(x, w, None, None, ones[0] > 0, ones[0].long(), None, ones)
+        head = loss.Head(x, w, None, None, None, ones[0] > 0, ones[0].long(), None, ones)
         spec = loss.Spec(logits="u", logits_dtype="bfloat16", objective=mean, trained=loss.Trained(weight=True))
         compiled(statistics.FORWARD, head, spec, 1 << 27)
 

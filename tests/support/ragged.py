@@ -40,13 +40,14 @@ def mlps(depth):
     up = Up(x, w, w[:, 0], other)
     differentiate(mlp(up, Adapter(), Layer(down), Spec("separate", "a*sigmoid(a)*b"), recompute=False, joined=False))
     a, b = (normal(*shape, std=0.1, dtype=torch.bfloat16) for shape in ((5, depth), (264, 5)))
-    layers = Up(x, w), Adapter(a, None, b), Layer(down, None, b.T, None, a.T)
+    kept = torch.randint(1 << 31, (131, 9), dtype=torch.int32, device=x.device)
+    layers = Up(x, w, kept=kept), Adapter(a, None, b), Layer(down, None, b.T, None, a.T)
     differentiate(mlp(*layers, Spec("single", "gelu(a)"), recompute=False, joined=False))
 
 
 def mixtures(depth):
     for options in ({"masked": True}, {"packing": "interleaved", "transposed": True, "biased": True}):
-        fused, _, inputs = case((130, 0, 3, 67), depth, unused=4, **options)
+        fused, _, inputs = case((130, 0, 3, 667), depth, 88, unused=4, **options)
         differentiate(fused(*inputs))
 
 
@@ -62,6 +63,8 @@ def losses(depth):
         Statistics(keeps=Keeps(exponentials=True)),
     )
     differentiate(linear_statistics(*kept, 1).statistics[3])
+    adapted = Head(torch.cat([x, x[:, :5]], 1), w[:261], expand=w[:261, :5], pick=y.clamp(min=0))
+    differentiate(linear_statistics(adapted, Statistics(), 1).statistics[3])
     head, spec = Head(x, w[:261], active=y % 2 == 1), Statistics(logits="u", logits_dtype="bfloat16")
     assert linear_statistics(head, spec, 128 << 20).logits.isfinite().all()
 

@@ -47,7 +47,7 @@ def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.mark_non_differentiable(*(tensor for tensor in output if all(tensor is not it for it in differentiable)))
     read = Head._fields[:-1] if "statistics" in names else ()
     ctx.save_for_backward(
-        *_only(head, *(("weight", "active", "pick") if spec.keeps.input_gradient else read)),
+        *_only(head, *(("weight", "expand", "active", "pick") if spec.keeps.input_gradient else read)),
         *_only(results, *names, *["factors"] * any(spec.keeps), *["exponentials"] * spec.keeps.exponentials),
         *(grad if wanted else None for grad, wanted in zip(output[_RESULTS:], spec.trained, strict=True)),
     )
@@ -79,18 +79,19 @@ def _scaled(ctx: Any, saved: _Saved, upstream: Tensor, needed: Trained) -> Grads
 
 def _from_input_gradient(ctx: Any, saved: _Saved, grad: Tensor) -> Grads:
     """The forward left out each row's factor and its target."""
-    (_, weight, _, _, active, pick, *_), statistics, others = saved.head, saved.results.statistics, saved.early.x
+    head, statistics, others = saved.head, saved.results.statistics, saved.early.x
+    active, pick = head.active, head.pick
     with torch.no_grad():
         soft, hard = grad[_LOG_SUM] - grad[_LOG_P], grad[_PICKED] + grad[_LOG_P]
         at_target = (soft * statistics[_LOG_P].exp() + hard) * saved.results.factors[1]
-        rows = (
-            weight[:1].sum(0)
-            if pick is None
-            else weight.index_select(0, pick if active is None else pick.where(active, 0))
-        )
+        targets = pick if pick is None or active is None else pick.where(active, 0)
+        parts = [
+            weight[:1].sum(0) if targets is None else weight.index_select(0, targets) for weight, _ in head.weights
+        ]
+        rows = torch.cat(parts, -1)
         grad_x = soft[:, None] * others.view(soft.shape[0], others.shape[-1]) + at_target[:, None] * rows
         grad_x = grad_x if active is None else grad_x.where(active[:, None], 0.0)
-    return _once([grad_x.view(others.shape).to(ctx.dtypes[0]), None, None, None], statistics, grad)
+    return _once([grad_x.view(others.shape).to(ctx.dtypes[0]), None, None, None, None], statistics, grad)
 
 
 def _from_logits(ctx: Any, op: Callable[..., Grads], saved: _Saved, grad: Tensor, needed: Trained) -> Grads:
@@ -114,7 +115,9 @@ def differentiate(op: Callable[..., Grads], ctx: Any, *upstream: Tensor | None) 
         Trained(*ctx.needs_input_grad[: len(Trained._fields)]),
         ctx.spec,
     )
-    possible = spec.trained if any(spec.trained) or spec.objective else Trained(True, True, True, not any(spec.keeps))
+    possible = (
+        spec.trained if any(spec.trained) or spec.objective else Trained(True, True, True, not any(spec.keeps), True)
+    )
     if any(wanted > can for wanted, can in zip(needed, possible, strict=True)):
         raise RuntimeError("linear_statistics: an input requires a gradient that the spec does not provide for")
     tensors = iter(ctx.saved_tensors)

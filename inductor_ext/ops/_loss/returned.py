@@ -39,10 +39,11 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: list[Tensor], projection: Projection, *inputs: Any) -> Tensor:
         """The logits come in a list: a returned argument would be a view, which cannot be edited in place."""
-        x, weight, _, scalars = inputs
+        x, weight, _, scalars, expand = inputs
         ctx.projection, ctx.shapes = projection, [None if given is None else given.shape for given in inputs]
         ctx.program, ctx.curved = _pullback(projection.transform, 0 if scalars is None else len(scalars))
-        read = ctx.curved or weight.requires_grad, ctx.curved or x.requires_grad, ctx.curved, True
+        trained = weight.requires_grad or (expand is not None and expand.requires_grad)
+        read = ctx.curved or trained, ctx.curved or x.requires_grad, ctx.curved, True, ctx.curved or x.requires_grad
         ctx.save_for_backward(*(given if is_read else None for given, is_read in zip(inputs, read, strict=True)))
         ctx.set_materialize_grads(False)  # DDP passes every output through one node, and so None to those unused.
         return hidden.pop().detach()
@@ -51,11 +52,13 @@ class _Link(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
-            return (None,) * 6
-        (x, weight, bias, scalars), (_, dtype, transposed) = ctx.saved_tensors, ctx.projection
-        needs_x, needs_weight, needs_bias, needs_scalars = ctx.needs_input_grad[2:]
+            return (None,) * 7
+        (x, weight, bias, scalars, expand), (_, dtype, transposed) = ctx.saved_tensors, ctx.projection
+        needs_x, needs_weight, needs_bias, needs_scalars, needs_expand = ctx.needs_input_grad[2:]
         rows: Any = None if x is None else x.reshape(-1, x.shape[-1]).to(dtype)
         matrix: Any = None if weight is None else (weight.T if transposed else weight).to(dtype)
+        matrix = matrix if expand is None else torch.cat([matrix, expand], 1)
+        depth = ctx.shapes[1][not transposed]
         grad, grad_scalars = grad.reshape(-1, grad.shape[-1]), None
         with torch.autocast(grad.device.type, enabled=False):
             if ctx.projection.transform != PRODUCT.label:
@@ -67,16 +70,21 @@ class _Link(torch.autograd.Function):
                 grad_scalars = torch.stack([other.sum() for other in others]) if needs_scalars else None
             grad = grad.to(dtype)
             grad_x = (grad @ matrix).view(ctx.shapes[0]) if needs_x else None
-            grad_weight = (rows.T @ grad if transposed else grad.T @ rows) if needs_weight else None
+            grad_weight = (
+                (rows[:, :depth].T @ grad if transposed else grad.T @ rows[:, :depth]) if needs_weight else None
+            )
+            grad_expand = grad.T @ rows[:, depth:] if needs_expand else None
             grad_bias = grad.sum(0, dtype=torch.float32).view(ctx.shapes[2]) if needs_bias else None
-        return None, None, grad_x, grad_weight, grad_bias, grad_scalars
+        return None, None, grad_x, grad_weight, grad_bias, grad_scalars, grad_expand
 
 
 def linked(projection: Projection, names: list[str], logits: Tensor, *inputs: Tensor) -> Tensor:
-    """`names` says which of the four inputs are given."""
+    """`names` says which of the inputs are given."""
     given = dict(zip(names, inputs, strict=True))
     with torch.enable_grad():
-        result: Tensor = _Link.apply([logits], projection, *map(given.get, ("x", "weight", "bias", "scalars")))
+        result: Tensor = _Link.apply(
+            [logits], projection, *map(given.get, ("x", "weight", "bias", "scalars", "expand"))
+        )
     return result
 
 

@@ -50,7 +50,7 @@ def sharded_statistics(x: DTensor, weight: DTensor, *rest: Tensor | None, spec: 
     if head.pick is not None:  # A target outside the vocabulary stays outside, so that every rank raises.
         own = torch.where((head.pick >= start) & (head.pick < start + width), head.pick - start, 0)
         pick = torch.where((head.pick >= 0) & (head.pick < vocabulary), own, head.pick)
-    part = Head(_whole(x), local, bias, scalars, head.active, pick, class_weight)
+    part = Head(_whole(x), local, bias, scalars, None, head.active, pick, class_weight)
     outputs = linear_statistics(part, decoded := decode(Spec, spec), workspace)
 
     rows = outputs.statistics[0]

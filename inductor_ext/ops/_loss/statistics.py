@@ -34,7 +34,12 @@ _RESULTS = len(Results._fields)
 
 
 def _check(head: Head, *constants: Any) -> None:
-    check_projection(_NAME, head.x, head.weight, head.bias)
+    if head.expand is None:
+        check_projection(_NAME, head.x, head.weight, head.bias)
+    else:
+        for weight, columns in head.weights:
+            check_projection(_NAME, head.x[..., columns], weight, head.bias)
+        check_shape(_NAME, "expand", head.expand, (head.weight.shape[0], head.expand.shape[1]))
     rows = math.prod(head.x.shape[:-1])
     for name, dtype, leading, trailing in (
         ("scalars", torch.float32, 1, ()),
@@ -97,15 +102,16 @@ def _forward(
     weight: Tensor,
     bias: Tensor | None,
     scalars: Tensor | None,
+    expand: Tensor | None,
     active: Tensor | None,
     pick: Tensor | None,
     class_weight: Tensor | None,
     terms: Tensor | None,
     spec: str,
     workspace: int,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The `Results`, and the `Gradients` that the forward computes."""
-    head, decoded = Head(x, weight, bias, scalars, active, pick, class_weight, terms), decode(Spec, spec)
+    head, decoded = Head(x, weight, bias, scalars, expand, active, pick, class_weight, terms), decode(Spec, spec)
     _check_index_on_host(head)
     results = FORWARD.run(head, decoded, workspace)
     return *results[:_RESULTS], *_narrowed(Gradients(*results[_RESULTS:]), head, decoded)
@@ -123,6 +129,7 @@ def _backward(
     weight: Tensor,
     bias: Tensor | None,
     scalars: Tensor | None,
+    expand: Tensor | None,
     active: Tensor | None,
     pick: Tensor | None,
     class_weight: Tensor | None,
@@ -132,8 +139,8 @@ def _backward(
     factors: Tensor | None,
     spec: str,
     workspace: int,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    head, decoded = Head(x, weight, bias, scalars, active, pick, class_weight), decode(Spec, spec)
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    head, decoded = Head(x, weight, bias, scalars, expand, active, pick, class_weight), decode(Spec, spec)
     grads = Gradients(*BACKWARD.run((*head, statistics, grad, exponentials, factors), decoded, workspace))
     return tuple(_narrowed(grads, head, decoded))
 

@@ -80,7 +80,7 @@ class _Mlp(torch.autograd.Function):
             hidden, saved = _hidden(up, adapter, low, ctx.spec, True) if ctx.recompute else (None, saved)
             adapted = AdapterGradient(down.adapter, grad)
             packed, again, sums = mlp_up_backward(
-                grad, down.weight, saved, up.vectors, *adapted.addend, ctx.spec, *wanted
+                grad, down.weight, saved, up.vectors, up.kept, *adapted.addend, ctx.spec, *wanted
             )
             last = down.gradients(grad, adapted, again if hidden is None else hidden, down_low, of_down)
             adapted = AdapterGradient(adapter, packed)
@@ -98,7 +98,7 @@ def _mlp(*arguments: Any) -> Tensor:
             result: Tensor = _Mlp.apply(*up[:_PLAIN], *adapter, *down, spec, recompute, joined)
             return result
         hidden = _hidden(up, adapter, adapter.low(up.x), spec, False)[0]
-        if down.expand is not None:
+        if down.expand is not None or down.other_x is not None:
             return projection(hidden, down)
         return hidden if down.weight is None else down.project(hidden)[0]
 

@@ -40,19 +40,25 @@ class Layer(NamedTuple):
     reduce: Any = None
     given: Any = None
     expand: Any = None
+    other_x: Any = None  # further columns of the input, which the adapter does not read
+    other_weight: Any = None
 
     @property
     def adapter(self) -> Adapter:
-        return Adapter(*self[2:])
+        return Adapter(self.reduce, self.given, self.expand)
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """Also returns the adapter's thin tensor."""
         low = self.adapter.low(x)
-        return sum_of_products(Terms(x, self.weight, None, None, *self.adapter.addend(low, x.dtype), self.bias)), low
+        terms = Terms(x, self.weight, self.other_x, self.other_weight, *self.adapter.addend(low, x.dtype), self.bias)
+        return sum_of_products(terms), low
 
     def gradients(self, grad: Tensor, adapted: AdapterGradient, x: Tensor, low: Any, needed: "Layer") -> "Layer":
         weight = weight_gradient(grad, x, self.weight) if needed.weight else None
-        return Layer(weight, grad.sum(0) if needed.bias else None, *adapted.of_factors(x, low, needed.adapter))
+        other_x = grad @ self.other_weight if needed.other_x else None
+        other_weight = weight_gradient(grad, self.other_x, self.other_weight) if needed.other_weight else None
+        factors = adapted.of_factors(x, low, needed.adapter)
+        return Layer(weight, grad.sum(0) if needed.bias else None, *factors, other_x, other_weight)
 
 
 class _Projection(torch.autograd.Function):

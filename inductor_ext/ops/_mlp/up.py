@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ...kernels.mlp import plan
-from ...kernels.mlp.spec import PACKINGS, Down, Spec, Up, gradient_buffers, result_buffers, saved_shape
+from ...kernels.mlp.spec import PACKINGS, WORD, Down, Spec, Up, gradient_buffers, result_buffers, saved_shape
+from ...kernels.sizes import ceil_div
 from ...kernels.specs import decode
 from .._checks import check_floating, check_projection, check_same_dtype, check_shape
 from .._donation import register_donation, run_over
@@ -20,6 +21,11 @@ def check_vectors(vectors: Tensor | None, width: int) -> None:
         if vectors.dtype != torch.float32:
             raise TypeError(f"{_NAME}: vectors must be {torch.float32}, not {vectors.dtype}")
         check_shape(_NAME, "vectors", vectors, (*vectors.shape[:1], width))
+
+
+def _check_kept(kept: Tensor | None, rows: int, width: int) -> None:
+    if kept is not None:
+        check_shape(_NAME, "kept", kept, (rows, ceil_div(width, WORD)))
 
 
 def check_addend(left: Tensor | None, right: Tensor | None, x: Tensor, columns: int) -> None:
@@ -49,6 +55,7 @@ def _check_up(up: Up, spec: Spec, *options: Any) -> None:
         check_projection(_NAME, up.x, up.other_weight, up.other_bias)
         check_shape(_NAME, "other_weight", up.other_weight, up.weight.shape)
     check_vectors(up.vectors, spec.width(up.weight))
+    _check_kept(up.kept, up.x.shape[0], spec.width(up.weight))
     check_addend(up.low, up.expand, up.x, spec.operands * spec.width(up.weight))
 
 
@@ -60,6 +67,7 @@ def _check_down(down: Down, spec: Spec, *options: Any) -> None:
     check_shape(_NAME, "grad", down.grad, (down.grad.shape[0], down.grad.shape[-1]))
     check_shape(_NAME, "saved", down.saved, saved_shape(down.grad.shape[0], down.width, spec))
     check_vectors(down.vectors, down.width)
+    _check_kept(down.kept, down.grad.shape[0], down.width)
     if down.weight is None and down.low is not None:
         raise ValueError(f"{_NAME}: a product can be added only to the down projection's")
     check_addend(down.low, None if down.reduce is None else down.reduce.t(), down.grad, down.width)
@@ -76,12 +84,13 @@ def _run_up(
     other_weight: Tensor | None,
     other_bias: Tensor | None,
     vectors: Tensor | None,
+    kept: Tensor | None,
     low: Tensor | None,
     expand: Tensor | None,
     spec: str,
     save: bool,
 ) -> tuple[Tensor, Tensor]:
-    return UP.run((x, weight, bias, other_weight, other_bias, vectors, low, expand), decode(Spec, spec), save)  # type: ignore[no-any-return]
+    return UP.run((x, weight, bias, other_weight, other_bias, vectors, kept, low, expand), decode(Spec, spec), save)  # type: ignore[no-any-return]
 
 
 def _fake_up(*arguments: Any) -> tuple[Tensor, ...]:
@@ -94,6 +103,7 @@ def _run_down(
     weight: Tensor | None,
     saved: Tensor,
     vectors: Tensor | None,
+    kept: Tensor | None,
     low: Tensor | None,
     reduce: Tensor | None,
     spec: str,
@@ -102,7 +112,7 @@ def _run_down(
     donor: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each operand's gradient can take its place, unless they are to be interleaved."""
-    tensors = grad, weight, saved, vectors, low, reduce
+    tensors = grad, weight, saved, vectors, kept, low, reduce
     return run_over(saved, donor, DOWN.run, tensors, decode(Spec, spec), hidden, sums)  # type: ignore[no-any-return]
 
 

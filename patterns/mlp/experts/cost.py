@@ -76,8 +76,8 @@ def estimate(card: Card, experts: Experts, rows: int) -> Estimate:
     first = _with(up[1], gathers, one * (1 - count * (not mlp.trains)), forward / mlp.depth)
     stock, ours = before.then(Work.of_inductor(down[0])), first.then(_with(down[1], False))
     if mlp.trains:
-        if mlp.checkpointed:
-            stock, ours = stock.then(*[before] * (not mlp.selective)), ours.then(first)
+        if mlp.checkpointed and mlp.saved_ups < mlp.weights:
+            stock, ours = stock.then(*[before] * (not mlp.saved_ups)), ours.then(first)
         hidden = products(mlp.width, mlp.result, False)
         passes = [Kernel((2 * count + 1) * one * (estimates.PACKED_PASS if count > mlp.weights else estimates.PASS))]
         stock = stock.then(Work.of_inductor(*[Kernel(2 * results)] * sums, hidden[0], *passes))
