@@ -133,7 +133,7 @@ def estimate(card: Card, mlp: Mlp, rows: int) -> Estimate:
     if mlp.trains:
         if mlp.checkpointed:
             again = mlp.saved_ups < mlp.weights
-            stock = stock.then(Work.of_inductor(*ups[mlp.saved_ups :] * again, gate))
+            stock = stock.then(Work.of_inductor(*ups[mlp.saved_ups :] * again, *draws))
             ours = ours.then(*[Work.of_op(first), Work.of_inductor(*draws)] * again)
         common = [gemm(mlp.result, mlp.width, rows)] * mlp.trained_down
         common += [gemm(each, mlp.depth, rows)] * (mlp.weights * mlp.trained_up)
@@ -143,7 +143,7 @@ def estimate(card: Card, mlp: Mlp, rows: int) -> Estimate:
         ]
         depths = [count * mlp.width] if joins_weights(rows, mlp.width, mlp.depth) else [each] * mlp.weights
         passes = (2 * count + 1 - 2 * mlp.fuses_onward) * (PACKED_PASS if count > mlp.weights else PASS)
-        passes += BIAS_PASS * count * mlp.biased
+        passes += BIAS_PASS * count * mlp.biased + (mlp.checkpointed and mlp.needs_hidden)
         hidden = [gemm(rows, mlp.width, mlp.result)] * bool(mlp.result)
         stock = stock.then(Work.of_inductor(*hidden, Kernel(passes * one), *common, *apart * mlp.trained_x))
         stock = stock.then(Work.of_inductor(*after.backward, *before.backward))

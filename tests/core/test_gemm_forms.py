@@ -84,9 +84,15 @@ def test_an_mlp_with_adapters(rank, transposed, compare):
         first, other, down = (weight.T.contiguous().T if transposed else weight for weight in tensors[:3])
         adapter, last = Adapter(tensors[3], None, tensors[4]), Layer(down, None, tensors[5], None, tensors[6])
         return mlp(
-            Up(x, first, None, other), adapter, last, Spec("separate", "silu(a)*b"), recompute=False, joined=False
+            Up(x, first, None, other, kept=kept),
+            adapter,
+            last,
+            Spec("separate", "silu(a)*b"),
+            recompute=False,
+            joined=False,
         )
 
+    kept = torch.randint(-1 << 31, 1 << 31, (8400, 37), dtype=torch.int32, device="cuda") if transposed else None
     shapes = (1160, 504), (1160, 504), (504, 1160), (rank, 504), (2320, rank), (rank, 1160), (504, rank)
     # Beside the portable form, cuBLAS adds the products up, and rounds after each.
     weights = [normal(*shape, std=shape[1] ** -0.5, dtype=BF16) for shape in shapes]

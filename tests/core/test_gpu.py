@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import FORCED, ROOT, assert_agrees, error, labels, normal, python, results, up
+from support.experts import case
 from torch._dynamo.utils import counters
 
 import inductor_ext
@@ -91,6 +92,24 @@ def test_layers_of_mlps_by_default(mode):
         steps.append([grad.clone() for grad in torch.autograd.grad(compiled(x, *weights), (x, *weights), x.detach())])
     torch.testing.assert_close(steps[1:], steps[:-1], rtol=0, atol=0)
     assert not counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.usefixtures("large_card")
+def test_experts_of_over_2_31_elements():
+    tokens, ends = 540000, torch.tensor([70001, 70001, 1079000, 1080000], dtype=torch.int32, device="cuda")
+    x, up, down = large(tokens, 2048), large(4, 128, 2048, std=0.02), large(4, 2048, 64, std=0.1)
+
+    def fn(x, up, down):
+        order = torch.arange(2 * tokens, device=x.device).sort().indices
+        a, b = F.grouped_mm(x[order // 2], up.mT, offs=ends).chunk(2, -1)
+        return F.grouped_mm(F.silu(a) * b, down.mT, offs=ends)[order.argsort()].view(tokens, 2, -1).sum(1)
+
+    out = torch.compile(fn, backend=FORCED)(x, up, down)
+    got = out[-500:].detach(), *torch.autograd.grad(out, (x, up, down), out.detach())
+    tail, first, last = (it.detach().double().requires_grad_() for it in (x[-500:], up[3], down[3]))
+    want = 2 * swiglu(tail, *first.chunk(2), last)
+    exact = want.detach(), *torch.autograd.grad(want, (tail, first, last), want.detach())
+    assert all(error(a, b) < 1e-2 for a, b in zip((got[0], got[1][-500:], got[2][3], got[3][3]), exact, strict=True))
 
 
 def test_an_mlp_needs_less_memory_than_stock():
@@ -351,6 +370,7 @@ def test_forward_memory_is_flat():
 
 def test_no_op_waits_for_the_gpu():
     x, w, y = normal(64, 16, dtype=BF16), normal(300, 16, dtype=BF16), labels(64, classes=300, ignored=0.3)
+    experts, _, of_experts = case((5, 0, 9), biased=True)
     torch.cuda.set_sync_debug_mode("error")
     try:
         h = ops.sinkhorn(ops.gate(x, x).view(64, 4, 4), 5, log=True).view(64, 16)
@@ -358,9 +378,23 @@ def test_no_op_waits_for_the_gpu():
         (ops.linear_cross_entropy(h, w, y) + ops.linear_cross_entropy(h, w, y, **options)[0].sum()).backward()
         ops.linear_cross_entropy(x.half(), w.half(), y).backward()
         ops.sinkhorn(w @ w.T, 5, log=True).sum().backward()
+        experts(*of_experts).sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert x.grad.isfinite().all()
+
+
+OWN_ALLOCATIONS = """
+from support import results
+from support.experts import case
+fused, _, inputs = case((3, 0, 2001, 1100, 992), depth=512, width=512)
+assert all(tensor.isfinite().all() for _ in range(5) for tensor in results(fused, inputs).values())
+"""
+
+
+def test_experts_read_nothing_before_their_tensors():
+    """Without PyTorch's allocator, the memory there may not be mapped."""
+    python("-c", OWN_ALLOCATIONS, env={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
 
 
 BAD_LABEL = """

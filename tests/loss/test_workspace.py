@@ -51,7 +51,7 @@ def test_the_workspace_keeps_to_its_budget(sizes, factor):
 @pytest.mark.parametrize("budget", [512 * MIB, DEFAULT_WORKSPACE])
 def test_what_is_kept_counts_towards_the_budget(sizes, budget):
     first, second = plans(sizes, budget, Spec(keeps=Keeps(exponentials=True)))
-    shape, _ = first.buffers[Results(*first.results[:-4]).exponentials]
+    shape, _ = first.buffers[Results(*first.results[:-5]).exponentials]
     assert budget / 2 < 2 * shape[0] * shape[1] <= budget - max(first.workspace_bytes, second.workspace_bytes)
 
 

@@ -130,10 +130,10 @@ def test_a_stride_zero_gradient_twice(device):
 @pytest.mark.every_release
 def test_opcheck(device):
     *up, down, _ = tensors("separate", 128, 8, 128, bias=True, dtype=BF16, device=device, grad=False)
-    arguments = *up, None, None, "packing=separate; formula=a*sigmoid(a)*b", True
+    arguments = *up, None, None, None, "packing=separate; formula=a*sigmoid(a)*b", True
     torch.library.opcheck(mlp_up, arguments)
     grad, saved = normal(128, 24, dtype=BF16, device=device, grad=False), mlp_up(*arguments)[1]
-    torch.library.opcheck(mlp_up_backward, (grad, down, saved, None, None, None, arguments[-2], True, True, 0))
+    torch.library.opcheck(mlp_up_backward, (grad, down, saved, None, None, None, None, arguments[-2], True, True, 0))
 
 
 @pytest.mark.parametrize(
