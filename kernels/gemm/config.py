@@ -97,7 +97,6 @@ class GemmConfig(NamedTuple):
     buffer_columns: int = 0
     buffer_bytes: int = 0  # of a row
     gatherers: int = 0  # warps, if an operand is gathered
-    spared: int = 0
     kernel: str = ""  # its name, which its parameters' begin with
 
     @staticmethod

@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .gathering import gather, is_gathered
+from .gathering import gather, is_gathered, look_up
 from .groups import Group
 from .jobs import Job, Piece, defers, piece_of, start_of, turns_of
 from .ptx import dynamic_memory, load, tensor_map
@@ -64,6 +64,10 @@ def _load_steps(
     same_rows, same_columns = piece.row == other.row, piece.column == other.column
     if len(piece.group) > 0:
         same_columns &= piece.group.number == other.group.number
+    if is_gathered(a.type):
+        sources = look_up(a, piece.group, piece.row, start, FORM.rows // FORM.gatherers, WARP)
+    elif is_gathered(bs[0].type):
+        sources = look_up(bs[0], piece.group, piece.column, start, FORM.columns // FORM.gatherers, WARP)
     for depth in range(start, end, FORM.depth):
         left, right = stage_offsets(count, FORM)
         if WARP == 0:
@@ -71,9 +75,13 @@ def _load_steps(
             _load_block(bs, (piece.group, piece.column, depth, right, full), same_columns, FORM.columns, FORM)
             _load_block((a,), (piece.group, piece.row, depth, left, full), same_rows, FORM.rows, FORM)
         if is_gathered(a.type):
-            gather(a, piece.group, (piece.row, depth, left, count), barriers, FORM.rows, WARP, FORM)
+            sources = gather(
+                a, piece.group, sources, (piece.row, depth, left, count), operand_ring(barriers, FORM), WARP
+            )
         elif is_gathered(bs[0].type):
-            gather(bs[0], piece.group, (piece.column, depth, right, count), barriers, FORM.columns, WARP, FORM)
+            sources = gather(
+                bs[0], piece.group, sources, (piece.column, depth, right, count), operand_ring(barriers, FORM), WARP
+            )
         count += 1
     return count
 

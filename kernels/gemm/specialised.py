@@ -55,5 +55,5 @@ def run_specialised(jobs: gl.tuple, COUNT: gl.constexpr, FORM: gl.constexpr) -> 
             (_producer, (jobs, COUNT, barriers, 3, FORM)),
         ],
         [4, 1, 1, 1, 1],
-        [240 - FORM.spared, 24 + 2 * FORM.spared, 24 + 2 * FORM.spared, 24 + 2 * FORM.spared, 24 + 2 * FORM.spared],
+        [240, 24, 24, 24, 24],
     )

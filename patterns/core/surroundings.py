@@ -6,10 +6,11 @@ from typing import Any
 import torch.nn.functional as F
 from torch import fx
 
+from ... import _private
 from . import work
 from .calls import call_of
 from .cards import Card
-from .graph import PRODUCTS, fake, is_alias, is_hidden_cast, is_visible, size_hint, source_of
+from .graph import ALL_PRODUCTS, fake, is_alias, is_hidden_cast, is_visible, size_hint, source_of
 from .work import Kernel
 
 # With the kernels around it, a product takes a slow host so many seconds, and the GPU so many times its own time.
@@ -45,11 +46,12 @@ def products_in(card: Card, graph: fx.Graph) -> list[Kernel]:
     """With their gradients and autocast's casts of their weights, in the call that is being compiled."""
     attention = graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
     kernels = [kernel for node in attention for kernel in _attention(node)]
-    for node in (node for target in PRODUCTS for node in graph.find_nodes(op="call_function", target=target)):
-        left, right = (fake(factor) for factor in node.args[-2:])  # type: ignore[arg-type]
+    for node in (node for target in ALL_PRODUCTS for node in graph.find_nodes(op="call_function", target=target)):
+        factors: Any = node.args[:2] if node.target is _private.GROUPED_MM else node.args[-2:]
+        left, right = map(fake, factors)
         *rows, depth, columns = (size_hint(size) or 0 for size in (*left.shape, right.shape[-1]))
-        passes = 1 + call_of(node).modes.grad * sum(map(_is_trained, node.args[-2:]))  # type: ignore[arg-type]
+        passes = 1 + call_of(node).modes.grad * sum(map(_is_trained, factors))
         kernels += [work.cublas(card, left.dtype, math.prod(rows), columns, depth)] * passes
-        if passes > 1 and _is_cast(node.args[-1]):  # type: ignore[arg-type]
+        if passes > 1 and _is_cast(factors[1]):
             kernels.append(Kernel(12 * columns * depth))  # from fp32, and its gradient back
     return kernels

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from support import FORCED, ROOT, assert_agrees, error, labels, normal, python, results, up
 from support.experts import case
+from support.ragged import PARTS
 from torch._dynamo.utils import counters
 
 import inductor_ext
@@ -412,7 +413,8 @@ def test_a_label_outside_the_vocabulary():
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer on the PATH")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_the_sanitizer_finds_nothing_on_ragged_shapes(tool, tmp_path):
+@pytest.mark.parametrize("part", PARTS)
+def test_the_sanitizer_finds_nothing_on_ragged_shapes(tool, part, tmp_path):
     # PyTorch's allocator would hide an access just past a tensor within its own blocks.
     env = os.environ | {
         "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
@@ -420,7 +422,7 @@ def test_the_sanitizer_finds_nothing_on_ragged_shapes(tool, tmp_path):
         "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]),
     }
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, "-m", "support.ragged"]
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    done = subprocess.run([*command, part], env=env, capture_output=True, text=True)
     assert done.returncode == 0 and "done" in done.stdout, done.stdout[-4000:] + done.stderr[-2000:]
 
 

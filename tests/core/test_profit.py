@@ -112,7 +112,7 @@ JOINED, FORWARD = "and the down projection", {"grad": False}
         (partial(swiglu, between=lambda h: h - h.mean(-1, True)), (8192, 2048, 8192), {}, "no down projection to join"),
         (partial(checkpoint, swiglu, use_reentrant=False), (8192, 2048, 8192), {}, JOINED),
         (saving_one_in(1), (8192, 2048, 8192), {}, JOINED),
-        (saving_one_in(2), (8192, 2048, 8192), {}, "It would pay if the policy saved both or neither"),
+        (saving_one_in(2), (8192, 4096, 14336), {}, "It would pay if the policy saved both or neither"),
     ],
 )
 def test_mlp(fn, sizes, options, words):

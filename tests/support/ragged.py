@@ -1,6 +1,8 @@
 """Run every kernel once on sizes that fill no tile, for compute-sanitizer to watch."""
 
 import re
+import sys
+from functools import partial
 
 import torch
 from support import labels, normal
@@ -76,12 +78,11 @@ def others():
     assert attention_blocks(normal(2, 1, 131, 8300, grad=False) > 0)[0].any()
 
 
+# By their depth, kernels are specialised in tall tiles and in ping-pong, specialised in wide tiles, or portable.
+PARTS = {f"{part.__name__}-{depth}": partial(part, depth) for part in (mlps, losses) for depth in (72, 1544, 37)}
+PARTS |= {"experts-72": partial(mixtures, 72), "experts-37": partial(mixtures, 37), "others": others}
+
 if __name__ == "__main__":
     renumber_barriers()
-    for depth in (72, 1544, 37):  # specialised in tall tiles and in ping-pong, in wide tiles, and portable
-        mlps(depth)
-        losses(depth)
-    mixtures(72)
-    mixtures(37)
-    others()
+    PARTS[sys.argv[1]]()
     print("done")

@@ -22,9 +22,7 @@ def _is_too_small(rows: Rows) -> bool:
 
 
 def _gathering(config: GemmConfig, warps: int, *operands: Rows) -> GemmConfig:
-    if not any(rows.indices is not None for rows in operands):
-        return config
-    return config._replace(gatherers=min(warps, int(os.environ.get("G", 4))), spared=int(os.environ.get("SPARED", 0)))
+    return config._replace(gatherers=warps) if any(rows.indices is not None for rows in operands) else config
 
 
 def forward(device: Device, x: Rows, weights: list[Tensor], outputs: list[Tensor], paired: bool) -> GemmConfig:
@@ -38,8 +36,7 @@ def backward(device: Device, grad: Rows, weight: Tensor, saved: list[Tensor]) ->
     if not _suits(device, [grad.matrix, *saved], [weight]):
         return GemmConfig.portable(weight.dtype, device)._replace(strip=DOTTED)
     config = GemmConfig.cooperative(device, strip=DOTTED, inputs=2)
-    config = config._replace(stages=3, buffers=4, input_stages=3) if os.environ.get("RING") else config
-    return _gathering(config, 2, grad)
+    return _gathering(config, 2, grad)  # The other two warps load the saved operands.
 
 
 def sum_of_products(device: Device, by_rows: list[Tensor], weights: list[Tensor]) -> GemmConfig:

@@ -19,7 +19,7 @@ class Choices:
     """One side of the experts, where rows stand for tokens."""
 
     def __init__(self, order: Tensor, tokens: int, ends: Tensor, masked: Tensor | None) -> None:
-        rows = torch.arange(order.shape[0], device=order.device, dtype=torch.int32)
+        rows = torch.arange(order.shape[0], device=order.device)  # Inductor would multiply an int32 index in 32 bits.
         self.used = rows < ends[-1] if masked is None else (rows < ends[-1]) & ~masked
         self.index = torch.where(self.used, (order // (order.shape[0] // tokens)).int(), -1)  # each row's token
         self.rows = torch.empty_like(rows).index_put((order,), rows).view(tokens, -1)  # each token's rows
