@@ -80,6 +80,15 @@ def meet_cluster() -> None:
 
 
 @gluon.jit
+def leave_with_cluster() -> None:
+    """A program's memory must outlast what the other sends it.
+
+    Triton would go back to its dispatch of warps, whose last word racecheck takes for a race, across three barriers.
+    """
+    _run("barrier.cluster.arrive; barrier.cluster.wait; exit;", "", ())
+
+
+@gluon.jit
 def wait(barrier: gl.tensor, parity: gl.tensor) -> None:
     TEXT: gl.constexpr = "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @!p bra again; }"
     _run(TEXT, "r,r,", (barrier, parity))

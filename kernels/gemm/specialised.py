@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from .consumers import Consumer, consume
 from .producers import load_inputs, load_operands
-from .ptx import declare_barriers, meet_cluster, wait_for_stores
+from .ptx import declare_barriers, leave_with_cluster, meet_cluster, wait_for_stores
 from .rings import initialise_barriers
 from .staging import allocate
 
@@ -25,7 +25,7 @@ def _producer(jobs: gl.tuple, COUNT: gl.constexpr, barriers: gl.tensor, WARP: gl
             count = load_operands(jobs[j], barriers, count, WARP, FORM)
     elif WARP >= 2 and len(jobs[0].inputs) > 0:
         load_inputs(jobs[0], barriers, WARP - 2, FORM)
-    meet_cluster()
+    leave_with_cluster()
 
 
 @gluon.jit
@@ -35,7 +35,7 @@ def _consumer(jobs: gl.tuple, COUNT: gl.constexpr, me: Consumer, FORM: gl.conste
     for j in gl.static_range(COUNT):
         count = consume(jobs[j], me, count, FORM)
     wait_for_stores(0)
-    meet_cluster()  # A program's memory must outlast what the other sends it.
+    leave_with_cluster()
 
 
 @gluon.jit

@@ -414,11 +414,10 @@ def test_a_label_outside_the_vocabulary():
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer on the PATH")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 @pytest.mark.parametrize("part", PARTS)
-def test_the_sanitizer_finds_nothing_on_ragged_shapes(tool, part, tmp_path):
+def test_the_sanitizer_finds_nothing_on_ragged_shapes(tool, part):
     # PyTorch's allocator would hide an access just past a tensor within its own blocks.
     env = os.environ | {
         "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
-        "TRITON_CACHE_DIR": str(tmp_path),  # The script changes the assembly.
         "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]),
     }
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, "-m", "support.ragged"]

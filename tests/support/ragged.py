@@ -1,13 +1,11 @@
 """Run every kernel once on sizes that fill no tile, for compute-sanitizer to watch."""
 
-import re
 import sys
 from functools import partial
 
 import torch
 from support import labels, normal
 from support.experts import case
-from triton.backends.nvidia.compiler import CUDABackend
 
 from inductor_ext import ops
 from inductor_ext.kernels.loss.spec import Head, Keeps
@@ -18,17 +16,6 @@ from inductor_ext.ops._loss.statistics import linear_statistics
 from inductor_ext.ops._mlp.adapters import Adapter
 from inductor_ext.ops._mlp.mlp import mlp
 from inductor_ext.ops._mlp.projection import Layer
-
-
-def renumber_barriers():
-    """Racecheck takes barrier 0 for one of all threads, but Triton gives it to the first four warps of twelve.
-
-    It then loses track of the barrier between the partitions, and reports Triton's own dispatch. 15 is as free as 0.
-    """
-    assemble = CUDABackend.make_cubin
-    CUDABackend.make_cubin = lambda self, ptx, *rest: assemble(
-        self, re.sub(r"(\bbar(?:rier)?\.sync[\w.]*\s+)0,", r"\g<1>15,", ptx), *rest
-    )
 
 
 def differentiate(result):
@@ -83,6 +70,5 @@ PARTS = {f"{part.__name__}-{depth}": partial(part, depth) for part in (mlps, los
 PARTS |= {"experts-72": partial(mixtures, 72), "experts-37": partial(mixtures, 37), "others": others}
 
 if __name__ == "__main__":
-    renumber_barriers()
     PARTS[sys.argv[1]]()
     print("done")

@@ -1,7 +1,5 @@
 """Tile shapes for the experts' GEMMs."""
 
-import os
-
 from torch import Tensor
 
 from ...gemm.config import GemmConfig, ends_aligned, tma_can_read
@@ -49,5 +47,5 @@ def weight_gradient(device: Device, left: Rows, right: Rows) -> GemmConfig:
     """A gathered operand gets a tile's shorter side, since a cluster cannot share it."""
     if not _suits(device, [left.matrix, right.matrix], []) or any(map(_is_too_small, (left, right))):
         return GemmConfig.portable(left.matrix.dtype, device)._replace(strip=32)
-    tall = right.indices is not None and os.environ.get("TALL", "1") == "1"
+    tall = right.indices is not None
     return _gathering(GemmConfig.cooperative(device, strip=32 if tall else 64, tall=tall), 4, left, right)
