@@ -18,8 +18,8 @@ from .. import cost, estimates, match
 from ..estimates import Mlp
 from .layers import Grouped
 
-GROUPED = 1.05  # how much longer PyTorch's grouped product takes than cuBLAS's of the same tiles
-GATHERED = 1.05  # and the fused one with a gathered operand
+GROUPED_DEPTH = 230.0  # The epilogue of PyTorch's grouped product takes as long as so much more depth.
+GATHERED = 1.08  # how much longer a fused product takes with a gathered operand
 SCATTER = 4.0  # stock's gradient of a gather, which adds atomically, as a multiple of reading the rows
 
 
@@ -54,7 +54,9 @@ def _products(card: Card, experts: Experts, rows: int, columns: int, depth: int,
     else:
         tiles, steps = config.tiles(padded, columns), depth
     stock = work.cublas(card, dtype, rows if experts.batched else padded, columns, depth)
-    stock = stock._replace(bytes=traffic, flops=stock.flops * (1 if experts.batched else GROUPED))
+    stock = stock._replace(
+        bytes=traffic, flops=stock.flops * (1 if experts.batched else 1 + GROUPED_DEPTH / max(steps, 1))
+    )
     length = steps * (1 if experts.mlp.aligned else work.UNALIGNED) + estimates.FORWARD_DEPTH
     return stock, work.fused(card, dtype, config, work.in_waves(card, tiles), length, traffic, estimates.FORWARD_STALLS)
 
