@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, fx
 
+from ..core.calls import call_of
 from ..core.candidate import Builder
 from ..core.graph import fake, is_cast, is_visible, known_equal
 from ..core.lift import Lifted, Lifter
@@ -56,7 +57,7 @@ def _is_bias(view: View, result: fx.Node) -> bool:
 
 def _adapted(node: fx.Node) -> Layer | None:
     lifted = _lifted(node)
-    if lifted is None or not lifted.differentiable or not is_visible(node) or len(lifted.leaves) < 2:
+    if lifted is None or lifted.detached or not is_visible(node) or len(lifted.leaves) < 2:
         return None
     views, scales, region = lifted.leaves, scales_in(lifted.formula, lifted.region.numbers), lifted.region | Region()
     columns, terms = fake(node).shape[-1], []
@@ -71,6 +72,7 @@ def _adapted(node: fx.Node) -> Layer | None:
     base, *adapters = sorted(terms, key=lambda term: -depth_of(term.expand))
     linear = replace(base.expand, bias=views[biases[0]].base) if biases else base.expand
     fits = all(is_thin(it.expand, linear, columns) and not it.unsupported(linear.dtype) for it in adapters)
+    fits = fits and len({call_of(it).modes.grad for it in region.nodes}) == 1
     if not (adapters and fits) or base.scale or (biases and base.expand.bias) or region.is_read_before(node):
         return None
     return Layer(node, linear, tuple(adapters), Region(region.nodes, region.assumptions))

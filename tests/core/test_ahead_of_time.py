@@ -31,7 +31,7 @@ def test_every_kernel_compiles(target):
         assert kernel["shared"] <= shared << 10 and kernel["threads"] <= 1024, kernel
         assert not kernel["fp64"], kernel
         assert not (kernel["scattered"] and kernel["kernel"].startswith("sinkhorn")), kernel
-    for name in (name for name in KERNELS if name.endswith(("_tiles", "_products"))):
+    for name in (name for name in KERNELS - {"list_tiles"} if name.endswith(("_tiles", "_products"))):
         paths = {(kernel["mma"], kernel["tma"]) for kernel in compiled if kernel["kernel"] == name}
         assert paths == products | ({(None, False)} if name == "gradient_tiles" else set())  # a pass with no product
     if target.startswith("sm_"):

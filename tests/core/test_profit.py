@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from benchmarks.cases import Case
 from inductor_ext import Backend
 from inductor_ext._compiler.rewrite import rewrite
 from inductor_ext._report import joined
@@ -117,6 +118,26 @@ JOINED, FORWARD = "and the down projection", {"grad": False}
 )
 def test_mlp(fn, sizes, options, words):
     assert words in verdict(fn, mlp(*sizes, **options))
+
+
+@pytest.mark.parametrize(
+    ("spec", "words"),
+    [
+        ("experts:8192,2048,768,128,8", "their weighted sum"),  # Qwen3 30B
+        ("experts:8192,4096,14336,8,2", "their weighted sum"),  # Mixtral
+        ("experts:8192,2880,2880,32,4,gpt-oss", "their weighted sum"),
+        ("experts:4096,1024,512,32,2", "the GPU would wait"),
+        ("batch:4096,1024,2048,16", "the GEMMs of 16 experts"),
+        ("batch:130,2048,2048,256", "on its own"),  # Half of each expert's tiles would be empty.
+        ("mlp:32768,1152,4608,gelu_tanh,ungated", JOINED),  # DiT-XL
+        ("concatenated:4608,3072,12288", "with a concatenation"),  # Flux
+        ("lora-head:4096,2048,128256", "an adapter of rank 16"),
+    ],
+)
+def test_experts_diffusion_and_an_adapted_head(spec, words):
+    with torch.device("meta"):
+        workload = Case(spec, spec, "train").build()
+    assert words in verdict(workload.plain, workload.inputs)
 
 
 def adapted(x, weight, a, b):

@@ -82,6 +82,19 @@ def test_spellings(fn):
     assert_folded(fn, *head(frozen=False))
 
 
+def test_without_gradients():
+    assert_folded(torch.no_grad()(mean), *head())
+
+
+def test_an_adapter_without_a_gradient_stays():
+    def fn(x, w, a, b, y):
+        with torch.no_grad():
+            update = x @ a.T @ b.T
+        return loss(x @ w.T + update, y)
+
+    assert "logsumexp" not in probe(fn, *head()).families
+
+
 def test_two_adapters_with_dynamic_shapes():
     def fn(x, w, a, b, y):
         return loss(x @ w.T + x @ a.T @ b.T - 0.5 * (x[..., :3] @ b[:, :3].T.square()), y)

@@ -282,7 +282,7 @@ def logits_edited_behind_a_view(x, w, b, y):
         (lambda x, w, b, y: (x @ x.mT).logsumexp(-1), "not a single matrix"),
         (lambda x, w, b, y: torch.addmm(b, x[0], w.T, alpha=2).logsumexp(-1), "scaled"),
         (lambda x, w, b, y: torch.addmm(x[0, :, :1], x[0], w.T).logsumexp(-1), "one value for each column"),
-        (lambda x, w, b, y: loss(x @ w.T + x[..., :4] @ w[:, :4].T, y), "pass through aten.add"),
+        (lambda x, w, b, y: loss(x @ w.T + x.sin() @ w.cos().T, y), "pass through aten.add"),
         (lambda x, w, b, y: loss(x @ w.T * b, y), "not a scalar"),
         (lambda x, w, b, y: loss(torch.lgamma((x @ w.T).abs() + 1), y), "pass through aten.lgamma"),
         (lambda x, w, b, y: F.cross_entropy(x[0] @ w.T, b.detach().softmax(0).expand(19, V)), "probabilities"),

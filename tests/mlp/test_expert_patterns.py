@@ -175,6 +175,13 @@ def test_rows_that_no_expert_has():
     assert_taken(GATHER, partial(moe, mlp=with_unused_rows, combine=lambda y, *_: y.sin()), *block(unused=True))
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_without_gradients(mode):
+    inputs = [it.detach() for it in block(unused=True)]
+    with mode():
+        assert_taken(WHOLE, partial(moe, mlp=with_unused_rows), *inputs)
+
+
 def test_a_mask_that_the_results_lack_is_kept():
     def mlp(rows, ends, ids, up, down, *_):
         return product(swiglu(product(rows, up, ends).masked_fill((ids == 1)[:, None], 0)), down, ends)

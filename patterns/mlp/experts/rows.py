@@ -78,7 +78,7 @@ class Step(NamedTuple):
     def _other(self, op: str) -> View | None:
         """If the formula is `op` of the matrix and one more tensor."""
         formula, leaves = self.lifted.formula, self.lifted.leaves
-        if formula.op != op or len(leaves) != 2 or not self.lifted.differentiable:
+        if formula.op != op or len(leaves) != 2 or self.lifted.detached:
             return None
         own, other = sorted(leaves.values(), key=lambda view: view.base is not self.matrix)
         variables = {part for part in formula.args if op != "where" or part.value != 0}
