@@ -18,7 +18,9 @@ _REPLACEMENT = "inductor_ext_replacement"  # key in a Dynamo node's `meta`
 
 def _saves(policy: Any, product: fx.Node) -> bool:
     arguments: Any = map_arg(product.args, fake)
-    verdict = policy(SelectiveCheckpointContext(is_recompute=False), product.target, *arguments)
+    context: Any = SelectiveCheckpointContext(is_recompute=False)
+    context.op_output = fake(product)  # not in PyTorch 2.11
+    verdict = policy(context, product.target, *arguments)
     return verdict not in (False, CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 

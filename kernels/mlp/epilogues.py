@@ -67,7 +67,9 @@ def _kept(given: "Forward | Backward", place: Place, like: tl.tensor) -> tl.tens
     """A strip's ones and zeros."""
     WORDS: tl.constexpr = (given.GATE.width + _WORD - 1) // _WORD
     row, word = place.row + rows_in(like), place.column // _WORD
-    words = tl.load(given.kept + row.to(tl.int64) * WORDS + word, (row < place.sizes[0]) & (word < WORDS), other=0)
+    words = tl.load(
+        given.kept + row.to(tl.int64) * WORDS + word, row < tl.where(word < WORDS, place.sizes[0], 0), other=0
+    )
     return tl.where(words[:, None] & (1 << columns_in(like))[None, :] != 0, 1.0, 0.0)
 
 
@@ -193,7 +195,7 @@ def _gradients(upstream: tl.tuple, saved: tl.tuple, outputs: Outputs, place: Pla
         store_block(outputs, len(saved), place.row, place.column, hidden)
     if given.dots is not None:  # Last, as the fence of a strip's store would wait for it.
         row, strip = place.row + rows_in(hidden), place.column // hidden.shape[1]
-        inside = (row < place.piece.group.end) & (place.column < WIDTH)
+        inside = row < tl.where(place.column < WIDTH, place.piece.group.end, 0)
         tl.store(given.dots + (strip * place.sizes[0] + row), dots, inside)
     if given.sums is not None:
         for j in tl.static_range(len(results) - 1):

@@ -40,6 +40,14 @@ def test_dropout_draws_what_stock_draws(dtype, settings):
     assert error(got["output 0"], mlp(*inputs).detach()) > 0.3
 
 
+@pytest.mark.usefixtures("without_kernels")
+def test_dropout_with_dynamic_shapes():
+    fn, inputs, done = partial(mlp, between=lambda hidden, x: F.dropout(hidden, 0.3)), block(), Probe()
+    got, want = (seeded(torch.compile(fn, backend=it, dynamic=True), inputs) for it in (done, "aot_eager"))
+    assert "with dropout" in done.rewrites[0].detail
+    assert max(error(got[name], want[name]) for name in want) < FLOOR[torch.float32]
+
+
 def test_dropout_through_inductor_and_a_checkpoint():
     def fn(*inputs):
         return checkpoint(partial(mlp, between=lambda h, x: F.dropout(h, p=0.25)), *inputs, use_reentrant=False)

@@ -214,6 +214,14 @@ UNPROVED = {
     "another order": (SUM, {"gather": lambda x, order: x[order.flip(0).argsort() // CHOICES]}),
     "an edited order": (GEMMS, {"gather": edited_order}),
     "not the inverse": (GATHER, {"combine": lambda y, order, w: y[order].view(-1, CHOICES, DEPTH).sum(1)}),
+    "written over a tensor with a gradient": (
+        GATHER,
+        {
+            "combine": lambda y, order, w: (
+                w.view(-1, 1).repeat(1, DEPTH).index_copy(0, order, y).view(-1, CHOICES, DEPTH).sum(1)
+            )
+        },
+    ),
     "an edited inverse": (GATHER, {"combine": edited_inverse}),
     "another axis": (GATHER, {"combine": lambda y, order, w: y[order.argsort()].view(CHOICES, -1, DEPTH).sum(0)}),
     "weights by column": (GATHER, {"combine": lambda y, order, w: by_inverse(y * w[:DEPTH, 0], order, w)}),
@@ -247,7 +255,7 @@ def test_other_ends_for_the_down_projection():
     {
         "bmm": lambda x, up, down, *_: swiglu(x.bmm(up)).bmm(down),
         "biases": lambda x, up, down, first, last: swiglu(x @ up + first[:, None]) @ down + last[:, None],
-        "baddbmm": lambda x, up, down, first, last: swiglu(first[:, None].baddbmm(x, up)) @ down,
+        "baddbmm": lambda x, up, down, first, last: last[:, None].baddbmm(swiglu(first[:, None].baddbmm(x, up)), down),
         "einsum": lambda x, up, down, *_: torch.einsum(
             "ecf,edf->ecd", swiglu(torch.einsum("ecd,edf->ecf", x, up)), down.mT.contiguous()
         ),

@@ -96,7 +96,8 @@ class Experts(Mlp):
     @property
     def saved_inputs(self) -> list[fx.Node]:
         """Stock saves the gathered rows, and not the tokens."""
-        saved = [*super().saved_inputs, *filter(None, [self.before and self.before.tokens])]
+        reads = self.settings.recompute_mlp or any(fake(up.linear.weight).requires_grad for up in self.ups)
+        saved = [*super().saved_inputs, *([self.before.tokens] if self.before and reads else [])]
         return [*saved, self.after.bias.table] if self.sums and self.after.bias else saved
 
     def saved_bytes(self) -> int:

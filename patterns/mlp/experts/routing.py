@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
+from ...core.calls import call_of
 from ...core.graph import aten, fake, is_cast, is_spare, is_visible, known_equal, source_of
 from ...core.linear import visible_source
 from ...core.region import Region
@@ -80,6 +82,14 @@ def _pointwise(state: Combination, node: fx.Node, columns: Any) -> Combination |
     return None
 
 
+def _is_blank(node: fx.Node) -> bool:
+    """Whether it is new, so that nothing else sees what is written to it."""
+    maker = call_of(node)
+    return len(node.users) == 1 and (
+        maker.node.target in (torch.empty, torch.zeros) or maker.aten[0].target in _SHAPED_LIKE
+    )
+
+
 def _back_to_tokens(state: Combination, node: fx.Node, permutations: Permutations) -> Combination | None:
     """Of sorted rows."""
     arguments: Any = node.args
@@ -88,7 +98,7 @@ def _back_to_tokens(state: Combination, node: fx.Node, permutations: Permutation
         order = permutations.inverted_by(picked[1]) if fits else None
         return state.then(node, Region(), order=order) if order else None
     if (written := written_rows(node)) is not None:
-        order = permutations.order(written[0]) if written[1] is state.node else None
+        order = permutations.order(written[0]) if written[1] is state.node and _is_blank(source_of(node)) else None
         return state.then(node, Region(), order=order) if order else None
     if node.target is aten.index_put.default:
         adds = arguments[3] and arguments[2] is state.node

@@ -16,7 +16,7 @@ from .routing import Choices, Routing
 
 class Down(NamedTuple):
     weight: Any
-    bias: Any = None  # a table, as the up projections have. It needs the rows to be summed.
+    bias: Any = None  # a table, as the up projections have
     bias_rows: Any = None
 
 
@@ -44,9 +44,8 @@ def _checked(table: Tensor | None, rows: Tensor | None) -> Tensor | None:
 
 def _result(hidden: Tensor, ends: Tensor, down: Down, after: Choices | None, weights: Tensor | None) -> Tensor:
     result: Tensor = grouped_products(*Terms(hidden, ends, down.weight))
-    if after is None:
-        return result
-    return after.summed(result if down.bias is None else result.float() + down.bias[down.bias_rows], weights)
+    result = result if down.bias is None else result.float() + down.bias[down.bias_rows]
+    return result.to(hidden.dtype) if after is None else after.summed(result, weights)
 
 
 def _weight_gradient(grad: Rows, x: Rows, ends: Tensor, weight: Tensor) -> Tensor:
@@ -77,7 +76,9 @@ def _up_gradients(x: Rows, up: Up, parts: tuple[Tensor, ...], needed: Up) -> Up:
     return Up(**grads)
 
 
-def _bias_gradient(grad: Tensor, down: Down, after: Choices, scale: Tensor | None) -> Tensor:
+def _bias_gradient(grad: Tensor, down: Down, after: Choices | None, scale: Tensor | None) -> Tensor:
+    if after is None:
+        return _one_hot(down.bias, down.bias_rows).to(grad.dtype).t() @ grad
     shares = after.of_tokens(after.used.float() if scale is None else scale)[..., None]
     return torch.where(_one_hot(down.bias, down.bias_rows[after.rows]), shares, 0).sum(1).to(grad.dtype).t() @ grad
 
