@@ -148,8 +148,8 @@ def estimate(card: Card, mlp: Mlp, rows: int) -> Estimate:
         stock = stock.then(Work.of_inductor(*hidden, Kernel(passes * one), *common, *apart * mlp.trained_x))
         stock = stock.then(Work.of_inductor(*after.backward, *before.backward))
         ours = ours.then(Work.of_op(second), Work.of_inductor(*common, *thin_down.backward, *thin_up.backward))
-        if mlp.beside and mlp.trained_down:  # The weight's gradient is put together from two.
-            ours = ours.then(Work.of_inductor(Kernel(2 * mlp.result * (mlp.width + mlp.beside) * size)))
+        if mlp.beside:  # The weight's gradient is put together from two.
+            ours = ours.then(Work.of_op(Kernel(2 * mlp.result * (mlp.width + mlp.beside) * size * mlp.trained_down)))
         if mlp.trained_x:
             ours = ours.then(summed(mlp.depth, [*depths, steps_for(mlp.up_ranks, True)]))
         held = (count + mlp.needs_hidden) * one, count * one

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock
-from support import DEVICE, DTYPES, FLOOR, FORCED, Probe, each, error, normal, probe, results
+from support import DEVICE, DTYPES, FLOOR, FORCED, Probe, assert_agrees, each, error, normal, probe, results
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 pytestmark = pytest.mark.every_release
@@ -69,6 +69,33 @@ def test_dropout_through_inductor_and_a_checkpoint():
 def test_a_concatenation(fn, dtype):
     done = probe(partial(mlp, between=fn), *block(dtype, WIDTH + 2 * DEPTH))
     assert "with a concatenation, the up" in done.rewrites[0].detail and done.rewrites[0].detail.endswith(JOINED)
+
+
+STRIDES = []
+
+
+@torch.library.custom_op("tests::note_strides", mutates_args=(), tags=[torch.Tag.flexible_layout])
+def note_strides(x: torch.Tensor) -> torch.Tensor:
+    STRIDES.append(x.stride())
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+note_strides.register_fake(lambda x: x.new_empty(x.shape))
+note_strides.register_autograd(lambda _, grad: note_strides(grad))
+
+
+@pytest.mark.usefixtures("without_kernels")
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_other_parts_gradients_have_stocks_strides(dynamic):
+    """cuDNN's attention would misread them, if it had also run under stock or in eager."""
+    fn, seen = partial(mlp, between=lambda hidden, x: torch.cat([note_strides(x.sin()), hidden], -1)), []
+    for backend in (FORCED, "inductor"):
+        compiled = torch.compile(fn, backend=backend, dynamic=dynamic)
+        assert_agrees(compiled, fn, *(inputs := block(columns=DEPTH + WIDTH)))
+        compiled(*inputs).sum().backward()
+        seen.append(STRIDES[-1])
+    assert "concatenation" in FORCED.explain(fn, *inputs).rewrites[0].detail
+    assert seen == [(ROWS * (DEPTH + WIDTH), DEPTH + WIDTH, 1)] * 2
 
 
 @each(

@@ -1,5 +1,6 @@
-"""`inductor_ext::sum_of_products`: one GEMM, where Inductor would write each product and add them in a pass."""
+"""Products that Inductor would run otherwise. `sum_of_products` is one GEMM, where it would add them in a pass."""
 
+import torch
 from torch import Tensor
 
 from ...kernels.mlp import plan
@@ -41,3 +42,14 @@ def sum_of_products(terms: Terms) -> Tensor:
     if len(terms.pairs) > 1:
         return _sum_of_products(*terms)  # type: ignore[no-any-return]
     return terms.x @ terms.weight.t() if terms.bias is None else terms.bias.addmm(terms.x, terms.weight.t())
+
+
+def _pitched(left: Tensor, right: Tensor, pitch: int) -> Tensor:
+    return left.new_empty_strided((left.shape[0], right.shape[1]), (pitch, 1))
+
+
+def _run_pitched(left: Tensor, right: Tensor, pitch: int) -> Tensor:
+    return torch.mm(left, right, out=_pitched(left, right, pitch))
+
+
+pitched_product = define("pitched_product", _run_pitched, _pitched)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...kernels.mlp.spec import Terms
 from .adapters import Adapter, AdapterGradient
-from .products import sum_of_products
+from .products import pitched_product, sum_of_products
 
 LIBRARY = torch.library.Library("inductor_ext", "FRAGMENT")
 
@@ -53,9 +53,16 @@ class Layer(NamedTuple):
         terms = Terms(x, self.weight, self.other_x, self.other_weight, *self.adapter.addend(low, x.dtype), self.bias)
         return sum_of_products(terms), low
 
+    def _gradient_of_others(self, grad: Tensor) -> Tensor:
+        """With the strides that it has in stock, as a slice of the concatenation's gradient.
+
+        cuDNN's attention backward in PyTorch 2.11 reads each gradient with the strides of the first that it was given.
+        """
+        return pitched_product(grad, self.other_weight, self.weight.shape[1] + self.other_weight.shape[1])  # type: ignore[no-any-return]
+
     def gradients(self, grad: Tensor, adapted: AdapterGradient, x: Tensor, low: Any, needed: "Layer") -> "Layer":
         weight = weight_gradient(grad, x, self.weight) if needed.weight else None
-        other_x = grad @ self.other_weight if needed.other_x else None
+        other_x = self._gradient_of_others(grad) if needed.other_x else None
         other_weight = weight_gradient(grad, self.other_x, self.other_weight) if needed.other_weight else None
         factors = adapted.of_factors(x, low, needed.adapter)
         return Layer(weight, grad.sum(0) if needed.bias else None, *factors, other_x, other_weight)
