@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from ..core.calls import call_of
 from ..core.candidate import Builder
-from ..core.graph import fake, is_cast, is_visible, known_equal
+from ..core.graph import fake, is_visible, known_equal
 from ..core.lift import Lifted, Lifter
 from ..core.linear import Linear, is_row_vector, match_linear
 from ..core.low_rank import LowRank, depth_of, is_thin, scales_in
@@ -85,7 +85,7 @@ def sum_after(product: fx.Node) -> fx.Node:
         (node,) = node.users
         lifted = _lifted(node)
         is_linear = lifted is not None and scales_in(lifted.formula, lifted.region.numbers) is not None
-        if is_linear and not is_cast(node) and len(node.all_input_nodes) > 1 and _adapted(node) is not None:
+        if is_linear and len(node.all_input_nodes) > 1 and _adapted(node) is not None:
             result = node
     return result
 

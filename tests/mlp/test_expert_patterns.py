@@ -111,6 +111,7 @@ def added_in_place(rows, order, weights):
     {
         "inverse": by_inverse,
         "argsort": lambda y, order, w: (y[order.argsort()].view(*w.shape, -1) * w[..., None]).sum(-2),
+        "other groups": lambda y, order, w: y[order.argsort()].view(CHOICES, -1, DEPTH).sum(1),
         "no weights": lambda y, order, w: y[order.argsort()].view(*w.shape, -1).sum(1),
         "scattered inverse": lambda y, order, w: (
             weighted(y, order, w)[order.scatter(0, order, counted(order))].view(*w.shape, -1).sum(1)
@@ -225,6 +226,14 @@ UNPROVED = {
     "an edited inverse": (GATHER, {"combine": edited_inverse}),
     "another axis": (GATHER, {"combine": lambda y, order, w: y[order.argsort()].view(CHOICES, -1, DEPTH).sum(0)}),
     "weights by column": (GATHER, {"combine": lambda y, order, w: by_inverse(y * w[:DEPTH, 0], order, w)}),
+    "weights that add an axis": (
+        GATHER,
+        {
+            "combine": lambda y, order, w: (
+                y[order.argsort()].view(*w.shape, -1) * torch.stack([w, -w])[..., None]
+            ).sum(2)
+        },
+    ),
     "a second reader": (GATHER, {"combine": lambda y, order, w: by_inverse(y, order, w) + y.mean()}),
     "detached weights": (WHOLE, {"combine": lambda y, order, w: by_inverse(y, order, w.detach())}),
     "a scaled index_add": (

@@ -1,7 +1,7 @@
 """Whether fused experts pay: their work, as stock runs them and with the gate and the routing in their GEMMs."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -21,13 +21,6 @@ from .layers import Grouped
 GROUPED_DEPTH = 230.0  # The epilogue of PyTorch's grouped product takes as long as so much more depth.
 GATHERED = 1.08  # how much longer a fused product takes with a gathered operand
 SCATTER = 4.0  # stock's gradient of a gather, which adds atomically, as a multiple of reading the rows
-
-
-class Routes(NamedTuple):
-    """The tokens on either side, where their routing is taken in."""
-
-    gathered: Any
-    summed: Any
 
 
 class Experts(NamedTuple):
@@ -102,14 +95,13 @@ def estimate(card: Card, experts: Experts, rows: int) -> Estimate:
     return Estimate(stock._replace(peak_bytes=held), ours, ours, mlp.trains)
 
 
-def reason_to_decline(judge: Judge, candidate: match.Mlp, routes: Routes) -> str | None:
+def reason_to_decline(judge: Judge, candidate: match.Mlp, gathers: bool, sums: bool) -> str | None:
     if candidate.needs_grad and judge.settings.recompute_mlp:
         return None
     mlp, linear = cost.described(candidate.for_estimates, candidate.needs_grad), candidate.up.linear
     assert isinstance(linear, Grouped)
     mlp = mlp._replace(aligned=all(is_aligned(fake(layer.linear.weight)) for layer in candidate.layers))
-    taken = (side is not None for side in routes)
-    experts = Experts(mlp, size_hint(linear.count) or 1, linear.ends is None, *taken)
+    experts = Experts(mlp, size_hint(linear.count) or 1, linear.ends is None, gathers, sums)
     estimator = functools.partial(estimate, judge.card, experts)
     size = cost.size_of(candidate.up)._replace(noun="rows")
     return judge.reason_to_decline(candidate.region, size, estimator, cost.cause_of(mlp), {})

@@ -64,10 +64,7 @@ class Experts(Mlp):
     def unprofitable(self, judge: Judge) -> str | None:
         if self.follows_slower:  # With less of the routing it costs as much, and saves less.
             return self.passed_over
-        routes = cost.Routes(
-            self.before and fake(self.before.tokens).shape[0], self.after.tokens if self.sums else None
-        )
-        return cost.reason_to_decline(judge, self, routes)
+        return cost.reason_to_decline(judge, self, self.before is not None, self.sums)
 
     def _routing(self, graph: Builder) -> Routing:
         before, after = self.before, self.after if self.sums else None
@@ -123,9 +120,12 @@ def _with_routing(core: Experts, permutations: Permutations) -> Iterator[Experts
     if before is not None and (core.region | before.region).is_read_before(core.output):
         before = None
     can_sum = after.tokens is not None and is_visible(after.node) and not (after.bias and core.linears[-1].bias)
-    for dispatch, sums in [(before, True), (None, True)][before is None :] * can_sum + [(before, False)] * bool(before):
-        if not (dispatch and sums and dispatch.order is not after.order):
-            yield core.routed(dispatch, sums)
+    if can_sum and before is not None and before.order is after.order:
+        yield core.routed(before, sums=True)
+    if can_sum:
+        yield core.routed(None, sums=True)
+    if before is not None:
+        yield core.routed(before, sums=False)
     yield core
 
 
