@@ -59,11 +59,14 @@ def check_shape(op: str, name: str, tensor: Tensor, shape: tuple[int, ...]) -> N
         raise ValueError(f"{op}: {name} must have shape {list(shape)}, not {list(tensor.shape)}")
 
 
-def check_vector(op: str, name: str, tensor: Tensor | None, dtype: torch.dtype, length: int) -> None:
+def check_optional(
+    op: str, name: str, tensor: Tensor | None, dtype: torch.dtype, *trailing: int, leading: int = 0
+) -> None:
+    """So many `leading` axes may have any size."""
     if tensor is not None:
         if tensor.dtype != dtype:
             raise TypeError(f"{op}: {name} must be {dtype}, not {tensor.dtype}")
-        check_shape(op, name, tensor, (length,))
+        check_shape(op, name, tensor, (*tensor.shape[:leading], *trailing))
 
 
 def check_projection(op: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:

@@ -241,10 +241,8 @@ def _analysis(
 def find(search: Search, anchor: fx.Node) -> Iterator[Candidate | NoMatch]:
     reason = None
     for path in paths_to(source_of(anchor), is_product):
-        if isinstance(
-            found := search.once(_analysis, search.once(sum_after, path[0]), search.settings, search.card_of(path[0])),
-            str,
-        ):
+        logits = search.once(sum_after, path[0])
+        if isinstance(found := search.once(_analysis, logits, search.settings, search.card_of(path[0])), str):
             reason = reason or found
             continue
         readings, candidates = found

@@ -77,11 +77,10 @@ def described(layers: Layers, trains: bool) -> Mlp:
 
 
 def cause_of(mlp: Mlp) -> str | None:
+    saves_one = 0 < mlp.saved_ups < mlp.weights
     causes = {
         "the fused GEMMs are slower than cuBLAS in fp32": mlp.dtype == torch.float32,
-        "a checkpoint's policy saves one up projection, and the op computes both again": 0
-        < mlp.saved_ups
-        < mlp.weights,
+        "a checkpoint's policy saves one up projection, and the op computes both again": saves_one,
         "the weights are not dense, aligned and alike": not mlp.aligned,
         "there is no down projection to join, so the op saves little traffic": mlp.trains and not mlp.result,
     }

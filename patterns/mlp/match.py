@@ -47,7 +47,14 @@ class Mlp(Candidate):
     down: Operand | None
     between: Between
 
-    def joined_to(self, result: fx.Node, projected: Derived, through: Between) -> "Mlp | None":
+    def with_downs(self, search: Search, projections: Projections, through: Between) -> list["Mlp"]:
+        """Joined to each layer that could be its down projection."""
+        downs = (it for it in projections.layers_of(through.result) if search.claimed.isdisjoint(it[1].region.nodes))
+        return list(filter(None, (self._joined_to(*down, through) for down in downs)))
+
+    def _joined_to(self, result: fx.Node, projected: Derived, through: Between) -> "Mlp | None":
+        if not self.up.linear.shares_rows_with(projected.first.linear):
+            return None
         down, region = projected.first, projected.region | self.region | through.region
         inputs = *down.inputs, *through.others
         fits = down.linear.dtype == self.dtype and region.assume(fake(self.last).shape[-1] == self.up.width)
@@ -172,10 +179,8 @@ class Mlp(Candidate):
         gemms = "the up projection" + "s" * (len(self.ups) - 1) + (" and the down projection" if self.down else "")
         count = sum(len(layer.adapters) for layer in self.layers)
         gemms = f"{count} adapter{'s' * (count > 1)}, {gemms}" if count else gemms
-        gemms = "".join(
-            ["dropout, " * bool(self.between.dropout), "a concatenation, " * bool(self.between.others), gemms]
-        )
-        return f"{in_words(self.formula)} on {summary(self.last, self.dtype)}, with {gemms}"
+        passed = "dropout, " * bool(self.between.dropout) + "a concatenation, " * bool(self.between.others)
+        return f"{in_words(self.formula)} on {summary(self.last, self.dtype)}, with {passed}{gemms}"
 
 
 def hidden_values(search: Search, projections: Projections, product: fx.Node) -> Iterator[Mlp]:
@@ -201,8 +206,7 @@ def find(search: Search, product: fx.Node) -> Iterator[Candidate]:
     projections = search.once(Projections, search.graph)
     for alone in hidden_values(search, projections, product):
         through = between(alone.last)
-        downs = (it for it in projections.layers_of(through.result) if search.claimed.isdisjoint(it[1].region.nodes))
-        joined = list(filter(None, (alone.joined_to(*down, through) for down in downs)))
+        joined = alone.with_downs(search, projections, through)
         if joined or (fake(alone.last).dtype == alone.dtype and (alone.is_gated or goes_to_memory(through.result))):
             yield from (*joined, alone, *lone_gates(alone.hidden))
             return

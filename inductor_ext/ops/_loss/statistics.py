@@ -25,7 +25,7 @@ from ...kernels.loss.spec import (
     result_buffers,
 )
 from ...kernels.specs import decode, encode
-from .._checks import check_projection, check_shape
+from .._checks import check_optional, check_projection, check_shape
 from .._kernel import Kernel
 from . import autograd
 
@@ -41,17 +41,11 @@ def _check(head: Head, *constants: Any) -> None:
             check_projection(_NAME, head.x[..., columns], weight, head.bias)
         check_shape(_NAME, "expand", head.expand, (head.weight.shape[0], head.expand.shape[1]))
     rows = math.prod(head.x.shape[:-1])
-    for name, dtype, leading, trailing in (
-        ("scalars", torch.float32, 1, ()),
-        ("active", torch.bool, 0, (rows,)),
-        ("pick", torch.int64, 0, (rows,)),
-        ("class_weight", torch.float32, 0, head.weight.shape[:1]),
-        ("terms", torch.float32, 1, (rows,)),
-    ):
-        if (tensor := getattr(head, name)) is not None:
-            if tensor.dtype != dtype:
-                raise TypeError(f"{_NAME}: {name} must be {dtype}, not {tensor.dtype}")
-            check_shape(_NAME, name, tensor, (*tensor.shape[:leading], *trailing))
+    check_optional(_NAME, "scalars", head.scalars, torch.float32, leading=1)
+    check_optional(_NAME, "active", head.active, torch.bool, rows)
+    check_optional(_NAME, "pick", head.pick, torch.int64, rows)
+    check_optional(_NAME, "class_weight", head.class_weight, torch.float32, head.weight.shape[0])
+    check_optional(_NAME, "terms", head.terms, torch.float32, rows, leading=1)
 
 
 def _check_forward(head: Head, spec: Spec, budget: int) -> None:

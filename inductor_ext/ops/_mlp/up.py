@@ -9,7 +9,7 @@ from ...kernels.mlp import plan
 from ...kernels.mlp.spec import PACKINGS, WORD, Down, Spec, Up, gradient_buffers, result_buffers, saved_shape
 from ...kernels.sizes import ceil_div
 from ...kernels.specs import decode
-from .._checks import check_floating, check_projection, check_same_dtype, check_shape
+from .._checks import check_floating, check_optional, check_projection, check_same_dtype, check_shape
 from .._donation import register_donation, run_over
 from .._kernel import Kernel, define
 
@@ -17,10 +17,7 @@ _NAME = "mlp"
 
 
 def check_vectors(vectors: Tensor | None, width: int) -> None:
-    if vectors is not None:
-        if vectors.dtype != torch.float32:
-            raise TypeError(f"{_NAME}: vectors must be {torch.float32}, not {vectors.dtype}")
-        check_shape(_NAME, "vectors", vectors, (*vectors.shape[:1], width))
+    check_optional(_NAME, "vectors", vectors, torch.float32, width, leading=1)
 
 
 def _check_kept(kept: Tensor | None, rows: int, width: int) -> None:

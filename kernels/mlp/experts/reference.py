@@ -27,7 +27,8 @@ def _product(x: Tensor, ends: Tensor, weight: Tensor) -> Tensor:
 
 
 def forward(x: Rows, up: Up, spec: Spec, results: Results) -> None:
-    operands = [_product(_gathered(x), up.ends, weight) for weight in up.weights]
+    rows = _gathered(x)
+    operands = [_product(rows, up.ends, weight) for weight in up.weights]
     for operand, bias in zip(operands, (up.bias, up.other_bias), strict=False):
         if bias is not None:
             operand += bias[up.bias_rows]

@@ -134,20 +134,13 @@ def find(search: Search, product: fx.Node) -> Iterator[Candidate]:
     """The anchor is the last up projection."""
     projections = search.once(GroupedProjections, search.graph)
     for alone in hidden_values(search, projections, product):
-        for result, projected in projections.layers_of(alone.last):
-            joined = (
-                alone.joined_to(result, projected, alone.between)
-                if alone.up.linear.shares_rows_with(projected.first.linear)
-                else None
-            )
-            if joined is not None and search.claimed.isdisjoint(joined.region.nodes):
-                permutations = search.once(Permutations, search.graph)
-                parts = joined.output, joined.inputs, joined.region, joined.settings, joined.last, joined.hidden
-                yield from _with_routing(
-                    Experts(*parts, joined.down, joined.between, combination_of(result, permutations)), permutations
-                )
-                yield from lone_gates(alone.hidden)
-                return
+        if joined := next(iter(alone.with_downs(search, projections, alone.between)), None):
+            permutations = search.once(Permutations, search.graph)
+            parts = joined.output, joined.inputs, joined.region, joined.settings, joined.last, joined.hidden
+            core = Experts(*parts, joined.down, joined.between, combination_of(joined.output, permutations))
+            yield from _with_routing(core, permutations)
+            yield from lone_gates(alone.hidden)
+            return
 
 
 @EXPERTS.rule(aten.topk.default)

@@ -20,7 +20,7 @@ from ....kernels.mlp.experts.spec import (
 )
 from ....kernels.mlp.spec import Spec, saved_shape
 from ....kernels.specs import decode
-from ..._checks import check_floating, check_same_dtype, check_shape, check_vector
+from ..._checks import check_floating, check_optional, check_same_dtype, check_shape
 from ..._donation import register_donation, run_over
 from ..._kernel import Kernel, define
 from ..up import check_packing, check_vectors, is_in_order
@@ -31,8 +31,8 @@ _NAME = "experts"
 def _check_rows(rows: Rows, ends: Tensor) -> None:
     check_floating(_NAME, x=rows.matrix)
     check_shape(_NAME, "x", rows.matrix, (*rows.matrix.shape[:1], *rows.matrix.shape[-1:]))
-    check_vector(_NAME, "index", rows.indices, torch.int32, rows.length)
-    check_vector(_NAME, "ends", ends, torch.int32, max(ends.numel(), 1))
+    check_optional(_NAME, "index", rows.indices, torch.int32, rows.length)
+    check_optional(_NAME, "ends", ends, torch.int32, max(ends.numel(), 1))
 
 
 def _check_product(rows: Rows, ends: Tensor, weight: Tensor, columns: Any) -> None:
@@ -49,7 +49,7 @@ def _check_up(x: Rows, up: Up, spec: Spec, save: bool) -> None:
         if up.bias_rows is None:
             raise ValueError(f"{_NAME}: a bias needs `bias_rows`")
         check_shape(_NAME, "bias", bias, (bias.shape[0], up.weight.shape[1]))
-    check_vector(_NAME, "bias_rows", up.bias_rows, torch.int32, x.length)
+    check_optional(_NAME, "bias_rows", up.bias_rows, torch.int32, x.length)
     check_vectors(up.vectors, spec.width(up.weight))
 
 
@@ -57,7 +57,7 @@ def _check_down(grad: Rows, down: Down, spec: Spec, wanted: Wanted) -> None:
     _check_product(grad, down.ends, down.weight.mT, width := down.weight.shape[-1])
     check_same_dtype(_NAME, grad=grad.matrix, saved=down.saved)
     check_shape(_NAME, "saved", down.saved, saved_shape(grad.length, width, spec))
-    check_vector(_NAME, "scale", down.scale, torch.float32, grad.length)
+    check_optional(_NAME, "scale", down.scale, torch.float32, grad.length)
     check_vectors(down.vectors, width)
 
 
