@@ -20,7 +20,6 @@ from ...kernels.formula.programs import value_of
 from ...kernels.loss.spec import PRODUCT, Extras, Head, Keeps, Spec, Trained
 from ...kernels.specs import encode
 from ...ops._copy import stacked
-from ...ops._loss.returned import DroppedLogits, Projection, linked
 from ...ops._loss.second_derivative import refuse_second_derivative
 from ...ops._loss.statistics import linear_statistics
 from ..core.calls import FINAL
@@ -32,6 +31,7 @@ from . import sharding
 from .descendants import Descendants
 from .heads import Layer
 from .logits import ARGMAX, ENTROPY, LOG_P, LOG_SUM, PICKED, STATISTICS, WEIGHTED, Group, Rows
+from .returned import output_wrapper
 from .uses import Objective
 
 
@@ -228,20 +228,10 @@ class LossCall:
         # The program may write to the result, which must then not be a view of the statistics.
         return result.clone() if rows.offset is None else result + terms[rows.offset].make(graph)
 
-    def _wrapper(self, graph: Builder, returned: fx.Node, head: Head, spec: Spec, logits: Tensor) -> OutputWrapper:
-        like, shape = fake(returned), graph.numbers(fake(returned).shape)
-        if not self.writes_logits:  # One element carries the shape.
-            return OutputWrapper(graph.full((), 0.0).to(like.dtype).expand(shape), DroppedLogits)
-        if not like.requires_grad:
-            return OutputWrapper(logits.reshape(shape))
-        operands = {"x": self.linear.x, "weight": self.linear.weight, "bias": self.group.columns.bias}
-        inputs = {name: graph.tensor(node) for name, node in operands.items() if node is not None}
-        inputs |= {} if head.scalars is None else {"scalars": head.scalars}
-        inputs |= {} if head.expand is None else {"x": head.x, "expand": head.expand}
-        projection = Projection(spec.logits, self.linear.dtype, self.linear.transposed)
-        return OutputWrapper(
-            logits.reshape(shape), functools.partial(linked, projection, list(inputs)), list(inputs.values())
-        )
+    def _wrapper(self, graph: Builder, returned: fx.Node, head: Head, logits: Tensor) -> OutputWrapper:
+        transform = text(self.descendants.values[returned].formula, self.scalars, "s")
+        written = logits if self.writes_logits else None
+        return output_wrapper(graph, returned, self.linear, self.group.columns.bias, head, transform, written)
 
     def _sharded(self, graph: Builder, head: Head, spec: Spec, budget: int) -> Replacement:
         from ...ops._loss.sharded import (  # Not every build has `torch.distributed`.
@@ -271,7 +261,7 @@ class LossCall:
         return Replacement(
             {node: self._value(graph, self.descendants.values[node], statistics) for node in self.outputs},
             {} if self.objective is None else {self.objective.node: results.gradient_carrier},
-            {node: self._wrapper(graph, node, head, spec, results.logits) for node in filter(None, [self.returned])},
+            {node: self._wrapper(graph, node, head, results.logits) for node in filter(None, [self.returned])},
             refuse_second_derivative if any(spec.trained) else None,
             self.objective is not None and self.objective.has_metrics,
         )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._settings import workspace_bytes
-from ...kernels.loss.spec import Extras, Head, Keeps, Results, Spec, Trained
+from ...kernels.loss.spec import Extras, Head, Keeps, Results, Spec
 from ...kernels.loss.workspace import rows_can_be_stored
 from .._checks import (
     check_device,
@@ -15,11 +15,11 @@ from .._checks import (
     check_integers,
     check_numbers,
     check_optional_tensors,
-    check_projection,
     check_shape,
     check_tensors,
 )
 from .._copy import stacked
+from .arguments import checked_head, is_integer, trained_in, with_rows
 from .statistics import linear_statistics
 
 
@@ -52,48 +52,9 @@ def cross_entropy_factors(
     return CrossEntropy(counted, index, weights * share * (smoothing - 1), on_logsumexp, -spread, share, undefined)
 
 
-def _head(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None) -> tuple[Head, Spec]:
-    check_tensors(op, x=x, weight=weight)
-    check_optional_tensors(op, bias=bias)
-    if x.device.type in ("cuda", "cpu") and torch.is_autocast_enabled(x.device.type):  # Cast as for `F.linear`.
-        check_floating(op, x=x, weight=weight)
-        dtype = torch.get_autocast_dtype(x.device.type)
-        x, weight = x.to(dtype), weight.to(dtype)
-    check_projection(op, x, weight, bias)
-    if softcap is None:
-        return Head(x, weight, bias), Spec()
-    check_numbers(op, softcap=softcap)
-    if not 0 < softcap < math.inf:
-        raise ValueError(f"{op}: softcap must be positive and finite, not {softcap}")
-    return Head(x, weight, bias, x.new_ones(1, dtype=torch.float32) * softcap), Spec("s0*tanh(u/s0)")
-
-
-def _is_integer(tensor: Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
-
-
-def _subset(op: str, head: Head, rows: Tensor | None) -> Head:
-    if rows is None:
-        return head
-    check_tensors(op, rows=rows)
-    check_device(op, x=head.x, rows=rows)
-    if rows.dtype == torch.bool:
-        check_shape(op, "a mask of rows", rows, head.x.shape[:-1])
-        return head._replace(active=rows.reshape(-1))
-    if rows.dtype == torch.uint8:
-        raise TypeError(f"{op}: uint8 rows could be a mask or row numbers. Pass rows.bool() or rows.long()")
-    if not _is_integer(rows):
-        raise TypeError(f"{op}: rows must be a boolean mask or integer row numbers, not {rows.dtype}")
-    return head._replace(x=head.x.reshape(math.prod(head.x.shape[:-1]), head.x.shape[-1])[rows.long()])
-
-
-def _trained(head: Head) -> Trained:
-    return Trained(*[torch.is_grad_enabled() and t is not None and t.requires_grad for t in head[:4]])
-
-
 def _for_a_frozen_head(head: Head, spec: Spec, budget: int) -> Spec:
     """If only `x` is trained, the forward can do the backward's one GEMM, which then need not recompute the logits."""
-    trained, fits = _trained(head), rows_can_be_stored(head.weight.shape[0], head.x.element_size(), budget)
+    trained, fits = trained_in(head), rows_can_be_stored(head.weight.shape[0], head.x.element_size(), budget)
     if not trained.x or any(trained[1:]) or spec.extras.weighted or head.x.dtype == torch.float16 or not fits:
         return spec
     return spec._replace(trained=trained, keeps=Keeps(input_gradient=True))
@@ -123,8 +84,8 @@ def linear_logsumexp(
         workspace: the most temporary memory to use, in bytes.
     """
     op = "linear_logsumexp"
-    head, spec = _head(op, x, weight, bias, softcap)
-    head, spec = _subset(op, head, rows), spec._replace(extras=Extras(column_sums=bool(return_mean_logits)))
+    head, spec = checked_head(op, x, weight, bias, softcap)
+    head, spec = with_rows(op, head, rows), spec._replace(extras=Extras(column_sums=bool(return_mean_logits)))
     budget = workspace_bytes(workspace)
     outputs = linear_statistics(head, _for_a_frozen_head(head, spec, budget), budget)
     top, log_sum, *_ = outputs.statistics
@@ -165,9 +126,9 @@ def linear_cross_entropy(
         raise ValueError(f"{op}: reduction must be 'none', 'mean' or 'sum', not {reduction!r}")
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"{op}: label_smoothing must lie between 0 and 1, not {label_smoothing}")
-    if not _is_integer(target):
+    if not is_integer(target):
         raise TypeError(f"{op}: target must hold integer class indices, not {target.dtype}")
-    head, spec = _head(op, x, weight, bias, softcap)
+    head, spec = checked_head(op, x, weight, bias, softcap)
     check_device(op, x=x, target=target, class_weight=class_weight)
     check_shape(op, "target", target, x.shape[:-1])
     if class_weight is not None:
@@ -176,7 +137,7 @@ def linear_cross_entropy(
         if class_weight.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{op}: class_weight cannot require a gradient")
         class_weight = class_weight.float()
-    head, budget = _subset(op, head, rows), workspace_bytes(workspace)
+    head, budget = with_rows(op, head, rows), workspace_bytes(workspace)
     if rows is not None:
         masked = rows.dtype == torch.bool
         target = target.long().where(rows, ignore_index) if masked else target.reshape(-1)[rows.long()]
@@ -192,7 +153,7 @@ def linear_cross_entropy(
     if z_loss:
         objective += " + t3*(top + log_sum)**2"
     spec = spec._replace(extras=extras)
-    trained, fits = _trained(head), rows_can_be_stored(vocabulary, head.x.element_size(), budget)
+    trained, fits = trained_in(head), rows_can_be_stored(vocabulary, head.x.element_size(), budget)
     if reduction == "none" or not any(trained) or not fits:
         spec = _for_a_frozen_head(head, spec, budget)
     else:
