@@ -45,10 +45,10 @@ def with_gradients(y: Expr, variables: Sequence[Expr], half: bool = False, numbe
     return flatten([y, *gradients(y, variables, UPSTREAM)], [*variables, *numbers, UPSTREAM], half)
 
 
-def with_slopes(y: Expr, variables: Sequence[Expr]) -> Program:
-    """Takes the variables. Returns `y` and its derivative by each."""
+def with_slopes(y: Expr, variables: Sequence[Expr], others: Sequence[Expr] = ()) -> Program:
+    """Takes the variables and the others. Returns `y` and its derivative by each variable."""
     y = simplified(y)
-    return flatten([y, *gradients(y, variables)], variables)
+    return flatten([y, *gradients(y, variables)], [*variables, *others])
 
 
 def steps_of(program: Program) -> list[list[str]]:

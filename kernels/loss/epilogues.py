@@ -25,6 +25,7 @@ from .table import (
     Table,
     Vectors,
     active_rows,
+    entries_of,
     padded,
     softmax_and_target_factors,
     statistics_gradients,
@@ -39,7 +40,7 @@ class Statistics(NamedTuple):
     columns: Any
     depth: Any
     vectors: Vectors
-    partials: Any
+    partials: Any  # None if the products are only stored
     column_sums: Any
     logits: Any
     TRANSFORM: str
@@ -48,6 +49,7 @@ class Statistics(NamedTuple):
     STORES: Stores
     PLANES: Planes
     DTYPE: Any
+    GUARDED: bool
     RAGGED: bool
     addends: Any
 
@@ -64,6 +66,7 @@ class LogitGradient(NamedTuple):
     TRANSFORM: str
     PLANES: Planes
     DTYPE: Any
+    GUARDED: bool
     addends: Any
 
 
@@ -74,12 +77,52 @@ def scalar_count(transform: str) -> int:
 
 @triton.jit
 def transform(
-    PROGRAM: tl.constexpr, u: tl.tensor, scalars: "tl.tensor | None", SCALARS: tl.constexpr, HALF: tl.constexpr
+    PROGRAM: tl.constexpr,
+    u: tl.tensor,
+    scalars: "tl.tensor | None",
+    SCALARS: tl.constexpr,
+    others: tl.tuple,
+    HALF: tl.constexpr,
 ) -> tl.tuple:
+    """`others` are the values of the rows and of the columns."""
     variables = (u,)
     for i in tl.static_range(SCALARS):
         variables += (tl.load(scalars + i),)  # type: ignore[assignment]
-    return in_triton(PROGRAM, variables, HALF)
+    return in_triton(PROGRAM, variables + others, HALF)
+
+
+@triton.jit
+def transform_at(
+    PROGRAM: tl.constexpr, u: tl.tensor, vectors: Vectors, row: tl.tensor, column: tl.tensor, HALF: tl.constexpr
+) -> tl.tuple:
+    """Of one entry in each of some rows, which have their original numbers."""
+    others = entries_of(vectors.by_row, row) + entries_of(vectors.by_column, column)
+    return transform(PROGRAM, u, vectors.scalars, scalar_count(PROGRAM), others, HALF)
+
+
+@triton.jit
+def _row_values(rows: tl.tensor, active: tl.tensor, given: "Statistics | LogitGradient") -> tl.tuple:
+    """Rows past the count repeat the last one."""
+    values = ()
+    if len(given.vectors.by_row) > 0:
+        values = entries_of(
+            given.vectors.by_row, tl.load(given.chunk.order + tl.minimum(rows, tl.maximum(active - 1, 0)))
+        )
+    return values
+
+
+@triton.jit
+def _transform_strip(
+    u: tl.tensor, prepared: tl.tuple, first: int, end: int, given: "Statistics | LogitGradient"
+) -> tl.tuple:
+    """The rows' values are the last that were `prepared`."""
+    others = ()
+    for i in tl.static_range(len(prepared) - len(given.vectors.by_row), len(prepared)):
+        others += (prepared[i][:, None],)  # type: ignore[assignment]
+    for i in tl.static_range(len(given.vectors.by_column)):
+        others += (per_column(given.vectors.by_column[i], first, end, u),)  # type: ignore[assignment]
+    SCALARS: tl.constexpr = scalar_count(given.TRANSFORM)
+    return transform(given.TRANSFORM, u, given.vectors.scalars, SCALARS, others, tl.float32 != given.DTYPE)
 
 
 @triton.jit
@@ -106,7 +149,7 @@ def _write_logits(u: tl.tensor, outputs: Outputs, place: Place, given: Statistic
     SCALARS: tl.constexpr = scalar_count(given.TRANSFORM)
     columns = given.columns // given.VECTOR * given.VECTOR  # Triton itself notices only multiples of 16.
     if SHOWN == DTYPE:
-        u = transform(given.LOGITS, u, given.vectors.scalars, SCALARS, tl.float32 != DTYPE)[0]
+        u = transform(given.LOGITS, u, given.vectors.scalars, SCALARS, (), tl.float32 != DTYPE)[0]
     parts = along_rows(
         outputs, 0, narrow(u, DTYPE), given.VECTOR
     )  # Rounded as in eager, even if it is stored in 32 bits.
@@ -115,7 +158,7 @@ def _write_logits(u: tl.tensor, outputs: Outputs, place: Place, given: Statistic
     for i in tl.static_range(len(parts)):
         shown, column = parts[i], place.column + i * parts[i].shape[1] + columns_in(parts[i])[None, :]
         if SHOWN != DTYPE:
-            shown = transform(given.LOGITS, shown.to(tl.float32), given.vectors.scalars, SCALARS, True)[0]
+            shown = transform(given.LOGITS, shown.to(tl.float32), given.vectors.scalars, SCALARS, (), True)[0]
         at = given.logits + original.to(tl.int64) * columns + column
         tl.store(at, narrow(shown, SHOWN), (original >= 0) & (column < columns))
 
@@ -137,10 +180,7 @@ def _reduce_strip(u: tl.tensor, outputs: Outputs, place: Place, given: Statistic
     real = lane < columns - first_column if given.RAGGED else scalar(True, tl.int1)
     slot, plane = given.partials + first_column // u.shape[1] * height + row, strip_count * height
 
-    if given.STORES.products:  # The gradient is computed from the rounded product, so the statistics must be too.
-        store_block(outputs, len(given.outputs) - 1, first_row, first_column, u)
-        u = narrow(u, given.DTYPE).to(tl.float32)
-    values = transform(given.TRANSFORM, u, given.vectors.scalars, scalar_count(given.TRANSFORM), HALF)
+    values = _transform_strip(u, place.prepared, first_column, columns, given)
     z, slope = values[0], values[1]
     if not HALF:  # Under a large common offset, a logit that was summed in another order would spoil the gradient.
         index = tl.load(table + INDEX * pitch + row).to(tl.int32, bitcast=True) - first_column
@@ -171,7 +211,7 @@ def _reduce_strip(u: tl.tensor, outputs: Outputs, place: Place, given: Statistic
     tl.store(slot, top)
     tl.store(slot + plane, total)
     if given.PLANES.entropy:
-        moment = tl.sum(tl.where(real, e * less_maximum(z, own[:, None]), 0.0), 1)
+        moment = tl.sum(tl.where(z != -INF if given.GUARDED else real, e * less_maximum(z, own[:, None]), 0.0), 1)
         tl.store(slot + given.PLANES.entropy * plane, moment / unit)
     if given.PLANES.argmax:  # As in eager, a NaN counts as the largest value, and the first of equals wins.
         best = tl.where((total == total)[:, None], z == top[:, None], z != z)
@@ -180,16 +220,30 @@ def _reduce_strip(u: tl.tensor, outputs: Outputs, place: Place, given: Statistic
 
 @triton.jit
 def _row_shifts(rows: tl.tensor, sizes: tl.tuple, given: Statistics) -> tl.tuple:
-    return (tl.load(given.chunk.data + SHIFT * given.chunk.pitch + rows),)
+    return (tl.load(given.chunk.data + SHIFT * given.chunk.pitch + rows),) + _row_values(rows, sizes[0], given)  # noqa: RUF005
+
+
+@triton.jit
+def _biased(products: tl.tuple, place: Place, given: Statistics) -> tl.tuple:
+    return (_with_bias(products[0], given.vectors.bias, place.column, given.columns),)
+
+
+@triton.constexpr_function
+def _rounding(stores_products: bool, dtype: Any) -> Any:
+    """The gradient is computed from a stored product, so the statistics must be too."""
+    return dtype if stores_products else tl.float32
 
 
 @triton.jit
 def _statistics(products: tl.tuple, _: tl.tuple, outputs: Outputs, place: Place, given: Statistics) -> None:
-    u = _with_bias(products[0], given.vectors.bias, place.column, given.columns)
+    u = products[0]
     if given.logits is not None:
         _write_logits(u, outputs, place, given)
     if given.logits is None or place.piece.row < place.sizes[0]:
-        _reduce_strip(u, outputs, place, given)
+        if given.STORES.products:
+            store_block(outputs, len(given.outputs) - 1, place.row, place.column, u)
+        if given.partials is not None:
+            _reduce_strip(u, outputs, place, given)
 
 
 @Kernel
@@ -203,7 +257,7 @@ def statistics_tiles(given: Statistics, all_rows: int, _: None, FORM: tl.constex
             given.x,
             (given.w,),
             extent,
-            Epilogue(_row_shifts, unchanged, tl.float32, _statistics, FORM.strip),
+            Epilogue(_row_shifts, _biased, _rounding(given.STORES.products, given.DTYPE), _statistics, FORM.strip),
             given,
             sizes,
             inputs=(),
@@ -216,29 +270,31 @@ def statistics_tiles(given: Statistics, all_rows: int, _: None, FORM: tl.constex
 
 @triton.jit
 def _row_factors(rows: tl.tensor, sizes: tl.tuple, given: LogitGradient) -> tl.tuple:
-    _, offset, _ = sizes
+    active, offset, _ = sizes
     of, pitch = given.chunk.data + rows, given.chunk.pitch
     top, log_sum, index = tl.load(of + TOP * pitch), tl.load(of + LOG_SUM * pitch), tl.load(of + INDEX * pitch)
     soft, hard = softmax_and_target_factors(statistics_gradients(of, pitch))
-    return finite_or_zero(top), log_sum, soft, hard, index.to(tl.int32, bitcast=True) - offset
+    factors = finite_or_zero(top), log_sum, soft, hard, index.to(tl.int32, bitcast=True) - offset
+    return factors + _row_values(rows, active, given)
 
 
 @triton.jit
 def _logit_gradient(products: tl.tuple, _: tl.tuple, outputs: Outputs, place: Place, given: LogitGradient) -> None:
     active, offset, strip_count = place.sizes
-    top, log_sum, soft, hard, index = place.prepared
-    bias, scalars, class_weight = given.vectors
+    top, log_sum, soft, hard, index = place.prepared[:5]
+    bias, class_weight = given.vectors.bias, given.vectors.class_weight
     SCALARS: tl.constexpr = scalar_count(given.TRANSFORM)
     u, first, pitch = products[0], place.column, given.chunk.pitch
     row, lane = place.row + rows_in(u), columns_in(u)[None, :]
     of, live, log_sum = given.chunk.data + row, (row < active)[:, None], log_sum[:, None]
     if len(given.ws) > 0:
         u = _with_bias(u, bias, offset + first, offset + given.columns)
-    values = transform(given.TRANSFORM, u, scalars, SCALARS, tl.float32 != given.DTYPE)
+    values = _transform_strip(u, place.prepared, offset + first, offset + given.columns, given)
     shifted, factor = less_maximum(values[0], top[:, None]), soft[:, None]
     if given.PLANES.entropy:  # An entropy that is only logged may be NaN, which must not reach the gradient.
         by_entropy, entropy = tl.load(of + (GRAD + ENTROPY) * pitch)[:, None], tl.load(of + ENTROPY * pitch)[:, None]
-        factor -= tl.where(by_entropy == 0, 0.0, by_entropy * (shifted - log_sum + entropy))
+        is_flat = (by_entropy == 0) | (shifted == -INF) if given.GUARDED else by_entropy == 0
+        factor -= tl.where(is_flat, 0.0, by_entropy * (shifted - log_sum + entropy))
     at_target = tl.where(lane == (index[:, None] - first), hard[:, None], 0.0)
     grad = tl.exp2(shifted * LOG2_E - log_sum * LOG2_E) * factor + at_target
     if given.PLANES.weighted:

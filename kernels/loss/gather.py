@@ -6,7 +6,7 @@ import triton.language as tl
 from ..gemm.blocks import Strided, load_entries
 from ..gemm.portable import widen
 from ..numerics import narrow
-from .epilogues import scalar_count, transform
+from .epilogues import transform_at
 from .spec import Known
 from .table import (
     GRAD,
@@ -159,7 +159,7 @@ def gather_rows(
         if vectors.bias is not None:
             u += tl.load(vectors.bias + target).to(tl.float32)
         HALF: tl.constexpr = x.data.dtype.element_ty != tl.float32
-        z, slope = transform(TRANSFORM, u, vectors.scalars, scalar_count(TRANSFORM), HALF)[:2]
+        z, slope = transform_at(TRANSFORM, u, vectors, source, target, HALF)[:2]
         tl.store(of + PICKED * pitch, z)
         tl.store(of + SHIFT * pitch, tl.where(tl.abs(z) < 1e6, z, 0.0))
         tl.store(of + SLOPE * pitch, slope)

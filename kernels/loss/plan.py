@@ -33,6 +33,10 @@ def _add_up(total: Tensor, parts: Tensor, scale: Tensor | None) -> None:
     parts.zero_()
 
 
+def rows_of(table: Tensor | None) -> tuple[Tensor, ...]:
+    return () if table is None else tuple(table)
+
+
 class _Pass:
     """What the forward and the backward share."""
 
@@ -43,8 +47,12 @@ class _Pass:
         self.head = head = Head(x, head.weight, *map(plan.contiguous, head[2:]))
         if head.expand is not None and self.configs.forward.cluster > 1:
             self.head = head = head._replace(expand=like(plan, head.expand, head.weight))
-        self.vectors = Vectors(head.bias, head.scalars, head.class_weight)
-        self.constants = {"TRANSFORM": self.programs.transform, "DTYPE": TRITON_DTYPES[x.dtype]}
+        self.vectors = Vectors(head.bias, head.scalars, head.class_weight, *map(rows_of, (head.by_row, head.by_column)))
+        self.constants = {
+            "TRANSFORM": self.programs.transform,
+            "DTYPE": TRITON_DTYPES[x.dtype],
+            "GUARDED": spec.guarded,
+        }
         self.parts = functools.reduce(Costs.plus, costs_of_parts(head, self.configs) * spec.trained.x, Costs(0, 0))
         self._partial_sums: dict[int, Tensor] = {}
 
@@ -217,7 +225,7 @@ class _Forward(_Pass):
             gathered=pitched(chunk.x) if self.spec.trained.any_weight else None,
             chunk=chunk.table,
             sizes=(len(head.weight), head.x.shape[1]),
-            scalars=head.scalars,
+            vectors=self.vectors,
             terms=head.terms,
             results=results,
             rows=len(head.x),

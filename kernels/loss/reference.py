@@ -35,8 +35,14 @@ def _active_rows(head: Head, spec: Spec, weight: Tensor, budget: int) -> Iterato
     every = torch.arange(len(head.x), device=head.x.device)
     for which in _split(head, every if head.active is None else every[head.active], budget):
         x = head.x[which].float()
-        z, *slopes = in_torch(programs(head, spec).transform, _variables(head, x, weight), x)
+        by_row = () if head.by_row is None else head.by_row[:, which, None]
+        variables = [*_variables(head, x, weight), *by_row, *(() if head.by_column is None else head.by_column)]
+        z, *slopes = in_torch(programs(head, spec).transform, variables, x)
         yield _Rows(which, x, z, slopes)
+
+
+def _guarded(spec: Spec, log_p: Tensor) -> Tensor:
+    return log_p.where(log_p != -torch.inf, 0.0) if spec.guarded else log_p
 
 
 def _statistics(head: Head, spec: Spec, rows: _Rows) -> Tensor:
@@ -52,7 +58,7 @@ def _statistics(head: Head, spec: Spec, rows: _Rows) -> Tensor:
         weighted = z.sum(1) if head.class_weight is None else z @ head.class_weight
     if spec.extras.entropy:
         log_softmax = shifted - log_sum[:, None]
-        entropy = -(log_softmax.exp() * log_softmax).sum(1)
+        entropy = -(log_softmax.exp() * _guarded(spec, log_softmax)).sum(1)
     return torch.stack([top, log_sum, picked, log_p, weighted, entropy])
 
 
@@ -71,7 +77,7 @@ class _Sums:
         _, by_log_sum, by_picked, by_log_p, by_weighted, by_entropy = grads[..., None]
         log_p, soft = rows.z - top.where(~top.isinf(), 0.0) - log_sum, by_log_sum - by_log_p
         if self.spec.extras.entropy:
-            soft = soft - (by_entropy * (log_p + entropy)).where(by_entropy != 0, 0.0)
+            soft = soft - (by_entropy * (_guarded(self.spec, log_p) + entropy)).where(by_entropy != 0, 0.0)
         grad = log_p.exp() * soft
         if head.pick is not None:
             grad.scatter_add_(1, head.pick[rows.which, None], by_picked + by_log_p)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ..formula.evaluation import in_triton
 from ..numerics import INF, finite_or_zero, less_maximum, narrow
-from .epilogues import exponential, is_near, scalar_count, transform
+from .epilogues import exponential, is_near, transform_at
 from .table import (
     GRAD,
     INDEX,
@@ -23,6 +23,7 @@ from .table import (
     Pitched,
     RowResults,
     Table,
+    Vectors,
     active_rows,
     padded,
     softmax_and_target_factors,
@@ -47,7 +48,7 @@ def _merge(
     chunk_logits: Pitched,
     chunk: Table,
     active: tl.tensor,
-    scalars: "tl.tensor | None",
+    vectors: Vectors,
     terms: "tl.tensor | None",
     results: RowResults,
     rows: tl.tensor,
@@ -95,6 +96,7 @@ def _merge(
         total = total * old + tl.sum(totals * new, 0)
         top = new_top
 
+    source = tl.load(order + row, inside, other=0)
     if not STORES.products:
         slot = partials + target // WIDTH * height + row
         picked = tl.load(of + PICKED * pitch)
@@ -102,7 +104,7 @@ def _merge(
             picked = _agree_with_tile(picked, tl.load(slot, inside), tl.load(slot + plane, inside))
     else:
         u = tl.load(chunk_logits.data + row.to(tl.int64) * chunk_logits.pitch + target, inside).to(tl.float32)
-        picked = transform(TRANSFORM, u, scalars, scalar_count(TRANSFORM), HALF)[0]
+        picked = transform_at(TRANSFORM, u, vectors, source, target, HALF)[0]
     tl.debug_barrier()  # Several warps hold each row, and all must have read the table before one writes it.
     top, log_sum = tl.where(total == total, top, total), tl.log(total)
     values = (
@@ -113,7 +115,6 @@ def _merge(
         weighted,
         log_sum - moment / total if PLANES.entropy else zeros,
     )
-    source = tl.load(order + row, inside)
     for i in tl.static_range(GRAD):
         tl.store(statistics + i * rows.to(tl.int64) + source, values[i], inside)
         tl.store(of + i * pitch, values[i])
@@ -214,7 +215,7 @@ def finish_rows(
     gathered: "Pitched | None",
     chunk: Table,
     sizes: tl.tuple,
-    scalars: "tl.tensor | None",
+    vectors: Vectors,
     terms: "tl.tensor | None",
     results: RowResults,
     rows: tl.tensor,
@@ -235,7 +236,7 @@ def finish_rows(
             chunk_logits,
             chunk,
             active,
-            scalars,
+            vectors,
             terms,
             results,
             rows,

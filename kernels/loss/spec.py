@@ -25,7 +25,7 @@ STATISTICS = (
     "weighted",  # sum(class_weight * z)
     "entropy",  # of softmax(z)
 )
-PRODUCT = variable("u")  # `x @ weight.T + bias` in a transform, whose other variables are s0, s1, ...
+PRODUCT = variable("u")  # `x @ weight.T + bias` in a transform, whose other variables `Head` names
 
 
 class Head(NamedTuple):
@@ -39,6 +39,8 @@ class Head(NamedTuple):
     active: Tensor | None = None  # bool, [rows]. The other rows cost nothing, and their results are zeros.
     pick: Tensor | None = None  # int64, [rows]: a column of each
     class_weight: Tensor | None = None  # fp32, [vocabulary]; None stands for ones
+    by_row: Tensor | None = None  # fp32, [count, rows]: the transform's r0, r1, ..., which get no gradient
+    by_column: Tensor | None = None  # fp32, [count, vocabulary]: likewise, its c0, c1, ...
     terms: Tensor | None = None  # fp32, [terms, rows]: the objective's t0, t1, ...
 
     @property
@@ -103,6 +105,7 @@ class Spec(NamedTuple):
     # Whether the statistics are differentiable beside an objective, or `weighted` and `entropy` beside what is kept.
     # The backward recomputes the logits of the rows that get such a gradient.
     metrics: bool = False
+    guarded: bool = False  # whether a logit of minus infinity adds 0 to the entropy, and not NaN
 
     @property
     def transforms(self) -> bool:
@@ -123,9 +126,9 @@ class Programs(NamedTuple):
 
 
 @functools.cache
-def _programs(spec: Spec, scalars: int, terms: int) -> Programs:
+def _programs(spec: Spec, scalars: int, by_row: int, by_column: int, terms: int) -> Programs:
     variables = [PRODUCT, *numbered("s", scalars)]
-    transform = with_slopes(parse(spec.transform), variables)
+    transform = with_slopes(parse(spec.transform), variables, [*numbered("r", by_row), *numbered("c", by_column)])
     logits = value_of(parse(spec.logits), variables) if spec.logits else None
     if not spec.objective:
         return Programs(transform, logits, None, False)
@@ -135,8 +138,12 @@ def _programs(spec: Spec, scalars: int, terms: int) -> Programs:
     return Programs(transform, logits, objective, any(slope != ZERO for slope in slopes[-2:]))
 
 
+def count_in(table: Tensor | None) -> int:
+    return 0 if table is None else len(table)
+
+
 def programs(head: Head, spec: Spec) -> Programs:
-    return _programs(spec, *(0 if tensor is None else len(tensor) for tensor in (head.scalars, head.terms)))
+    return _programs(spec, *map(count_in, (head.scalars, head.by_row, head.by_column, head.terms)))
 
 
 class Gradients(NamedTuple):

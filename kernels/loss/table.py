@@ -67,6 +67,8 @@ class Vectors(NamedTuple):
     bias: Any
     scalars: Any
     class_weight: Any
+    by_row: Any  # a tuple
+    by_column: Any  # likewise
 
 
 class RowResults(NamedTuple):
@@ -88,6 +90,14 @@ class Pitched(NamedTuple):
 @triton.jit
 def active_rows(chunk: Table) -> tl.tensor:
     return tl.minimum(tl.maximum(tl.load(chunk.found) - chunk.start, 0), chunk.height)
+
+
+@triton.jit
+def entries_of(vectors: tl.tuple, at: tl.tensor) -> tl.tuple:
+    values = ()
+    for i in tl.static_range(len(vectors)):
+        values += (tl.load(vectors[i] + at),)  # type: ignore[assignment]
+    return values
 
 
 @triton.jit

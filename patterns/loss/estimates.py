@@ -46,6 +46,8 @@ class Loss(NamedTuple):
     trained: Trained
     bias: bool = False
     scalars: int = 0
+    by_row: int = 0
+    by_column: int = 0
     terms: int = 0
     aligned: bool = True
     dense: bool = False  # whether a statistic's gradient is more than a multiple of the softmax and one entry
@@ -112,6 +114,8 @@ def plans(card: Card, loss: Loss, rows: int, budget: int) -> tuple[Plan, Plan | 
         fp32(loss.scalars) if loss.scalars else None,
         _meta(loss.dtype, loss.columns, loss.rank) if loss.rank else None,
         *(_meta(torch.bool, rows), _meta(torch.int64, rows), None),
+        fp32(loss.by_row, rows) if loss.by_row else None,
+        fp32(loss.by_column, loss.columns) if loss.by_column else None,
     )
     forward = make_plan(_planned, card.device, (*head, fp32(loss.terms, rows) if loss.terms else None), spec, budget)
     if not any(loss.trained) or spec.keeps.input_gradient or (spec.objective and not spec.metrics):

@@ -79,7 +79,7 @@ def test_logsumexp():
         """\
 forward
 t0 = inductor_ext.opaque_copy(in[9])
-t1 = inductor_ext.linear_statistics(in[2,3,4], in[9,4], t0, None, None, None, None, None, None, 'transform=tanh(u / 3) * 3; keeps.exponentials #version', 1073741824)
+t1 = inductor_ext.linear_statistics(in[2,3,4], in[9,4], t0, None, None, None, None, None, None, None, None, 'transform=tanh(u / 3) * 3; keeps.exponentials #version', 1073741824)
 t2 = select.int(t1[0], 0, 0)
 t3 = select.int(t1[0], 0, 1)
 t4 = add.Tensor(t2, t3)
@@ -94,7 +94,7 @@ t4 = any.dim(t3, 0)
 t5 = select.int(in[2,6], 0, 0)
 t6 = eq.Scalar(t5, 0)
 t7 = bitwise_and.Tensor(t4, t6)
-t8 = inductor_ext.linear_statistics_backward(in[2,3,4], in[9,4], in[9], None, None, t7, None, None, in[6,6], t1, in[128,64], in[2,6], 'transform=tanh(u / 3) * 3; trained.x; trained.weight; trained.bias; keeps.exponentials #version', 1073741824)""",
+t8 = inductor_ext.linear_statistics_backward(in[2,3,4], in[9,4], in[9], None, None, t7, None, None, None, None, in[6,6], t1, in[128,64], in[2,6], 'transform=tanh(u / 3) * 3; trained.x; trained.weight; trained.bias; keeps.exponentials #version', 1073741824)""",
     )
 
 
@@ -130,7 +130,7 @@ t20 = expand(t19, [3])
 t21 = inductor_ext.opaque_copy(t18)
 t22 = inductor_ext.opaque_copy(t20)
 t23 = stack([t21, t22])
-t24 = inductor_ext.linear_statistics(in[3,4], in[9,4], None, None, None, t17, t3, None, t23, 'transform=u; objective=where(ne(t1, 0), t0 * where(ne(t1, 0), log_p, 0), 0); trained.x #version', 1073741824)
+t24 = inductor_ext.linear_statistics(in[3,4], in[9,4], None, None, None, t17, t3, None, None, None, t23, 'transform=u; objective=where(ne(t1, 0), t0 * where(ne(t1, 0), log_p, 0), 0); trained.x #version', 1073741824)
 t25 = select.int(t24[0], 0, 0)
 t26 = select.int(t24[0], 0, 3)
 t27 = new_full(t25, [], 0.0)

@@ -291,12 +291,12 @@ def test_opcheck(dtype, device):
     scalars, terms = normal(1, device=device), normal(1, 6, device=device, grad=False)
     op = torch.ops.inductor_ext.linear_statistics.default
     checks = "test_schema", "test_autograd_registration", "test_faketensor"
-    torch.library.opcheck(op, (x, w, *[None] * 7, "transform=u", 1), test_utils=checks)
+    torch.library.opcheck(op, (x, w, *[None] * 9, "transform=u", 1), test_utils=checks)
     spec = encode(Spec("s0*u", Extras(argmax=True, column_sums=True), "u", "float32", "t0*log_p", Trained(*[True] * 4)))
-    arguments = x.view(2, 3, 8).detach(), w, bias, scalars, None, pick > 3, pick, None, terms, spec, 1
+    arguments = x.view(2, 3, 8).detach(), w, bias, scalars, None, pick > 3, pick, None, None, None, terms, spec, 1
     torch.library.opcheck(op, arguments)
     tables = normal(2, 6, 6, device=device, grad=False)
-    arguments = x.detach(), w.detach(), bias.detach(), None, None, None, pick, None, *tables, None, None
+    arguments = x.detach(), w.detach(), bias.detach(), None, None, None, pick, None, None, None, *tables, None, None
     backward = torch.ops.inductor_ext.linear_statistics_backward.default
     torch.library.opcheck(backward, (*arguments, "transform=u; trained.x; trained.bias", 1))
 

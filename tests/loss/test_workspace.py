@@ -77,7 +77,7 @@ def test_a_run_allocates_little_besides_its_plans_buffers(dtype):
     """The steps that call PyTorch make a few vectors of their own."""
     x, w = (normal(size, 64, dtype=dtype, grad=False) for size in (200, 600))
     head = Head(
-        x.T.contiguous().T, w, w[:, 0], x[0, :1].float(), None, None, labels(200, classes=600), None, x[:, :1].T.float()
+        x.T.contiguous().T, w, w[:, 0], x[0, :1].float(), None, None, labels(200, classes=600), terms=x[:, :1].T.float()
     )
     spec = Spec("s0*u", Extras(column_sums=True), objective="t0*log_p", trained=Trained(True, True, True, True))
     planned = sum(
@@ -92,7 +92,7 @@ def test_a_run_allocates_little_besides_its_plans_buffers(dtype):
 def test_the_smallest_chunks(rows, active, depth, monkeypatch):
     x, w = (normal(size, depth, std=(24 / depth) ** 0.25, dtype=torch.bfloat16, grad=False) for size in (rows, 300))
     mask, terms = torch.rand(rows, device=DEVICE) < active, normal(1, rows, grad=False)
-    head = Head(x, w, w[:, 0].contiguous(), None, None, mask, labels(rows, classes=300), None, terms)
+    head = Head(x, w, w[:, 0].contiguous(), None, None, mask, labels(rows, classes=300), terms=terms)
     spec = TRAINING._replace(trained=FACTORS._replace(bias=True), logits="u", logits_dtype="bfloat16")
     got, got_grads = forward(head, spec, 1)
     with monkeypatch.context() as patch:

@@ -214,7 +214,7 @@ def compile_losses(thorough):
         (torch.bfloat16, 37, loss.Spec(capped, objective=mean, trained=factors)),
     ][: None if thorough else 3]:
         x, w, ones = torch.zeros(130, depth, dtype=dtype), torch.zeros(528, depth, dtype=dtype), torch.ones(1, 130)
-        head = loss.Head(x, w, w[:, 0], ones[:, 0], None, ones[0] > 0, ones[0].long(), None, ones)
+        head = loss.Head(x, w, w[:, 0], ones[:, 0], None, ones[0] > 0, ones[0].long(), terms=ones)
         table, *_ = compiled(statistics.FORWARD, head, spec, 1)
         if not spec.logits:
             recomputed = spec._replace(objective="", trained=loss.Trained(scalars=True))
@@ -228,7 +228,7 @@ def compile_losses(thorough):
     compiled(statistics.FORWARD, adapted, loss.Spec(objective="log_p", trained=loss.Trained(x=True, expand=True)), 1)
     if thorough:  # returned logits whose rows are not aligned
         x, w = (torch.zeros(rows, 768, dtype=torch.bfloat16) for rows in (130, 529))
-        head = loss.Head(x, w, None, None, None, ones[0] > 0, ones[0].long(), None, ones)
+        head = loss.Head(x, w, None, None, None, ones[0] > 0, ones[0].long(), terms=ones)
         spec = loss.Spec(logits="u", logits_dtype="bfloat16", objective=mean, trained=loss.Trained(weight=True))
         compiled(statistics.FORWARD, head, spec, 1 << 27)
 

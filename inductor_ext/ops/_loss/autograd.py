@@ -120,6 +120,8 @@ def differentiate(op: Callable[..., Grads], ctx: Any, *upstream: Tensor | None) 
     )
     if any(wanted > can for wanted, can in zip(needed, possible, strict=True)):
         raise RuntimeError("linear_statistics: an input requires a gradient that the spec does not provide for")
+    if any(ctx.needs_input_grad[Head._fields.index(name)] for name in ("by_row", "by_column")):
+        raise RuntimeError("linear_statistics: the values of rows and columns cannot have a gradient")
     tensors = iter(ctx.saved_tensors)
     saved = _Saved._make(kind._make(next(tensors) for _ in kind._fields) for kind in (Head, Results, Gradients))
     parts = []

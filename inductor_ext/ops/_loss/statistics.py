@@ -45,6 +45,8 @@ def _check(head: Head, *constants: Any) -> None:
     check_optional(_NAME, "active", head.active, torch.bool, rows)
     check_optional(_NAME, "pick", head.pick, torch.int64, rows)
     check_optional(_NAME, "class_weight", head.class_weight, torch.float32, head.weight.shape[0])
+    check_optional(_NAME, "by_row", head.by_row, torch.float32, rows, leading=1)
+    check_optional(_NAME, "by_column", head.by_column, torch.float32, head.weight.shape[0], leading=1)
     check_optional(_NAME, "terms", head.terms, torch.float32, rows, leading=1)
 
 
@@ -100,12 +102,17 @@ def _forward(
     active: Tensor | None,
     pick: Tensor | None,
     class_weight: Tensor | None,
+    by_row: Tensor | None,
+    by_column: Tensor | None,
     terms: Tensor | None,
     spec: str,
     workspace: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The `Results`, and the `Gradients` that the forward computes."""
-    head, decoded = Head(x, weight, bias, scalars, expand, active, pick, class_weight, terms), decode(Spec, spec)
+    head, decoded = (
+        Head(x, weight, bias, scalars, expand, active, pick, class_weight, by_row, by_column, terms),
+        decode(Spec, spec),
+    )
     _check_index_on_host(head)
     results = FORWARD.run(head, decoded, workspace)
     return *results[:_RESULTS], *_narrowed(Gradients(*results[_RESULTS:]), head, decoded)
@@ -127,6 +134,8 @@ def _backward(
     active: Tensor | None,
     pick: Tensor | None,
     class_weight: Tensor | None,
+    by_row: Tensor | None,
+    by_column: Tensor | None,
     statistics: Tensor,
     grad: Tensor,
     exponentials: Tensor | None,
@@ -134,7 +143,10 @@ def _backward(
     spec: str,
     workspace: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    head, decoded = Head(x, weight, bias, scalars, expand, active, pick, class_weight), decode(Spec, spec)
+    head, decoded = (
+        Head(x, weight, bias, scalars, expand, active, pick, class_weight, by_row, by_column),
+        decode(Spec, spec),
+    )
     grads = Gradients(*BACKWARD.run((*head, statistics, grad, exponentials, factors), decoded, workspace))
     return tuple(_narrowed(grads, head, decoded))
 
