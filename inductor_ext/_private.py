@@ -23,6 +23,7 @@ import torch._inductor.config as inductor_config
 from torch import Tensor
 from torch._C._autograd import _get_current_graph_task_keep_graph as backward_keeps_graph  # type: ignore[attr-defined]
 from torch._C._dynamo.eval_frame import reset_code
+from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import convert_frame, eval_frame, package, pgo, symbolic_convert
 from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
@@ -71,6 +72,7 @@ __all__ = [
     "backward_keeps_graph",
     "compile_threads",
     "counters",
+    "decomposition_table",
     "fresh_cache",
     "inductor_ops",
     "is_match",

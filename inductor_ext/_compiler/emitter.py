@@ -15,18 +15,18 @@ from torch.fx.proxy import GraphAppendingTracer
 
 from .. import _private
 from ..ops._copy import opaque_copy
-from ..patterns.core.calls import Call
+from ..patterns.core.calls import Call, name_of
 from ..patterns.core.candidate import Candidate
 from ..patterns.core.exposure import is_exposed
 from ..patterns.core.graph import ALL_PRODUCTS, DYNAMO_NODE, known_equal, size_hint
 from .in_place import Writes
 from .record import stand_in, tensors_in
-from .trace import Trace, example_of, name_of, run, storages_read
+from .trace import Trace, example_of, run, storages_read
 
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
-_FACTORIES = (torch.arange, torch.zeros, torch.ones, torch.full)
+_FACTORIES = (torch.arange, torch.zeros, torch.ones, torch.full, torch.eye)
 _COSTLY = (*ALL_PRODUCTS, F.scaled_dot_product_attention)
-_MOST_COPIES = 64
+_MOST_COPIES = 256
 _ARITHMETIC = {sympy.Add: operator.add, sympy.Mul: operator.mul, _private.FloorDiv: operator.floordiv}
 
 

@@ -2,11 +2,11 @@
 
 from torch import Tensor, fx
 
-from ..patterns.core.calls import Call, call_of
+from ..patterns.core.calls import Call, call_of, name_of
 from ..patterns.core.candidate import Candidate
 from ..patterns.core.graph import DYNAMO_NODE, fake, storage_of
 from .record import tensors_in
-from .trace import Trace, example_of, name_of, storages_read
+from .trace import Trace, example_of, storages_read
 
 
 def target_of(writer: Call) -> fx.Node:

@@ -6,12 +6,12 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .. import _private
 from ..kernels.launch import devices
-from ..patterns.core.calls import Call, call_of, opaque
+from ..patterns.core.calls import Call, call_of, name_of, opaque
 from ..patterns.core.candidate import Candidate
 from ..patterns.core.graph import DYNAMO_NODE, fake, is_visible, storage_of
 from .in_place import Writes
 from .record import tensors_in
-from .trace import Trace, example_of, name_of
+from .trace import Trace, example_of
 
 
 def _tensor_reason(candidate: Candidate) -> str | None:
@@ -33,8 +33,8 @@ def _tensor_reason(candidate: Candidate) -> str | None:
 
 
 def place_of(candidate: Candidate, trace: Trace) -> Call:
-    """The call that a replacement goes before: its first output's, or the start of a `no_grad` block around that."""
-    position = min(call_of(node).position for node in candidate.outputs)
+    """The call that a replacement goes before: that of its place, or the start of a `no_grad` block around that."""
+    position = call_of(candidate.place).position
     while candidate.follows_grad_mode and candidate.needs_grad and position and not trace.calls[position].modes.grad:
         position -= 1
     return trace.calls[position]

@@ -111,7 +111,12 @@ class _Recorder(_private.TorchDispatchMode):
         if any(tensor.is_meta for tensor in self._inputs) and (kernel := _private.composite_kernel(func)):
             with self:  # On the meta device some arrive whole that a GPU takes apart.
                 return kernel(*args, **(kwargs or {}))
-        result = func(*args, **(kwargs or {}))
+        if func is aten.binary_cross_entropy_with_logits.default:  # a pointwise formula and a reduction in one
+            with self:
+                return _private.decomposition_table[func](*args, **(kwargs or {}))
+        result = returned = func(*args, **(kwargs or {}))
+        if func is aten.log_sigmoid_forward.default:  # Its second result is scratch memory.
+            func, result = aten.log_sigmoid.default, result[0]
         bound = bind(func, args, kwargs or {})
         for name in _private.written_arguments(func):
             for tensor in tensors_in(bound[name]):
@@ -126,7 +131,7 @@ class _Recorder(_private.TorchDispatchMode):
             self.recording.ops += _as_slices(op, bound["dim"]) if func in _SPLITS else [op]
         elif _private.written_arguments(func):
             self.recording.faithful = False  # No op would show that it uses its arguments.
-        return result
+        return returned
 
 
 def record(call: Callable[[list[Tensor]], Any], inputs: Sequence[Tensor], autocast: Mapping[str, Any]) -> Recording:

@@ -17,7 +17,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from .. import _private
 from ..patterns import PASSES
-from ..patterns.core.calls import CALL, FINAL, OUTSIDE, STALE, Call, Modes, call_of, opaque
+from ..patterns.core.calls import CALL, FINAL, OUTSIDE, STALE, Call, Modes, call_of, name_of, opaque
 from ..patterns.core.graph import DYNAMO_NODE, FAKE, Symbol, storage_of
 from .policies import mark_saved
 from .record import Recording, Slot, bind, record, tensors_in
@@ -48,10 +48,6 @@ def example_of(node: fx.Node) -> Any:
 
 def storages_read(node: fx.Node) -> set[int | None]:
     return {storage_of(tensor) for tensor in tensors_in([example_of(given) for given in node.all_input_nodes])}
-
-
-def name_of(node: fx.Node) -> str:
-    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))
 
 
 def run(node: fx.Node, args: Any, kwargs: Any) -> Any:

@@ -116,6 +116,11 @@ def simplified(y: Expr) -> Expr:
     return e.rewritten(y, lambda node: _as_softcap(_halves_cancelled(_without_cancellation(_fold(node)))))
 
 
+def without_detach(y: Expr) -> Expr:
+    """The same value, with every gradient passing."""
+    return e.rewritten(y, lambda node: node.args[0] if node.op == "detach" else node)
+
+
 def addends(y: Expr) -> Counter[Expr]:
     """How often each term is added, less how often it is subtracted. A term that cancels is listed with 0.
 

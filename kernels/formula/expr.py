@@ -88,10 +88,12 @@ Signature = tuple[int, Kind, Kind | None]  # arity, the least kind of the operan
 
 NARROW_INTEGERS = ("uint8", "int8", "int16", "int32")  # Each wraps an integer around to that dtype's range.
 _UNARY = "exp exp2 expm1 log log2 log1p sqrt tanh sigmoid erf erfc ndtr atan asinh sin cos silu gelu gelu_tanh mish"
+_UNARY += " log_sigmoid"
 SIGNATURES: dict[str, Signature] = {
     **dict.fromkeys(_UNARY.split(), (1, Kind.FLOAT, None)),
-    **dict.fromkeys(("div", "pow", "softcap", "glu"), (2, Kind.FLOAT, None)),
+    **dict.fromkeys(("div", "pow", "softcap", "glu", "xlogy", "logaddexp"), (2, Kind.FLOAT, None)),
     **dict.fromkeys(("clamp_min", "clamp_max"), (3, Kind.FLOAT, None)),  # The third is the slope at the bound: 0 or 1.
+    "nan_to_num": (4, Kind.FLOAT, None),  # The others stand for NaN, infinity and minus infinity.
     **dict.fromkeys(("neg", "abs", *NARROW_INTEGERS), (1, Kind.INTEGER, None)),
     **dict.fromkeys(("add", "sub", "mul", "maximum", "minimum"), (2, Kind.INTEGER, None)),
     **dict.fromkeys(("lt", "le", "eq", "ne"), (2, Kind.INTEGER, Kind.BOOL)),

@@ -44,6 +44,14 @@ def _power(a: Expr, n: Expr) -> Expr:
     return root * root * a if n.value % 2 else root * root
 
 
+def _softplus_of_minus(a: Expr) -> Expr:
+    return e.log1p(e.exp(-a))
+
+
+def _nan_to_num(a: Expr, nan: Expr, high: Expr, low: Expr) -> Expr:
+    return e.where(e.equal(a, a), e.where(e.equal(a, math.inf), high, e.where(e.equal(a, -math.inf), low, a)), nan)
+
+
 _DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "silu": lambda a: a * e.sigmoid(a),
     "gelu": lambda a: a * e.ndtr(a),
@@ -54,6 +62,12 @@ _DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "clamp_min": lambda a, bound, slope: e.apply("maximum", a, bound),
     "clamp_max": lambda a, bound, slope: e.apply("minimum", a, bound),
     "pow": _power,
+    "log_sigmoid": lambda a: e.apply("minimum", a, 0) - _softplus_of_minus(e.absolute(a)),
+    "logaddexp": lambda a, b: (
+        e.apply("maximum", a, b) + _softplus_of_minus(e.where(e.equal(a, b), 0, e.absolute(a - b)))
+    ),
+    "xlogy": lambda a, b: e.where(e.apply("logical_and", e.equal(a, 0), e.equal(b, b)), 0, a * e.log(b)),
+    "nan_to_num": _nan_to_num,
 }
 
 

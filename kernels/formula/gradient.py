@@ -47,6 +47,10 @@ def _softcap(g: Expr, y: Expr, a: Expr, cap: Expr) -> tuple[Expr, Expr]:
     return g * (1 - t * t), g * (t - a / cap * (1 - t * t))
 
 
+def _xlogy(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    return where(e.apply("logical_and", e.equal(a, 0), e.less_equal(b, 0)), 0, e.apply("xlogy", g, b)), g * a / b
+
+
 # From the result's gradient `g`, the result `y` and the arguments, each argument's gradient.
 _PULLBACKS: dict[str, Pullback] = {
     "add": lambda g, y, a, b: (g, g),
@@ -86,6 +90,10 @@ _PULLBACKS: dict[str, Pullback] = {
     "mish": _mish,
     "glu": lambda g, y, a, b: (e.sigmoid(b) * g, (1 - e.sigmoid(b)) * e.sigmoid(b) * a * g),
     "softcap": _softcap,
+    "log_sigmoid": lambda g, y, a: g * e.sigmoid(-a),
+    "logaddexp": lambda g, y, a, b: (g * e.sigmoid(a - b), g * e.sigmoid(b - a)),
+    "xlogy": _xlogy,
+    "nan_to_num": lambda g, y, a, *fills: (where(less(e.absolute(a), math.inf), g, 0), None, None, None),
 }
 
 

@@ -66,7 +66,8 @@ class Launch:
         if self.kernel.hash is None:
             _hash_callees_first(self.kernel)
         arguments = binder(self.arguments, as_it_is)(())
-        return self.kernel.warmup(*arguments, grid=(self.programs,), enable_fp_fusion=True, **self.options | changes)
+        options = {"enable_fp_fusion": True} | self.options | changes
+        return self.kernel.warmup(*arguments, grid=(self.programs,), **options)
 
     def _load(self, compiled: Any) -> tuple[Callable[..., None], Binder]:
         try:

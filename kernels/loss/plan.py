@@ -170,7 +170,7 @@ class _Product(NamedTuple):
         return 4 * self.planes.total * self.strips
 
 
-class _Forward(_Pass):
+class Forward(_Pass):
     def __init__(self, plan: PlanBuilder, head: Head, spec: Spec, budget: int) -> None:
         super().__init__(plan, head, spec)
         self.results = Results(*plan.allocate(result_buffers(head, spec, budget)))
@@ -185,7 +185,7 @@ class _Forward(_Pass):
         strips = round_up(len(self.head.weight), config.columns) // config.strip
         return _Product(config, stores, self.planes(steepest=self.undo is not None), strips)
 
-    def _reduce(self, chunk: Chunk, product: _Product, partials: Tensor, chunk_logits: Tensor | None) -> None:
+    def _reduce(self, chunk: Chunk, product: _Product, partials: Tensor | None, chunk_logits: Tensor | None) -> None:
         config, weight, results = product.config, self.head.weight, self.results
         blocks = round_up(chunk.rows, config.rows) // config.block
         outputs = [] if results.logits is None else [by_pointer(results.logits.view(-1, len(weight)))]
@@ -307,7 +307,7 @@ def _uses_triton(plan: PlanBuilder, head: Head) -> bool:
 def forward(plan: PlanBuilder, head: Head, spec: Spec, budget: int) -> Tensors:
     """The `Results`, and the `Gradients` that the forward computes. The weight's is fp32 if it sums many chunks."""
     if _uses_triton(plan, head):
-        return _Forward(plan, head, spec, budget).run(budget)
+        return Forward(plan, head, spec, budget).run(budget)
     results = Results(*plan.allocate(result_buffers(head, spec, budget)))
     gradients = Gradients(*plan.allocate(gradient_buffers(head, spec)))
     plan.call(reference.forward, head, spec, budget, results, gradients)

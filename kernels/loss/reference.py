@@ -21,7 +21,7 @@ class _Rows(NamedTuple):
     slopes: list[Tensor]  # of z, by the product and by each scalar
 
 
-def _variables(head: Head, x: Tensor, weight: Tensor) -> list[Tensor]:
+def variables(head: Head, x: Tensor, weight: Tensor) -> list[Tensor]:
     u = x @ weight.T
     return [u if head.bias is None else u.add_(head.bias), *(() if head.scalars is None else head.scalars)]
 
@@ -31,13 +31,17 @@ def _split(head: Head, which: Tensor, budget: int) -> tuple[Tensor, ...]:
     return torch.split(which, max(min(fitting, len(which) // 4), 1))
 
 
-def _active_rows(head: Head, spec: Spec, weight: Tensor, budget: int) -> Iterator[_Rows]:
+def active_chunks(head: Head, budget: int) -> tuple[Tensor, ...]:
     every = torch.arange(len(head.x), device=head.x.device)
-    for which in _split(head, every if head.active is None else every[head.active], budget):
+    return _split(head, every if head.active is None else every[head.active], budget)
+
+
+def _active_rows(head: Head, spec: Spec, weight: Tensor, budget: int) -> Iterator[_Rows]:
+    for which in active_chunks(head, budget):
         x = head.x[which].float()
         by_row = () if head.by_row is None else head.by_row[:, which, None]
-        variables = [*_variables(head, x, weight), *by_row, *(() if head.by_column is None else head.by_column)]
-        z, *slopes = in_torch(programs(head, spec).transform, variables, x)
+        operands = [*variables(head, x, weight), *by_row, *(() if head.by_column is None else head.by_column)]
+        z, *slopes = in_torch(programs(head, spec).transform, operands, x)
         yield _Rows(which, x, z, slopes)
 
 
@@ -62,7 +66,7 @@ def _statistics(head: Head, spec: Spec, rows: _Rows) -> Tensor:
     return torch.stack([top, log_sum, picked, log_p, weighted, entropy])
 
 
-class _Sums:
+class Sums:
     def __init__(self, head: Head, spec: Spec, out: Gradients) -> None:
         self.head, self.spec, self._out = head, spec, out
         self.weight = head.weight.float() if head.expand is None else torch.cat([head.weight, head.expand], 1).float()
@@ -90,15 +94,25 @@ class _Sums:
         sums = self.sums
         if sums.scalars is not None:
             sums.scalars.add_(torch.stack([(grad * slope).sum() for slope in rows.slopes[1:]]))
-        grad *= rows.slopes[0]
+        self.add_product(rows.which, rows.x, grad.mul_(rows.slopes[0]))
+
+    def add_product(self, which: Tensor, x: Tensor, grad: Tensor) -> None:
+        """From the product's."""
+        sums = self.sums
         if sums.x is not None:
             parts = zip(grad.split(STRETCH, 1), self.weight.split(STRETCH), strict=True)
-            sums.x[rows.which] = torch.stack([left @ right for left, right in parts]).sum(0)
+            sums.x[which] = torch.stack([left @ right for left, right in parts]).sum(0)
         for total, (_, columns) in zip((sums.weight, sums.expand), self.head.weights, strict=False):
             if total is not None:
-                total.addmm_(grad.T, rows.x[:, columns])
+                total.addmm_(grad.T, x[:, columns])
         if sums.bias is not None:
             sums.bias.add_(grad.sum(0))
+
+    def write_logits(self, program: Any, logits: Tensor, budget: int) -> None:
+        head = self.head
+        for which in _split(head, torch.arange(len(head.x), device=head.x.device), budget):
+            operands = variables(head, head.x[which].float(), self.weight)
+            logits[which] = in_torch(program, operands, self.weight)[0].to(logits.dtype)
 
     def finish(self) -> None:
         for grad, total in zip(self._out, self.sums, strict=True):
@@ -106,13 +120,13 @@ class _Sums:
                 grad.copy_(total.reshape(grad.shape))
 
 
-def _flattened(head: Head) -> Head:
+def flattened(head: Head) -> Head:
     return head._replace(x=head.x.reshape(math.prod(head.x.shape[:-1]), head.x.shape[-1]))
 
 
 @torch.autocast("cpu", enabled=False)
 def forward(head: Head, spec: Spec, budget: int, results: Results, gradients: Gradients) -> None:
-    sums, (_, shown, objective, _) = _Sums(head := _flattened(head), spec, gradients), programs(head, spec)
+    sums, (_, shown, objective, _) = Sums(head := flattened(head), spec, gradients), programs(head, spec)
     for result in results._replace(logits=None, exponentials=None):
         if result is not None:
             result.zero_()
@@ -132,17 +146,15 @@ def forward(head: Head, spec: Spec, budget: int, results: Results, gradients: Gr
                 softmax.scatter_(1, pick := head.pick[rows.which, None], 0.0)
                 results.factors[1, rows.which] = rows.slopes[0].expand_as(softmax).gather(1, pick)[:, 0]
             sums.propagate(rows, softmax)
-    if results.logits is not None and shown is not None:
-        for which in _split(head, torch.arange(len(head.x), device=head.x.device), budget):
-            variables = _variables(head, head.x[which].float(), sums.weight)
-            results.logits[which] = in_torch(shown, variables, sums.weight)[0].to(results.logits.dtype)
+    if results.logits is not None:
+        sums.write_logits(shown, results.logits, budget)
     sums.finish()
 
 
 @torch.autocast("cpu", enabled=False)
 def backward(head: Head, grads: Tensor, spec: Spec, budget: int, gradients: Gradients) -> None:
     """The statistics are taken anew: with other rows in a product, BLAS may round the logits differently."""
-    sums = _Sums(head := _flattened(head), spec, gradients)
+    sums = Sums(head := flattened(head), spec, gradients)
     for rows in _active_rows(head, spec, sums.weight, budget):
         sums.add(rows, _statistics(head, spec, rows), grads[:, rows.which])
     sums.finish()

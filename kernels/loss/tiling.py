@@ -14,6 +14,7 @@ DEEP = 1536  # From this depth on, ping-pong's small tiles lose more by their lo
 
 class Configs(NamedTuple):
     forward: GemmConfig
+    stored: GemmConfig  # the same where it stores the products, which can wait for their epilogue in 16 bits
     recomputed: GemmConfig  # the same GEMM in the backward
     gradients: GemmConfig  # of `x` and of the weight
     adapter: GemmConfig  # the same for an adapter's thin factors
@@ -50,6 +51,7 @@ def configs(device: Device, head: Head, spec: Spec) -> Configs:
         columns, depth = weight.shape
         forward = _hopper_forward(device, spec, columns, depth)
         gradients = (_hopper_gradients(device, it) for it in (depth, head.x.shape[-1] - depth))
-        return Configs(forward, _hopper_recomputed(device, depth), next(gradients), next(gradients), pointwise)
+        stored = GemmConfig.cooperative(device, 32 if spec.extras.column_sums else 64)
+        return Configs(forward, stored, _hopper_recomputed(device, depth), next(gradients), next(gradients), pointwise)
     portable = GemmConfig.portable(weight.dtype, device)
-    return Configs(portable, portable, portable, portable, pointwise)
+    return Configs(portable, portable, portable, portable, portable, pointwise)

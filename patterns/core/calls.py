@@ -53,5 +53,9 @@ def call_of(aten: fx.Node) -> Call:
     return call
 
 
+def name_of(node: fx.Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))
+
+
 def opaque(*inputs: torch.Tensor) -> None:
     """The target of a node whose inside is unknown, such as an `autograd.Function` or a hook. Never called."""

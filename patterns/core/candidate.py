@@ -84,7 +84,7 @@ class Candidate(ABC):
 
     @abstractmethod
     def replace(self, graph: Builder) -> Replacement:
-        """Compute the outputs from `inputs`, just before the first of them."""
+        """Compute the outputs from `inputs`, just before `place`."""
 
     @abstractmethod
     def describe(self) -> str:
@@ -112,6 +112,11 @@ class Candidate(ABC):
     @property
     def outputs(self) -> Sequence[fx.Node]:
         return (self.output,)
+
+    @property
+    def place(self) -> fx.Node:
+        """The replacement goes before it. Nothing reads an output until then."""
+        return min(self.outputs)
 
     @property
     def saved_inputs(self) -> Sequence[fx.Node]:

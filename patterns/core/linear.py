@@ -109,9 +109,20 @@ def _weight(region: Region, node: fx.Node) -> tuple[fx.Node, bool] | None:
     )
 
 
-def match_linear(region: Region, product: fx.Node) -> Linear | str:
-    """The operands of one of `PRODUCTS`, or why it is not a linear layer."""
+def match_linear(region: Region, product: fx.Node, scaled: bool = False) -> Linear | str:
+    """The operands of one of `PRODUCTS`, or why it is not a linear layer.
+
+    With `scaled`, the caller accounts for `addmm`'s coefficients, which are numbers other than 0.
+    """
     found = region.take(_PLAIN, product) or region.take(_BIASED, product)
+    if (
+        found is None
+        and scaled
+        and product.target is aten.addmm.default
+        and all(map(region.number, product.kwargs.values()))
+    ):
+        region.nodes.add(product)
+        found = dict(zip(("bias", "x", "w"), product.args, strict=True))
     if found is None:
         return "the product is scaled"
     depth, columns = fake(found["w"]).shape[-2:]

@@ -122,6 +122,11 @@ def formula_of(
     if any(isinstance(plain(given), complex | torch.SymBool) for given in node.args) or dtype in _UNCOVERED:
         return None
     args = list(map(convert, node.args))
+    if node.target is aten.nan_to_num.default and dtype.is_floating_point:
+        defaults = 0.0, torch.finfo(dtype).max, torch.finfo(dtype).min
+        args[1:] = [default if given is None else given for given, default in zip(args[1:], defaults, strict=True)]
+    elif node.target is aten.nan_to_num.default:
+        return None
     if node.target.overloadpacket in COMPARISONS:  # type: ignore[union-attr]
         formula = _compared(node, *args)
     else:

@@ -1,6 +1,7 @@
 """Pointwise ATen ops as formulas, in PyTorch's order of operations. At a kink, each has PyTorch's derivative."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -72,7 +73,7 @@ COMPARISONS: dict[Any, Callable[..., Expr]] = {
 }
 _SAME_NAME = (
     "neg abs pow sqrt exp exp2 expm1 log log2 log1p tanh sigmoid erf erfc atan asinh sin cos silu mish maximum minimum "
-    "where logical_and logical_or logical_not"
+    "where logical_and logical_or logical_not log_sigmoid logaddexp xlogy nan_to_num"
 )
 
 
@@ -93,6 +94,8 @@ RULES: dict[Any, Callable[..., Expr | None]] = {
     aten.lerp: _lerp,
     aten.reciprocal: lambda a: 1 / a,
     aten.rsqrt: lambda a: a**-0.5,
+    aten.isnan: lambda a: e.apply("ne", a, a),
+    aten.isinf: lambda a: e.equal(e.absolute(a), math.inf),
     aten.sign: e.sign,
     aten.relu: activations.relu,
     aten.leaky_relu: activations.leaky_relu,

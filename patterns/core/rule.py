@@ -103,4 +103,9 @@ class RulePass(_private.PatternMatcherPass):
         log.debug("%s: %d matches", self.pass_name, count)
         if self._afterwards:
             self._afterwards(search)
-        return sorted(search.proposals[earlier:], key=lambda proposal: proposal.node)
+        own = (
+            it
+            for it in search.proposals[earlier:]
+            if not (isinstance(it.options, NoMatch) and it.node in search.claimed)
+        )
+        return sorted(own, key=lambda proposal: proposal.node)

@@ -1,100 +1,41 @@
-"""What a program wants of one group of statistics, and the op call and arithmetic that provide it."""
+"""What a program wants of one group of statistics, and the call of `linear_statistics` that provides it."""
 
-import functools
-import math
-import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 
-import torch
 from torch import Tensor, fx
 
-from ... import _private
-from ..._settings import Settings, workspace_bytes
-from ...kernels.formula import evaluation, syntax
 from ...kernels.formula.algebra import as_polynomial
-from ...kernels.formula.expr import ONE, ZERO, Expr, Kind, cast, numbered
+from ...kernels.formula.expr import ZERO, Expr
 from ...kernels.formula.gradient import gradients
-from ...kernels.formula.programs import value_of
-from ...kernels.loss.spec import PRODUCT, Extras, Head, Keeps, Spec, Trained
+from ...kernels.loss.spec import PRODUCT, Extras, Head, Spec, Trained
 from ...kernels.specs import encode
-from ...ops._copy import stacked
 from ...ops._loss.second_derivative import refuse_second_derivative
 from ...ops._loss.statistics import linear_statistics
-from ..core.calls import FINAL
-from ..core.candidate import Builder, OutputWrapper, Replacement
+from ..core.candidate import Builder, Replacement
 from ..core.graph import fake
-from ..core.linear import Linear
-from ..core.low_rank import depth_of
-from . import sharding
-from .descendants import Descendants
-from .heads import Layer
-from .logits import ARGMAX, ENTROPY, LOG_P, LOG_SUM, PICKED, STATISTICS, WEIGHTED, Group, Rows
-from .returned import output_wrapper
-from .uses import Objective
-
-
-def text(formula: Expr, variables: Sequence[Expr], prefix: str) -> str:
-    return syntax.text(formula.replaced(dict(zip(variables, numbered(prefix, len(variables)), strict=True))))
+from . import labels, sharding
+from .logits import ARGMAX, ENTROPY, LOG_P, PICKED, STATISTICS, WEIGHTED, Varies
+from .op_call import OpCall, renamed, text
 
 
 @dataclass(frozen=True)
-class LossCall:
-    layer: Layer
-    descendants: Descendants
-    group: Group
-    outputs: list[fx.Node]
-    returned: fx.Node | None
-    settings: Settings
-    objective: Objective | None = None
-    keeps: Keeps = Keeps()  # noqa: RUF009
-
-    @property
-    def linear(self) -> Linear:
-        return self.layer.linear
-
-    @property
-    def rank(self) -> int:
-        """Of all adapters."""
-        return sum(depth_of(adapter.expand) for adapter in self.layer.adapters)
-
+class LossCall(OpCall):
     def uses(self, *symbols: Expr) -> bool:
         return any(self.descendants.values[node].formula.has(*symbols) for node in self.outputs)
 
     @property
-    def flipped(self) -> bool:
-        """Whether the reduction runs over the rows of `x`, so that the operands change places."""
-        return bool(self.descendants.values[self.descendants.product].axis != fake(self.descendants.product).ndim - 1)
+    def transforms(self) -> list[Expr]:
+        return [self.group.transform]
+
+    @property
+    def transform(self) -> str:
+        formula = renamed(self.group.transform, self.terms_that(Varies.ROW), "r")
+        return text(renamed(formula, self.terms_that(Varies.COLUMN), "c"), self.scalars, "s")
 
     @property
     def key(self) -> Hashable:
-        """Equal for the ways to compute the same statistics."""
-        return self.flipped, self.group.columns.key, self.spec.transform
-
-    @property
-    def is_checkpointed(self) -> bool:
-        return not self.descendants.product.graph.output_node().meta[FINAL]
-
-    @property
-    def ranks(self) -> int:
-        return sharding.ranks(self.linear)
-
-    @property
-    def sizes(self) -> tuple[Any, Any, Any]:
-        """The op's rows, columns and depth."""
-        shape = fake(self.descendants.product).shape
-        return shape[-1] if self.flipped else math.prod(shape[:-1]), self.group.width, fake(self.linear.x).shape[-1]
-
-    @property
-    def scalars(self) -> list[Expr]:
-        shown = [self.descendants.values[self.returned].formula] if self.returned else []
-        return self.descendants.terms.used_in(self.group.transform, *shown)
-
-    @property
-    def writes_logits(self) -> bool:
-        """Whatever restores a precompiled graph would not wrap its outputs."""
-        return self.returned is not None and (not self.settings.drop_logits or _private.may_be_restored())
+        return self.flipped, self.group.columns.key, self.transform
 
     @property
     def _scale(self) -> float | None:
@@ -120,22 +61,18 @@ class LossCall:
 
     @property
     def needs(self) -> set[Expr]:
-        """Each is true for rows that the op must compute."""
         computed = [symbol for symbol in (*STATISTICS, ARGMAX) if symbol != WEIGHTED or symbol in self.extras]
         rows = (self.descendants.values[node] for node in self.outputs)
         return {need for row in rows if row.formula.has(*computed) for need in row.needs}
 
     @property
     def spec(self) -> Spec:
-        extras = Extras(**{symbol.label: True for symbol in self.extras})
-        spec = Spec(text(self.group.transform, self.scalars, "s"), extras, keeps=self.keeps, metrics=self.has_metrics)
+        extras, guarded = Extras(**{symbol.label: True for symbol in self.extras}), bool(self.group.shared.get("guard"))
+        spec = Spec(self.transform, extras, keeps=self.keeps, metrics=self.has_metrics, guarded=guarded, **self.shown)
         if self.objective is not None:
             spec = spec._replace(objective=text(self.objective.formula, self.vectors, "t"))
         if self.objective is not None or self.keeps.input_gradient:
             spec = spec._replace(trained=self.trained)
-        if self.returned is not None and self.writes_logits:
-            spec = spec._replace(logits=text(self.descendants.values[self.returned].formula, self.scalars, "s"))
-            spec = spec._replace(logits_dtype=str(fake(self.returned).dtype).removeprefix("torch."))
         return spec
 
     @property
@@ -148,62 +85,37 @@ class LossCall:
         assert self.objective is not None
         return [*[WEIGHTED] * self.sums_outside, *self.descendants.terms.used_in(self.objective.formula)]
 
-    def _sources(self, terms: Sequence[Expr]) -> list[fx.Node]:
-        return [source for term in terms for source in self.descendants.terms[term].sources]
-
     @property
     def trained(self) -> Trained:
-        operands = [self.layer.lefts, [self.linear.weight]][:: -1 if self.flipped else 1]
-        tensors = (
-            *operands,
-            [*filter(None, [self.group.columns.bias])],
-            self._sources(self.scalars),
-            self.layer.rights[1:],
-        )
-        wanted = any(fake(node).requires_grad for node in self.outputs)
-        return Trained(*(wanted and any(fake(node).requires_grad for node in nodes) for nodes in tensors))
+        return self.trained_operands if any(fake(node).requires_grad for node in self.outputs) else Trained()
 
     @property
     def inputs(self) -> tuple[fx.Node, ...]:
-        rows = [self.descendants.values[node] for node in self.outputs]
-        formulas = [*(row.formula for row in rows), *(need for row in rows for need in row.needs)]
-        formulas += filter(None, [*self.group.shared.values(), self.objective and self.objective.formula])
-        sources = self._sources([*self.scalars, *self.descendants.terms.used_in(*formulas)])
-        operands = *self.layer.lefts, *self.layer.rights, self.group.columns.bias
-        return tuple(dict.fromkeys(filter(None, [*operands, *sources])))
+        return self.inputs_with(*(it.term for it in self.group.labels), *filter(None, self.group.shared.values()))
 
     @property
     def saved_inputs(self) -> list[fx.Node]:
-        """To compute the logits again takes every operand. Stock saves a factor only for the other's gradient."""
-        link = self.returned if self.returned and self.writes_logits and fake(self.returned).requires_grad else None
-        slopes = gradients(self.descendants.values[link].formula, [PRODUCT, *self.scalars]) if link else []
         early = self.keeps.input_gradient or (self.objective is not None and not self.has_metrics)
-        recomputes, saved = any(self.trained) and not early, []
-        if link or recomputes:
-            saved += [*self._sources(self.scalars), *self.linear.copied_factors]
-        if recomputes or any(slope.has(PRODUCT) for slope in slopes):
-            saved += [*self.linear.unsaved_factors, *filter(None, [self.group.columns.bias])]
-        return saved
+        return self.saved_operands(self.trains and not early)
 
-    def _head(self, graph: Builder) -> Head:
-        terms, columns = self.descendants.terms, self.group.columns
-        x, weight = self.linear.operands(graph.operand(self.linear.x), graph.operand(self.linear.weight))
-        if self.flipped:
-            x, weight = weight, x.reshape(graph.numbers([fake(self.descendants.product).shape[0], self.sizes[2]]))
-        (x, expand), bias = self.layer.widened(graph, x), None
-        if columns.bias is not None:
-            bias = graph.tensor(columns.bias)
-            bias = bias if fake(columns.bias).ndim == 1 else bias.reshape(-1)
-        for part in (step.index(graph) for step in columns.slices):
-            weight, bias, expand = weight[part], *(None if it is None else it[part] for it in (bias, expand))
-        scalars = stacked([terms[term].make(graph) for term in self.scalars]) if self.scalars else None
-        needs = [] if ONE in self.needs else sorted(self.needs, key=repr)
-        masks = [self._evaluated(graph, cast(need, Kind.BOOL), {}) for need in needs]
-        wanted = {"pick": self.uses(PICKED, LOG_P), "class_weight": self.uses(WEIGHTED)}
-        shared = {name: terms[term].make(graph) for name, term in self.group.shared.items() if term and wanted[name]}
-        return Head(
-            x, weight, bias, scalars, expand, functools.reduce(operator.or_, masks) if masks else None, **shared
-        )
+    def unsupported(self) -> str | None:
+        if self.ranks and self.group.columns.slices:
+            return "a sharded vocabulary is sliced"
+        if self.ranks and (self.terms_that(Varies.ROW) or self.terms_that(Varies.COLUMN) or self.spec.guarded):
+            return "on a sharded vocabulary, the logits meet more than scalars, or an entropy is guarded"
+        return None
+
+    def notes(self) -> list[str]:
+        return [*[f"z = {self.transform}"] * (self.group.transform != PRODUCT), *map(str, self.extras)]
+
+    def head(self, graph: Builder) -> Head:
+        terms, head, class_weight = self.descendants.terms, super().head(graph), self.group.shared.get("class_weight")
+        if self.uses(PICKED, LOG_P):
+            head = head._replace(pick=labels.merged([terms[it.term].make(graph) for it in self.group.labels]))
+        if class_weight and self.uses(WEIGHTED):
+            head = head._replace(class_weight=terms[class_weight].make(graph))
+        vectors = {name: getattr(head, name) for name in ("by_row", "by_column")}
+        return head._replace(**{name: it.detach() for name, it in vectors.items() if it is not None})
 
     def _weighted_outside(self, graph: Builder, head: Head) -> Tensor:
         """`WEIGHTED` from the weighted sum of the weight's rows. Inductor fuses its gradient with the op's."""
@@ -215,53 +127,28 @@ class LossCall:
         assert self._scale is not None
         return total * self._scale
 
-    def _evaluated(self, graph: Builder, formula: Expr, statistics: dict[Expr, Tensor]) -> Tensor:
-        terms = self.descendants.terms
-        known = statistics | {term: terms[term].make(graph) for term in terms.used_in(formula)}
-        return evaluation.in_torch(value_of(formula, list(known)), list(known.values()), next(iter(known.values())))[0]
-
-    def _value(self, graph: Builder, rows: Rows, statistics: dict[Expr, Tensor]) -> Tensor:
-        terms, result = self.descendants.terms, self._evaluated(graph, rows.formula, statistics)
-        if not rows.formula.has(*statistics):  # As the sum of a softmax is. It still requires a gradient, of zero.
-            result = result.where(result.new_ones((), dtype=torch.bool), statistics[LOG_SUM])
-        result = rows.layout.from_rows(graph, result)
-        # The program may write to the result, which must then not be a view of the statistics.
-        return result.clone() if rows.offset is None else result + terms[rows.offset].make(graph)
-
-    def _wrapper(self, graph: Builder, returned: fx.Node, head: Head, logits: Tensor) -> OutputWrapper:
-        transform = text(self.descendants.values[returned].formula, self.scalars, "s")
-        written = logits if self.writes_logits else None
-        return output_wrapper(graph, returned, self.linear, self.group.columns.bias, head, transform, written)
-
-    def _sharded(self, graph: Builder, head: Head, spec: Spec, budget: int) -> Replacement:
+    def _sharded(self, graph: Builder, head: Head) -> Replacement:
         from ...ops._loss.sharded import (  # Not every build has `torch.distributed`.
             replicated_beside,
             sharded_statistics,
         )
 
-        table = graph.call(sharded_statistics, *head, spec=encode(spec), workspace=budget)
+        table = graph.call(sharded_statistics, *head, spec=encode(self.spec), workspace=self.budget)
         statistics = {symbol: table[at] for at, symbol in enumerate([*STATISTICS, ARGMAX])}
-        values = {node: self._value(graph, self.descendants.values[node], statistics) for node in self.outputs}
+        values = {node: self.value(graph, self.descendants.values[node], statistics) for node in self.outputs}
         for node in filter(sharding.placements_of, self.outputs):
             values[node] = graph.call(replicated_beside, head.weight, values[node])
-        return Replacement(values, after_call=refuse_second_derivative if any(spec.trained) else None)
+        return Replacement(values, after_call=refuse_second_derivative if any(self.spec.trained) else None)
 
     def replacement(self, graph: Builder) -> Replacement:
-        head, terms, spec = self._head(graph), self.descendants.terms, self.spec
-        budget = workspace_bytes(self.settings.workspace)
+        head, terms = self.head(graph), self.descendants.terms
         if self.ranks:
-            return self._sharded(graph, head, spec, budget)
+            return self._sharded(graph, head)
         outside = {WEIGHTED: self._weighted_outside(graph, head)} if self.sums_outside else {}
         if self.objective is not None:
             vectors = [outside[term] if term in outside else terms[term].make(graph) for term in self.vectors]
-            rows = [vector.detach().float().expand(graph.numbers(self.sizes[:1])) for vector in vectors]
-            head = head._replace(terms=stacked(rows) if rows else None)
-        results = linear_statistics(head, spec, budget)
+            head = head._replace(terms=self.table_of_rows(graph, [vector.detach() for vector in vectors]))
+        results = linear_statistics(head, self.spec, self.budget)
         statistics = dict(zip(STATISTICS, results.statistics, strict=True)) | {ARGMAX: results.argmax} | outside
-        return Replacement(
-            {node: self._value(graph, self.descendants.values[node], statistics) for node in self.outputs},
-            {} if self.objective is None else {self.objective.node: results.gradient_carrier},
-            {node: self._wrapper(graph, node, head, results.logits) for node in filter(None, [self.returned])},
-            refuse_second_derivative if any(spec.trained) else None,
-            self.objective is not None and self.objective.has_metrics,
-        )
+        values = {node: self.value(graph, self.descendants.values[node], statistics) for node in self.outputs}
+        return self.replacement_of(graph, values, head, results)

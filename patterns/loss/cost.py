@@ -5,66 +5,92 @@ from functools import partial
 
 import torch
 
-from ..._settings import DEFAULT_WORKSPACE, workspace_bytes
+from ..._settings import DEFAULT_WORKSPACE
 from ...kernels.formula.expr import ONE
 from ...kernels.loss import workspace
-from ...kernels.loss.spec import Keeps
+from ...kernels.loss.spec import Keeps, Spec
 from ..core import cards, work
 from ..core.cards import Card
 from ..core.cost import is_aligned, rows_of
 from ..core.graph import aten, fake, size_hint, source_of
 from ..core.judge import Estimate, Judge, Size
+from ..core.low_rank import depth_of
 from ..core.region import Region
 from ..core.work import Kernel, Work
-from . import estimates, sharding
+from . import estimates, sharding, sum_estimates
 from .call import LossCall
-from .estimates import Loss
-from .logits import Logits
+from .estimates import Loss, Sums
+from .logits import Logits, Varies
+from .op_call import OpCall
+from .sums_call import SumsCall
 
 CROWDED = 4  # Stock holds up to three tensors of the logits' size, so a quarter of the card's memory is too much.
 PLANNING = 2e-3  # seconds for a new number of rows. If data decides it, the GPU has nothing to do meanwhile.
 USUAL = 0.6  # the share of the rows that is active, where some may not be
 
 
-def _described(call: LossCall) -> tuple[Loss, int]:
+def _of_statistics(call: LossCall, loss: Loss) -> Loss:
+    values = call.descendants.values
+    picks = [node for node in values if node.target in (aten.gather.default, aten.index.Tensor)]
+    return loss._replace(
+        spec=call.spec,
+        terms=len(call.vectors) if call.objective else 0,
+        dense=bool(call.dense_outputs),
+        scattered=max((fake(source_of(node)).itemsize for node in picks if values[node].differentiable), default=0),
+        sums_outside=call.sums_outside,
+    )
+
+
+def _of_sums(call: SumsCall, loss: Loss) -> Loss:
+    spec, second = call.spec, call.second.linear if call.second else None
+    sums = Sums(
+        spec,
+        call.all_trained,
+        call.counts,
+        0 if second is None else depth_of(second),
+        tuple(fake(tile.node).dtype for tile in call.tiles),
+        sum(map(len, call.slots.values())),
+    )
+    aligned = loss.aligned and (second is None or is_aligned(fake(second.weight)))
+    own = Spec(logits=spec.logits, logits_dtype=spec.logits_dtype, objective=spec.objective)
+    return loss._replace(spec=own, sums=sums, aligned=aligned)
+
+
+def _described(call: OpCall) -> tuple[Loss, int]:
     """One rank's share, and its rows. It is the same on all, for they must come to one verdict."""
-    (rows, columns, depth), linear, spec = call.sizes, call.linear, call.spec
-    picks = [node for node in call.descendants.values if node.target in (aten.gather.default, aten.index.Tensor)]
+    (rows, columns, depth), linear = call.sizes, call.linear
     loss = Loss(
         (size_hint(columns) or 1) // max(call.ranks, 1),
         size_hint(depth) or 1,
         linear.dtype,
-        spec,
+        Spec(),
         call.trained,
         bias=call.group.columns.bias is not None,
         scalars=len(call.scalars),
-        terms=len(call.vectors) if call.objective else 0,
+        by_row=len(call.terms_that(Varies.ROW)),
+        by_column=len(call.terms_that(Varies.COLUMN)),
         aligned=is_aligned(fake(linear.x if call.flipped else linear.weight)),
-        dense=bool(call.dense_outputs),
-        scattered=max(
-            (fake(source_of(node)).itemsize for node in picks if call.descendants.values[node].differentiable),
-            default=0,
-        ),
         returned=call.returned is not None and fake(call.returned).requires_grad,
         checkpointed=call.is_checkpointed,
-        sums_outside=call.sums_outside,
         rank=call.rank,
         frozen_x=bool(call.rank) and not fake(linear.x).requires_grad,
     )
+    loss = _of_sums(call, loss) if isinstance(call, SumsCall) else _of_statistics(call, loss)  # type: ignore[arg-type]
     return loss, size_hint(rows) or rows_of(linear.x)
 
 
-def _gathered_from(call: LossCall) -> int:
+def _gathered_from(call: OpCall) -> int:
     """How many ranks' logits stock holds on each."""
     logits = (node for node, lifted in call.descendants.values.items() if isinstance(lifted, Logits))
     return call.ranks if call.ranks and any(map(sharding.is_whole, logits)) else 1
 
 
-def _estimate(card: Card, call: LossCall, loss: Loss, repeats: int, stays: bool, rows: int) -> Estimate:
+def _estimate(card: Card, call: OpCall, loss: Loss, repeats: int, stays: bool, rows: int) -> Estimate:
     """`repeats` ops do what stock does with one product. If the logits `stay`, it is still computed."""
-    budget, stock = workspace_bytes(call.settings.workspace), estimates.stock(card, loss, rows)
+    model = estimates if loss.sums is None else sum_estimates
+    budget, stock = call.budget, model.stock(card, loss, rows)
     usual = rows if ONE in call.needs else math.ceil(USUAL * rows)
-    ours = [estimates.fused(card, loss, rows, rows, budget), estimates.fused(card, loss, rows, usual, budget, False)]
+    ours = [model.fused(card, loss, rows, rows, budget), model.fused(card, loss, rows, usual, budget, False)]
     if stays:
         ours = [it.then(estimates.products(card, loss, rows)) for it in ours]
     if size_hint(call.sizes[0]) is None:
@@ -72,14 +98,14 @@ def _estimate(card: Card, call: LossCall, loss: Loss, repeats: int, stays: bool,
     ours = [it.then(*[it] * (repeats - 1)) for it in ours]
     if (ranks := _gathered_from(call)) > 1:  # The links between them are slower still.
         stock = stock.then(Work.of_inductor(Kernel(3 * (logits := ranks * loss.logits_bytes(rows))), peak_bytes=logits))
-    return Estimate(stock, ours[0], ours[1], any(loss.trained))
+    return Estimate(stock, ours[0], ours[1], call.trains)
 
 
-def _crowded(card: Card, call: LossCall, loss: Loss, stays: bool) -> float:
+def _crowded(card: Card, call: OpCall, loss: Loss, stays: bool) -> float:
     """The rows beyond which the logits are too large to hold, if the rewrite does without them."""
     if stays or loss.spec.keeps.all_rows or (loss.spec.logits and not any(loss.trained)):
         return math.inf
-    budget = workspace_bytes(call.settings.workspace)
+    budget = call.budget
     return (budget if budget < DEFAULT_WORKSPACE else card.memory // CROWDED) // loss.logits_bytes(_gathered_from(call))
 
 
@@ -99,7 +125,7 @@ def _cause(loss: Loss, defers: str | None, repeated: str | None) -> str | None:
 
 
 def reason_to_decline(
-    judge: Judge, call: LossCall, region: Region, defers: str | None, repeated: str | None, stays: bool
+    judge: Judge, call: OpCall, region: Region, defers: str | None, repeated: str | None, stays: bool
 ) -> str | None:
     (loss, rows), card, repeats = _described(call), judge.card, 2 if repeated and not stays else 1
     estimator = partial(_estimate, card, call)
@@ -119,7 +145,7 @@ def reason_to_decline(
     cause = _cause(loss, defers, repeated)
     own, can_keep_all = (
         partial(estimator, loss, repeats, stays),
-        workspace_bytes(call.settings.workspace) >= DEFAULT_WORKSPACE,
+        call.budget >= DEFAULT_WORKSPACE,
     )
     reason = judge.reason_to_decline(region, size, own, cause, changes)
     has_choice = call.keeps == Keeps(exponentials=True) and can_keep_all and rows <= size.crowded
@@ -128,7 +154,7 @@ def reason_to_decline(
     return reason
 
 
-def defers_better(card: Card | None, late: LossCall) -> bool:
+def defers_better(card: Card | None, late: OpCall) -> bool:
     """Whether to keep the exponentials though there is an objective, which spares a scaled loss a pass.
 
     That takes no more memory if all rows are one chunk anyway. A weight that is cast has such a pass in any case.
@@ -136,7 +162,7 @@ def defers_better(card: Card | None, late: LossCall) -> bool:
     """
     if card is None or late.keeps != Keeps(exponentials=True) or not all(isinstance(it, int) for it in late.sizes):
         return False
-    (loss, rows), budget = _described(late), workspace_bytes(late.settings.workspace)
+    (loss, rows), budget = _described(late), late.budget
     room = min(max(workspace.AMPLE, loss.logits_bytes(loss.depth)), budget - workspace.beside_kept(budget))
     if loss.logits_bytes(rows) > room or fake(late.linear.weight).dtype != loss.dtype:
         return False
@@ -144,7 +170,7 @@ def defers_better(card: Card | None, late: LossCall) -> bool:
     return 2 * (work.HOST_BACKWARD + deferred.host) < deferred.seconds(card.profile)
 
 
-def saved_bytes(call: LossCall) -> int:
+def saved_bytes(call: OpCall) -> int:
     """It hardly depends on the card."""
     loss, rows = _described(call)
     stock, ours, *_ = _estimate(cards.named("h100"), call, loss, 1, False, rows)

@@ -2,14 +2,15 @@
 
 import functools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from operator import getitem
 from typing import Any
 
 from torch import fx
 
-from ...kernels.formula.algebra import folded
+from ...kernels.formula.algebra import as_polynomial, folded
 from ...kernels.formula.expr import Expr, Kind
 from ...kernels.formula.gradient import is_curved
 from ...kernels.loss.spec import PRODUCT
@@ -19,21 +20,31 @@ from ..core.graph import aten, fake, is_visible, known_equal, source_of
 from ..core.lift import Lifted, Lifter, follow
 from ..core.linear import is_row_vector
 from ..core.region import Region
-from ..core.steps import Permute, Reshape, Slice, Step
+from ..core.steps import Step
+from .context import Context
 from .layouts import Layout, Sum
 from .logits import (
+    ENTROPY,
+    LOG_P,
+    LOG_SUM,
     PEAK,
+    PICKED,
     STATISTICS,
     Columns,
     Logits,
     Rows,
     Unsupported,
+    Varies,
     detached,
     masked,
+    named,
+    viewed,
     with_peak_cancelled,
     without_detach,
 )
-from .reductions import REDUCTIONS, Context
+from .operands import Operands
+from .reductions import REDUCTIONS
+from .table import reached
 
 Value = Logits | Rows
 
@@ -46,15 +57,62 @@ def still_requires_grad(node: fx.Node) -> bool:
 class Descendants(Context):
     """The values of the nodes after one product, whose columns lie along `axis`."""
 
-    def __init__(self, product: fx.Node, axis: int, bias: fx.Node | None, applies_masks: bool) -> None:
-        super().__init__(product, Region())
+    reductions = REDUCTIONS
+
+    def __init__(
+        self,
+        product: fx.Node,
+        axis: int,
+        bias: fx.Node | None,
+        applies_masks: bool,
+        pieces: Mapping[fx.Node, Layout] | None = None,
+    ) -> None:
+        """`pieces` are the products that share out the rows, if the first does not have them all."""
+        pieces = pieces or {product: Layout()}
+        super().__init__(list(pieces), Region())
         self.applies_masks = applies_masks
         self.masks: set[fx.Node] = set()  # nodes that do not need all the rows that their operands have
-        first = Logits(PRODUCT, Layout(), axis, Columns(bias), differentiable=call_of(product).modes.grad)
-        self.values: dict[fx.Node, Any] = {product: first}
+        self.values: dict[fx.Node, Any] = {}
         self.refusals: dict[fx.Node, str] = {}
         self._lifter = Lifter(lambda node: True, self._kind_of)  # Each node has a value of its own to go on from.
-        follow(product.users, self._visit)
+        alpha, beta = (self.region.number(product.kwargs.get(name, 1)) or 0 for name in ("alpha", "beta"))
+        for node, layout in pieces.items():
+            own = axis if node is product else fake(node).ndim - 1
+            first = Logits(folded(PRODUCT * float(alpha)), layout, own, Columns(bias, scale=beta / alpha))
+            self.values[node] = self._with_gradient(node, first, call_of(node).modes.grad)
+        follow([user for node in pieces for user in node.users], self._visit)
+
+    @functools.cached_property
+    def operands(self) -> Operands:
+        return Operands(self)
+
+    def is_normalised(self, node: fx.Node) -> bool:
+        """Whether an output is worth an op: here, whether it needs the sum of exponentials."""
+        return bool(self.values[node].formula.has(LOG_SUM, LOG_P, ENTROPY))
+
+    def is_a_loss(self, formula: Expr) -> bool:
+        return formula.has(LOG_P, PICKED)
+
+    def is_output(self, node: fx.Node) -> bool:
+        """Whether the op could provide a node that is not a tensor of rows."""
+        return False
+
+    def as_rows(self, node: fx.Node) -> Rows:
+        rows: Rows = self.values[node]
+        return rows
+
+    def _viewed(self, source: Value, step: Step) -> Value:
+        result: Value = viewed(source, step, lambda formula: self.terms.are_of_rows(formula.variables - {PRODUCT}))
+        return result
+
+    def _with_gradient(self, node: fx.Node, result: Value, passes: bool) -> Value:
+        if isinstance(result, Rows):  # Logits without a gradient may still meet a learned scalar.
+            passes &= fake(node).requires_grad if is_visible(node) else fake(node).is_floating_point()
+        if passes and result.differentiable:
+            return replace(result, formula=with_peak_cancelled(result.formula)) if isinstance(result, Rows) else result
+        if isinstance(result, Rows):
+            return replace(result, formula=detached(result.formula), differentiable=False)
+        return replace(result, formula=without_detach(result.formula), differentiable=False)
 
     def _kind_of(self, node: fx.Node) -> Kind:
         """The op takes all other tensors as floats."""
@@ -80,20 +138,37 @@ class Descendants(Context):
             result = (
                 self._pointwise(node, lifted)
                 if view is None
-                else functools.reduce(_viewed, view.steps, self.values[view.base])
+                else functools.reduce(self._viewed, view.steps, self.values[view.base])
             )
         elif node.target is getitem and isinstance(first, tuple):
             if (result := first[node.args[1]]) is None:  # type: ignore[index]
                 raise Unsupported("a loss's total weight is used")
-        elif isinstance(first, Logits) and node.target in REDUCTIONS:
-            result = REDUCTIONS[node.target](self, node, first)
+        elif isinstance(first, Logits) and node.target in self.reductions:
+            result = self.reductions[node.target](self, node, first)
         elif isinstance(first, Rows) and getattr(node.target, "overloadpacket", None) in (aten.sum, aten.mean):
             result = self._summed(node, first)
+        elif node.target in (aten.cat.default, aten.stack.default) and self._are_all_rows(node.all_input_nodes):
+            result = self._concatenated(node.args[0])
+        elif node.op == "output":
+            raise Unsupported("a tensor of the logits' size is returned, such as their softmax")
         else:
-            what = f"a form of {node.target} that" if pointwise.rule_of(node) else f"{node.target}, which"
+            what = f"a form of {named(node)} that" if pointwise.rule_of(node) else f"{named(node)}, which"
             raise Unsupported(f"the logits pass through {what} the kernel does not cover")
         passes = call_of(node).modes.grad if lifted is None else lifted.differentiable
-        return result if isinstance(result, tuple) else _with_gradient(node, result, passes)
+        return result if isinstance(result, tuple) else self._with_gradient(node, result, passes)
+
+    def _are_all_rows(self, nodes: Sequence[fx.Node]) -> bool:
+        parts: Any = [self.values.get(node) for node in nodes]
+        alike = all(isinstance(part, Rows) and part.group is parts[0].group for part in parts)
+        return alike and all(fake(node).is_floating_point() for node in nodes)
+
+    def _concatenated(self, nodes: Any) -> Rows:
+        """Only their sum is known."""
+        parts = [self.total(self.values[node]) for node in nodes]
+        if not pointwise.is_usable(formula := functools.reduce(operator.add, (part.formula for part in parts))):
+            raise Unsupported("the loss is too long a formula")
+        needs, passes = frozenset().union(*(it.needs for it in parts)), any(it.differentiable for it in parts)
+        return Rows(formula, Layout(total=True), parts[0].group, passes, needs)
 
     def _summed(self, node: fx.Node, source: Rows) -> Rows:
         sizes = fake(source_of(node)).shape
@@ -103,6 +178,8 @@ class Descendants(Context):
             source = replace(source, formula=source.formula / self.number(math.prod(sizes[dim] for dim in dims)))
         if known_equal(fake(node).numel(), 1):
             return self.total(source)
+        if source.layout.total:
+            raise Unsupported("losses are concatenated, and then not summed")
         return replace(source, layout=source.layout.then(Sum(tuple(sizes), tuple(dims))))
 
     def _pointwise(self, node: fx.Node, lifted: Lifted) -> Value:
@@ -134,7 +211,7 @@ class Descendants(Context):
         return replace(logits, columns=Columns(self.independent(bias)))
 
     def _pointwise_logits(
-        self, node: fx.Node, lifted: Lifted, logits: Logits, operands: dict[fx.Node, Value]
+        self, node: fx.Node, lifted: Lifted, logits: Logits, operands: Mapping[fx.Node, Any]
     ) -> Logits:
         shape, with_grad = fake(node).shape, lifted.differentiable
         group = next((operand.group for operand in operands.values() if operand.group), None)
@@ -143,11 +220,13 @@ class Descendants(Context):
         def tensor(given: fx.Node) -> Expr:
             operand, sizes = operands.get(given), fake(given).shape
             if operand is None:
-                if not known_equal(fake(given).numel(), 1) or len(sizes) > len(shape) or group is not None:
-                    raise Unsupported(f"the logits pass through {node.target} with a tensor that is not a scalar")
-                if with_grad and not passes and fake(given).requires_grad:
-                    raise Unsupported("detached logits meet a learned scalar")
-                return self.scalar(given)
+                if len(sizes) > len(shape) or group is not None:
+                    raise Unsupported(f"normalised logits meet another tensor in {named(node)}")
+                formula = self.operands.meeting(given, logits, shape)
+                learned = [it for it in reached(formula) if with_grad and self.is_learned(it)]
+                if learned and (not passes or any(self.terms.varies(it) != Varies.NOT for it in learned)):
+                    raise Unsupported("the logits meet a learned vector, or are detached and meet a learned scalar")
+                return formula
             if isinstance(operand, Rows):
                 broadcast = [1] * (len(shape) - len(sizes)) + list(sizes)
                 fits = known_equal(broadcast, [1 if dim == logits.axis else size for dim, size in enumerate(shape)])
@@ -162,7 +241,7 @@ class Descendants(Context):
             if group is not None and operand.group is None and isinstance(operand, Logits):
                 operand = self.normalise(operand)
             if not fits or operand.group is not group or not operand.layout.matches(logits.layout):
-                raise Unsupported(f"the operands of {node.target} come from the logits in different ways")
+                raise Unsupported(f"the operands of {named(node)} come from the logits in different ways")
             return operand.formula if passes or group is None else without_detach(operand.formula)
 
         return replace(logits, formula=self._substituted(lifted, tensor), group=group)
@@ -172,11 +251,14 @@ class Descendants(Context):
         for given, operand in operands.items():
             alike = operand.group is first.group and operand.layout.matches(first.layout)
             if not alike or not known_equal(fake(given).numel(), fake(node).numel()):
-                raise Unsupported(f"the operands of {node.target} come from the logits in different ways")
+                raise Unsupported(f"the operands of {named(node)} come from the logits in different ways")
         own = [leaf for leaf, view in lifted.leaves.items() if view.base in operands]
         if first.layout.summed and (is_curved(lifted.formula, own) or not fake(node).is_floating_point()):
             raise Unsupported("a sum over rows goes through a function that is not linear")
-        if len(own) < len(lifted.leaves) and any(operand.formula.has(PEAK) for operand in operands.values()):
+        others = [view.base for leaf, view in lifted.leaves.items() if leaf not in own]
+        if first.layout.total and not all(known_equal(fake(it).numel(), 1) for it in others):
+            raise Unsupported("losses are concatenated, and then not summed")
+        if others and any(operand.formula.has(PEAK) for operand in operands.values()):
             raise Unsupported("the gradient of the largest logit is needed")
         formula = self._substituted(
             lifted,
@@ -184,9 +266,11 @@ class Descendants(Context):
         )
         needs = frozenset().union(*(operand.needs for operand in operands.values()))
         passes = any(operand.differentiable for operand in operands.values())
-        rows = Rows(formula, first.layout, first.group, passes, needs)
-        vectors = [view.base for leaf, view in lifted.leaves.items() if leaf not in own]
-        return self._masked(node, rows) if any(not known_equal(fake(it).numel(), 1) for it in vectors) else rows
+        # A call such as `kl_div` goes on to scale its sum, and the program has only that result.
+        is_scaled = not is_visible(next(iter(operands))) and (as_polynomial(lifted.formula, own) or {}).keys() == {(1,)}
+        offset = first.offset if is_scaled and first.offset == self.zero else None
+        rows = Rows(formula, first.layout, first.group, passes, needs, offset)
+        return self._masked(node, rows) if any(not known_equal(fake(it).numel(), 1) for it in others) else rows
 
     def _masked(self, node: fx.Node, rows: Rows) -> Rows:
         """A learned term would need the statistics of every row for its gradient."""
@@ -196,28 +280,3 @@ class Descendants(Context):
             return rows
         self.masks.add(node)
         return result if self.applies_masks else rows
-
-
-def _viewed(source: Value, step: Step) -> Value:
-    if not isinstance(step, Reshape | Permute | Slice):
-        raise Unsupported("the logits are repeated along a new axis")
-    if isinstance(source, Rows):
-        return replace(source, layout=source.layout.then(step))
-    if isinstance(step, Slice) and step.dim == source.axis:
-        if source.group is not None or known_equal(step.after[step.dim], 1):
-            raise Unsupported("some columns are taken from logits that are already normalised, or a single one")
-        return replace(source, columns=replace(source.columns, slices=(*source.columns.slices, step)))
-    if (axis := source.axis if isinstance(step, Slice) else step.place_of(source.axis)) is None:
-        raise Unsupported("the reduction does not run over the columns of the product")
-    layout = source.layout if isinstance(step, Reshape) else source.layout.then(step.without(source.axis))
-    return replace(source, layout=layout, axis=axis)
-
-
-def _with_gradient(node: fx.Node, result: Value, passes: bool) -> Value:
-    if isinstance(result, Rows):  # Logits without a gradient may still meet a learned scalar.
-        passes &= fake(node).requires_grad if is_visible(node) else fake(node).is_floating_point()
-    if passes and result.differentiable:
-        return replace(result, formula=with_peak_cancelled(result.formula)) if isinstance(result, Rows) else result
-    if isinstance(result, Rows):
-        return replace(result, formula=detached(result.formula), differentiable=False)
-    return replace(result, formula=without_detach(result.formula), differentiable=False)

@@ -1,7 +1,7 @@
 """The work of a loss: stock's from the passes that Inductor makes, and the op's from its plans."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from ...kernels.loss import plan as planners
 from ...kernels.loss.epilogues import Statistics
 from ...kernels.loss.gradients import Products
 from ...kernels.loss.spec import STATISTICS, Gradients, Head, Known, Results, Spec, Trained
+from ...kernels.loss.sums import spec as sums
 from ...kernels.sizes import ceil_div, round_up
 from ...ops._loss.scaled import scales_in_place
 from ..core import work
@@ -34,6 +35,19 @@ READ_STALLS = 0.22
 WIDE_SUM = 2.5  # how much more an fp32 sum of the weight's gradient stalls than its size says
 OUTSIDE = 1.37  # passes over the weight in each direction, for a sum of logits that is taken outside the op
 PASS = 1.7  # the pass over stored products, as a multiple of its traffic
+
+OtherKernels = Callable[[dict[str, Any], int], list[Kernel] | None]
+
+
+class Sums(NamedTuple):
+    """What a table of reductions adds to a `Loss`."""
+
+    spec: sums.Spec
+    trained: sums.Trained
+    counts: sums.Counts
+    second_depth: int
+    tiles: tuple[torch.dtype, ...]
+    slots: int
 
 
 class Loss(NamedTuple):
@@ -57,6 +71,7 @@ class Loss(NamedTuple):
     sums_outside: bool = False
     rank: int = 0  # of the head's adapters
     frozen_x: bool = False  # whether only they need its gradient, which the op computes all the same
+    sums: Sums | None = None
 
     def logits_bytes(self, rows: int) -> int:
         return rows * self.columns * self.dtype.itemsize
@@ -90,7 +105,7 @@ def stock(card: Card, loss: Loss, rows: int) -> Work:
     return products(card, loss, rows).then(Work.of_inductor(*kernels, peak_bytes=peak))
 
 
-def _meta(dtype: torch.dtype, *shape: int) -> TensorMeta:
+def meta(dtype: torch.dtype, *shape: int) -> TensorMeta:
     return TensorMeta(shape, (*shape[1:], 1), dtype, torch.device("meta"), 0)
 
 
@@ -106,14 +121,14 @@ def _planned(plan: Any, tensors: Any, spec: Spec, budget: int) -> Any:
 @functools.lru_cache(64)
 def plans(card: Card, loss: Loss, rows: int, budget: int) -> tuple[Plan, Plan | None]:
     """The forward's, and the backward's if that calls an op."""
-    spec, fp32 = loss.spec, functools.partial(_meta, torch.float32)
+    spec, fp32 = loss.spec, functools.partial(meta, torch.float32)
     head: Any = (
-        _meta(loss.dtype, rows, loss.depth + loss.rank),
-        _meta(loss.dtype, loss.columns, loss.depth)._replace(misalignment=0 if loss.aligned else loss.dtype.itemsize),
+        meta(loss.dtype, rows, loss.depth + loss.rank),
+        meta(loss.dtype, loss.columns, loss.depth)._replace(misalignment=0 if loss.aligned else loss.dtype.itemsize),
         fp32(loss.columns) if loss.bias else None,
         fp32(loss.scalars) if loss.scalars else None,
-        _meta(loss.dtype, loss.columns, loss.rank) if loss.rank else None,
-        *(_meta(torch.bool, rows), _meta(torch.int64, rows), None),
+        meta(loss.dtype, loss.columns, loss.rank) if loss.rank else None,
+        *(meta(torch.bool, rows), meta(torch.int64, rows), None),
         fp32(loss.by_row, rows) if loss.by_row else None,
         fp32(loss.by_column, loss.columns) if loss.by_column else None,
     )
@@ -121,7 +136,7 @@ def plans(card: Card, loss: Loss, rows: int, budget: int) -> tuple[Plan, Plan | 
     if not any(loss.trained) or spec.keeps.input_gradient or (spec.objective and not spec.metrics):
         return forward, None
     results, table = Results(*forward.results[: len(Results._fields)]), fp32(len(STATISTICS), rows)
-    kept = [at and _meta(forward.buffers[at].dtype, *forward.buffers[at].shape) for at in results[-2:]]
+    kept = [at and meta(forward.buffers[at].dtype, *forward.buffers[at].shape) for at in results[-2:]]
     spec = spec._replace(objective="", trained=loss.trained)
     return forward, make_plan(_planned, card.device, (*head, None, table, table, *kept), spec, budget)
 
@@ -139,12 +154,14 @@ def _logit_tiles(card: Card, loss: Loss, product: Product, active: int) -> Itera
     if not is_forward and not given.ws:
         yield Kernel(2 * PASS * active * columns * size)
         return
-    depth = work.effective_depth(config, loss.depth + loss.rank) * _slowness(card, loss, loss.depth)
+    depth = work.effective_depth(config, given.depth + loss.rank * bool(given.addends)) * _slowness(
+        card, loss, given.depth
+    )
     depth += (STATISTICS_DEPTH if is_forward else GRADIENT_DEPTH) + EXTRA_DEPTH * sum(loss.spec.extras)
     depth += STEP_DEPTH * (len(operations_in(given.TRANSFORM)) + loss.bias)
     stored = active * columns * size * (not is_forward or any(given.STORES))
     shown = 0 if logits is None else rows * columns * logits.itemsize * (2 if columns % 8 else 1)
-    traffic = columns * loss.depth * size * bool(rows) + stored + shown
+    traffic = columns * given.depth * size * bool(rows) + stored + shown
     stalls = (STORE_STALLS * stored + LOGITS_STALLS * shown) / max(traffic, 1)
     yield work.fused(card, loss.dtype, config, work.in_waves(card, config.tiles(rows, columns)), depth, traffic, stalls)
 
@@ -173,8 +190,10 @@ def _of_weight(plan: Plan) -> int | None:
     return Gradients(*plan.results[-len(Gradients._fields) :]).weight  # type: ignore[no-any-return]
 
 
-def _work(card: Card, loss: Loss, plan: Plan, counts: list[int]) -> Work:
-    """`counts` has the active rows of each pass over the chunks. Five allocations take the host as long as a step."""
+def kernels_of(
+    card: Card, loss: Loss, plan: Plan, counts: Iterable[int], others: OtherKernels = lambda *_: None
+) -> list[Kernel]:
+    """`counts` has the active rows of each pass over the chunks. `others` gets a launch's arguments and its rows."""
     kernels, remaining, found = [], iter(counts), 0
     for step in plan.steps:
         given, product = (step.named, Product.of(step)) if isinstance(step, Launch) else ({}, None)
@@ -186,11 +205,30 @@ def _work(card: Card, loss: Loss, plan: Plan, counts: list[int]) -> Work:
             kernels += list(estimate(card, loss, product, active)) or [Kernel(0)]
         else:  # Those for each row are bound by latency. The bias's gradient is a pass.
             width = loss.columns if "grad" in given else 4 * loss.depth + ceil_div(loss.columns, 16)
-            kernels.append(Kernel(active * width * loss.dtype.itemsize))
+            kernels += others(given, active) or [Kernel(active * width * loss.dtype.itemsize)]
+    return kernels
+
+
+def work_of(plan: Plan, kernels: list[Kernel], gradient_bytes: int) -> Work:
+    """Stock holds the weights' gradients too. Five allocations take the host as long as a step."""
     held = sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in plan.buffers.values())
-    gradient = loss.columns * loss.depth * loss.dtype.itemsize  # Stock has that too.
-    held -= gradient * (_of_weight(plan) is not None)
-    return Work(tuple(kernels), work.HOST_OP + work.HOST_STEP * (len(plan.steps) + len(plan.buffers) / 5), held)
+    host = work.HOST_OP + work.HOST_STEP * (len(plan.steps) + len(plan.buffers) / 5)
+    return Work(tuple(kernels), host, held - gradient_bytes)
+
+
+def _work(card: Card, loss: Loss, plan: Plan, counts: list[int]) -> Work:
+    gradient = loss.columns * loss.depth * loss.dtype.itemsize * (_of_weight(plan) is not None)
+    return work_of(plan, kernels_of(card, loss, plan, counts), gradient)
+
+
+def weight_gradient_passes(count: int, stored: torch.dtype, dtype: torch.dtype, early: bool, scaled: bool) -> Work:
+    """A weight's gradient of so many entries is rounded if it is fp32, and scaled if the forward computed it."""
+    total, size = Work(), dtype.itemsize
+    if stored != dtype and not (early and dtype == torch.float16):
+        total, stored = Work.of_inductor(Kernel(count * (stored.itemsize + size))), dtype
+    if early and scales_in_place(count, stored, dtype):
+        return total.then(Work.of_op(Kernel(2 * count * size * scaled)))
+    return total.then(Work.of_inductor(*[Kernel(count * (stored.itemsize + size))] * early))
 
 
 def fused(card: Card, loss: Loss, rows: int, active: int, budget: int, scaled: bool = True) -> Work:
@@ -212,12 +250,8 @@ def fused(card: Card, loss: Loss, rows: int, active: int, budget: int, scaled: b
         )
         total = total.then(second, Work.of_inductor(Kernel(0)))
     for plan in filter(None, (forward, backward)):
-        if (at := _of_weight(plan)) is not None:  # The weight's gradient is rounded if it is fp32, and may be scaled.
-            dtype, early = plan.buffers[at].dtype, plan is forward
-            if dtype != loss.dtype and not (early and loss.dtype == torch.float16):
-                total, dtype = total.then(Work.of_inductor(Kernel(weight * (dtype.itemsize + size)))), loss.dtype
-            if early and scales_in_place(weight, dtype, loss.dtype):
-                total = total.then(Work.of_op(Kernel(2 * weight * size * scaled)))
-            elif early:
-                total = total.then(Work.of_inductor(Kernel(weight * (dtype.itemsize + size))))
+        if (at := _of_weight(plan)) is not None:
+            total = total.then(
+                weight_gradient_passes(weight, plan.buffers[at].dtype, loss.dtype, plan is forward, scaled)
+            )
     return total.then(Work.of_inductor(*[Kernel(rows * loss.depth * (4 + size))] * spec.trained.x))

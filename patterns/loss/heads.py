@@ -15,6 +15,7 @@ from ..core.low_rank import LowRank, depth_of, is_thin, scales_in
 from ..core.region import Region
 from ..core.view import View
 from . import sharding
+from .layouts import Layout
 from .paths import is_product
 
 
@@ -23,6 +24,7 @@ class Layer(NamedTuple):
     linear: Linear
     adapters: tuple[LowRank, ...]
     region: Region
+    pieces: dict[fx.Node, Layout] | None = None  # the products that share out the rows of `x`, if there are several
 
     @property
     def lefts(self) -> list[fx.Node]:
@@ -94,5 +96,5 @@ def layer_at(result: fx.Node) -> Layer | str:
     """Or why it is none."""
     if not is_product(result):
         return _adapted(result) or "the logits are no linear layer's"
-    linear = match_linear(region := Region(), result)
+    linear = match_linear(region := Region(), result, scaled=True)
     return linear if isinstance(linear, str) else sharding.unsupported(linear) or Layer(result, linear, (), region)

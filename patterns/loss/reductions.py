@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -14,127 +14,35 @@ from torch import Tensor, fx
 
 from ... import _private
 from ...kernels.formula.algebra import addends, as_polynomial, folded, sum_of
-from ...kernels.formula.expr import ONE, ZERO, Expr, constant, exp, rewritten, variable
-from ...kernels.loss.spec import PRODUCT
+from ...kernels.formula.expr import ONE, ZERO, Expr, equal, exp, numbered, rewritten, variable, where
 from ...ops._loss.losses import CrossEntropy, cross_entropy_factors
 from ..core.calls import call_of
 from ..core.candidate import Builder
-from ..core.graph import aten, fake, is_cast, is_visible, known_equal, source_of
-from ..core.region import Region
-from ..core.view import keeps_order
+from ..core.graph import aten, fake, known_equal, source_of
+from .context import Context
+from .labels import Labels, readings_of
 from .layouts import Layout
 from .logits import (
     ARGMAX,
     ENTROPY,
     ENTRY,
-    LOG_P,
     LOG_SOFTMAX,
     LOG_SUM,
     PEAK,
-    PICKED,
     STATISTICS,
     TOP,
     WEIGHTED,
-    Group,
     Logits,
     Rows,
-    Terms,
     Unsupported,
     only_where,
 )
 
 _LOGSUMEXP = TOP + LOG_SUM
 _SOFTMAX = variable("softmax")
-
-
-class Context:
-    """The groups and terms of one product."""
-
-    def __init__(self, product: fx.Node, region: Region) -> None:
-        self.product, self.region, self.terms = product, region, Terms()
-        self.groups: dict[Hashable, Group] = {}
-        self._before_or_beside: set[fx.Node] = set()
-
-    def independent(self, node: Any) -> fx.Node:
-        """The visible tensor behind `node`, which the op can read because it does not depend on the product."""
-        while not is_visible(node) and (is_cast(node) or keeps_order(node)):
-            node = source_of(node)
-        pending, seen = [node], {node}
-        while pending:
-            if (ancestor := pending.pop()) is self.product:
-                raise Unsupported("a tensor that the op would need depends on the logits")
-            later = {given for given in ancestor.all_input_nodes if given >= self.product} - seen
-            pending += later - self._before_or_beside
-            seen |= later
-        self._before_or_beside |= seen
-        return node  # type: ignore[no-any-return]
-
-    def number(self, number: Any) -> Expr:
-        """A symbolic number is read at run time, so that changing it does not recompile."""
-        if (known := _private.constant_value(number)) is not None:
-            return constant(known)
-        return self.terms.symbol(repr(number), lambda graph: graph.scalar(number))
-
-    def scalar(self, node: fx.Node) -> Expr:
-        visible = self.independent(node)
-        return self.terms.symbol(visible, lambda graph: graph.tensor(visible).float().reshape(()), visible)
-
-    def per_row(self, node: fx.Node, shape: Sequence[Any], layout: Layout) -> Expr:
-        """`node`, broadcast to the `shape` of a tensor of rows."""
-        if known_equal(fake(node).numel(), 1):
-            return self.scalar(node)
-        visible, own = self.independent(node), fake(node).shape
-
-        def make(graph: Builder) -> Tensor:
-            tensor = graph.tensor(visible).float().reshape(graph.numbers(own))
-            return layout.to_rows(graph, tensor.expand(graph.numbers(shape)).reshape(-1))
-
-        return self.terms.symbol((node, repr(shape), repr(layout)), make, visible)
-
-    def membership(self, layout: Layout) -> Expr:
-        """1 for the rows that a layout has, else 0."""
-        if not layout.drops_rows:
-            return ONE
-
-        def make(graph: Builder) -> Tensor:
-            # Inductor would fold a slice of ones to a constant whose symbolic size is read from that constant.
-            count, device = graph.number(math.prod(layout.steps[0].before)), fake(self.product).device
-            numbers = graph.call(torch.arange, count, dtype=torch.float32, device=device)
-            return layout.to_rows(graph, layout.from_rows(graph, numbers + 1).sign())
-
-        return self.terms.symbol(repr(layout), make)
-
-    def total(self, rows: Rows) -> Rows:
-        formula = only_where(self.membership(rows.layout), rows.formula) if rows.layout.drops_rows else rows.formula
-        return replace(rows, formula=formula, layout=Layout(total=True))
-
-    def normalise(self, logits: Logits, width: Any = None) -> Logits:
-        """Express logits by the statistics of the group that has them as its transform."""
-        if logits.group is not None:
-            return logits
-        key = logits.columns.key, logits.formula
-        if key not in self.groups:
-            if width is None or not logits.formula.has(PRODUCT):
-                raise Unsupported("the logits are combined with the statistics of other logits")
-            self.groups[key] = Group(logits.columns, logits.formula, width)
-        return replace(logits, formula=ENTRY, group=self.groups[key])
-
-    def along(self, node: fx.Node, logits: Logits, dims: Any) -> tuple[Logits, Group]:
-        """Check that `node` reduces over the columns and nothing else."""
-        shape = fake(source_of(node)).shape
-        dims = range(len(shape)) if dims is None or dims == [] else [dims] if isinstance(dims, int) else dims
-        if [dim % len(shape) for dim in dims] != [logits.axis]:
-            raise Unsupported("the reduction does not run over the columns of the product")
-        if not fake(source_of(node)).is_floating_point():
-            raise Unsupported("what is reduced is not a float")
-        logits = self.normalise(logits, shape[logits.axis])
-        assert logits.group is not None
-        return logits, logits.group
-
-    def rows(self, logits: Logits, formula: Expr, need: Expr | None = None) -> Rows:
-        assert logits.group is not None
-        needs = frozenset({self.membership(logits.layout) if need is None else need})
-        return Rows(formula, logits.layout, logits.group, logits.differentiable, needs)
+# The softmax's logarithm where it is finite: under a clamp or within `xlogy`, and within `nan_to_num`.
+_GUARDED_LOGS = _FINITE_LOG, _NUMBER_LOG = tuple(numbered("guarded", 2))
+_UNDERFLOW = -104  # Below it, `exp` is 0 in fp32.
 
 
 def _shift(formula: Expr) -> Counter[Expr]:
@@ -174,11 +82,31 @@ def _argmax(context: Context, node: fx.Node, logits: Logits) -> Rows:
     return context.rows(replace(logits, differentiable=False), ARGMAX)
 
 
+def covers_all(node: fx.Node) -> bool:
+    """Whether a sum or a mean runs over rows too."""
+    dims: Any = node.args[1] if len(node.args) > 1 else None
+    return fake(source_of(node)).ndim > 1 and (not dims or len(dims) == fake(source_of(node)).ndim)
+
+
+def summed_over(node: fx.Node, logits: Logits) -> Any:
+    return logits.axis if covers_all(node) or len(node.args) < 2 else node.args[1]
+
+
+def _guarded(y: Expr) -> Expr:
+    """The ways to have a probability of 0 add nothing to an entropy."""
+    if y.op in ("clamp_min", "maximum") and y.args[0] == LOG_SOFTMAX and (y.args[1].value or 0) < _UNDERFLOW:
+        return _FINITE_LOG
+    if y.op == "xlogy" and y.args == (_SOFTMAX, _SOFTMAX):
+        return _SOFTMAX * _FINITE_LOG
+    if y.op == "nan_to_num" and y.args[1] == ZERO and y.args[0] in (_SOFTMAX * LOG_SOFTMAX, LOG_SOFTMAX * _SOFTMAX):
+        return _SOFTMAX * _NUMBER_LOG
+    return y
+
+
 def _sum(context: Context, node: fx.Node, logits: Logits) -> Rows:
     """Over the columns, or over everything."""
-    shape, dims = fake(source_of(node)).shape, node.args[1] if len(node.args) > 1 else None
-    whole = len(shape) > 1 and (not dims or len(dims) == len(shape))  # type: ignore[arg-type]
-    logits, group = context.along(node, logits, logits.axis if whole else dims)
+    shape, whole = fake(source_of(node)).shape, covers_all(node)
+    logits, group = context.along(node, logits, summed_over(node, logits))
 
     def split(y: Expr) -> Expr:
         if y.op != "exp" or not y.has(ENTRY, LOG_SOFTMAX):
@@ -194,29 +122,23 @@ def _sum(context: Context, node: fx.Node, logits: Logits) -> Rows:
         (1, 1, 0): -ENTROPY,
         (1, 0, 1): _LOGSUMEXP - ENTROPY,
     }
-    polynomial = as_polynomial(rewritten(logits.formula, split), [_SOFTMAX, LOG_SOFTMAX, ENTRY])
+    formula = rewritten(logits.formula, lambda y: _guarded(split(y)))
+    if guards := [it for it in _GUARDED_LOGS if formula.has(it)]:
+        sums = {(1, 1, 0): where(equal(ENTROPY, ENTROPY), -ENTROPY, 0) if guards == [_NUMBER_LOG] else -ENTROPY}
+        if len(guards) > 1 or formula.has(LOG_SOFTMAX):
+            raise Unsupported("this sum over the logits is not one of the op's statistics")
+    polynomial = as_polynomial(formula.replaced(dict.fromkeys(guards, LOG_SOFTMAX)), [_SOFTMAX, LOG_SOFTMAX, ENTRY])
     if polynomial is None or not polynomial.keys() <= sums.keys():
         raise Unsupported("this sum over the logits is not one of the op's statistics")
     formula = folded(functools.reduce(operator.add, (sums[powers] * factor for powers, factor in polynomial.items())))
     if formula.has(WEIGHTED):
         group.share("class_weight", None)
+    if formula.has(ENTROPY):
+        group.share("guard", ONE if guards else None)
     if node.target in (aten.mean.dim, aten.mean.default):
         formula /= context.number(math.prod(shape)) if whole else width
     rows = context.rows(logits, formula)
-    if not whole:
-        return rows
-    return replace(context.total(rows), offset=context.terms.symbol("zero", lambda graph: graph.full((), 0.0)))
-
-
-def _at_index(logits: Logits) -> Expr:
-    return logits.formula.replaced({ENTRY: PICKED, LOG_SOFTMAX: LOG_P})
-
-
-def _viewed(node: Any) -> fx.Node:
-    """Labels are the same if they are views of one tensor, in one order."""
-    while keeps_order(node) and node.target is not aten.clone.default:
-        node = source_of(node)
-    return node  # type: ignore[no-any-return]
+    return context.whole_total(rows) if whole else rows
 
 
 def _pick(context: Context, node: fx.Node, logits: Logits, dim: Any, index: Any, wraps: bool) -> Rows:
@@ -232,8 +154,10 @@ def _pick(context: Context, node: fx.Node, logits: Logits, dim: Any, index: Any,
         flat = graph.tensor(visible).reshape(-1).long()
         return layout.to_rows(graph, torch.where(flat < 0, flat + graph.number(group.width), flat) if wraps else flat)
 
-    group.share("pick", context.terms.symbol((_viewed(index), repr(layout), "pick", wraps), make, visible))
-    return context.rows(logits, _at_index(logits))
+    term = context.terms.symbol((index, repr(layout), "pick", wraps), make, visible)
+    return context.rows(
+        logits, context.at_index(logits, Labels(term, layout, readings_of(visible, layout), wraps=wraps))
+    )
 
 
 def _gather(context: Context, node: fx.Node, logits: Logits) -> Rows:
@@ -260,16 +184,14 @@ def _loss(context: Context, node: fx.Node, logits: Logits, reduction: str, ignor
     logits, group = context.along(node, logits, min(fake(source_of(node)).ndim - 1, 1))
     arguments: Any = node.args
     target, weight = arguments[1:3]
-    if fake(target).is_floating_point():
-        raise Unsupported("the targets are probabilities, which take as much memory as the logits")
     ignore, smoothing = context.region.number(ignore), context.region.number(smoothing)
     if ignore is None or smoothing is None:
         raise Unsupported("ignore_index or label_smoothing depends on data")
+    if fake(target).is_floating_point():
+        return context.soft_loss(node, logits, reduction, smoothing)
     labels, weights = context.independent(target), weight and context.independent(weight)
     layout, terms, sources = logits.layout, context.terms, (labels, *([weights] if weights else []))
-    class_weight = None
-    if weights is not None:
-        class_weight = terms.symbol((weights, "classes"), lambda graph: graph.tensor(weights).float(), weights)
+    class_weight = None if weights is None else context.class_weight(weights)
 
     @functools.cache
     def factors(graph: Builder) -> CrossEntropy:
@@ -285,11 +207,10 @@ def _loss(context: Context, node: fx.Node, logits: Logits, reduction: str, ignor
 
         return terms.symbol((key, name), make, *sources)
 
-    group.share("pick", term("pick", (_viewed(target), repr(layout), ignore)))
-    formula, counted = term("log_p") * _at_index(logits), term("counted")
+    targets = Labels(term("pick", (target, repr(layout), ignore)), layout, readings_of(labels, layout), int(ignore))
+    formula, counted = term("log_p") * context.at_index(logits, targets), term("counted")
     if smoothing:
-        group.share("class_weight", class_weight)
-        formula += term("logsumexp") * _LOGSUMEXP + term("weighted") * WEIGHTED
+        formula += context.smoothed(logits, class_weight, term)
     rows = context.rows(logits, only_where(counted, formula), counted)
     if reduction == "none":
         return rows
@@ -302,7 +223,7 @@ def _nll_loss(context: Context, node: fx.Node, logits: Logits) -> tuple[Rows, No
 
 
 def _cross_entropy(context: Context, node: fx.Node, logits: Logits) -> Rows:
-    log_p = _log_softmax(context, node, logits, min(fake(source_of(node)).ndim - 1, 1))
+    log_p = context.reductions[_private.LOG_SOFTMAX](context, node, logits, min(fake(source_of(node)).ndim - 1, 1))
     arguments: Any = node.args
     size_average, ignore, reduce, reduction, smoothing = arguments[3:8]
     if size_average is not None or reduce is not None:  # These older arguments override `reduction`.

@@ -13,7 +13,7 @@ from ..core.calls import FINAL, STALE, call_of, opaque
 from ..core.graph import aten, fake, is_spare, is_visible, known_equal
 from . import sharding
 from .descendants import Descendants
-from .logits import ARGMAX, ENTROPY, LOG_P, LOG_SUM, PEAK, PICKED, STATISTICS, WEIGHTED, Group, Logits, Rows
+from .logits import ARGMAX, LOG_P, LOG_SUM, PEAK, PICKED, WEIGHTED, Group, Logits, Rows, results_in
 
 
 def users_of(node: fx.Node) -> Iterator[fx.Node]:
@@ -24,8 +24,7 @@ def users_of(node: fx.Node) -> Iterator[fx.Node]:
 
 
 def normalised(descendants: Descendants, nodes: Iterable[fx.Node]) -> list[fx.Node]:
-    """Those that need the sum of exponentials."""
-    return [node for node in nodes if descendants.values[node].formula.has(LOG_SUM, LOG_P, ENTROPY)]
+    return list(filter(descendants.is_normalised, nodes))
 
 
 def _outputs(descendants: Descendants) -> dict[Group, list[fx.Node]]:
@@ -37,6 +36,8 @@ def _outputs(descendants: Descendants) -> dict[Group, list[fx.Node]]:
     settled: set[fx.Node] = set()
     for node, rows in descendants.values.items():
         if not isinstance(rows, Rows):
+            if descendants.is_output(node):
+                outputs.setdefault(descendants.as_rows(node).group, []).append(node)
             continue
         if follows := settled.issuperset(given for given in node.all_input_nodes if given in descendants.values):
             settled.add(node)
@@ -80,6 +81,7 @@ class Uses:
         """The logits that leave the graph, if there is one such tensor."""
         output = descendants.product.graph.output_node()
         found = [node for node in output.all_input_nodes if isinstance(descendants.values.get(node), Logits)]
+        found = [node for node in found if node not in self._outputs]
         return found[0] if len(found) == 1 and output.meta[FINAL] and found[0] not in output.meta[STALE] else None
 
     def settle(self, returned: fx.Node | None) -> None:
@@ -120,7 +122,7 @@ class Uses:
             rows = descendants.values[node]
             if not waiting and is_visible(node) and known_equal(fake(node).numel(), 1):
                 formula = descendants.total(rows).formula
-                if formula.has(ARGMAX, PEAK) or not formula.has(*STATISTICS):
+                if formula.has(ARGMAX, PEAK) or not results_in(formula):
                     break
                 return Objective(node, formula, tail)
             waiting |= self._receives_gradient_from(descendants, node)
@@ -159,7 +161,9 @@ class Uses:
             terms = (
                 source for term in descendants.terms.used_in(formula) for source in descendants.terms[term].sources
             )
-            fits = formula.has(LOG_P, PICKED) and not formula.has(ARGMAX, PEAK, WEIGHTED) and after.isdisjoint(aside)
+            fits = (
+                descendants.is_a_loss(formula) and not formula.has(ARGMAX, PEAK, WEIGHTED) and after.isdisjoint(aside)
+            )
             fits = fits and not any(fake(source).requires_grad for source in terms)
             fits = fits and not any(values[it].formula.has(LOG_P, PICKED) for it in set(sources) - tail)
             fits = fits and all(it in self._known and not is_curved(values[it].formula, [LOG_SUM]) for it in aside)
@@ -178,7 +182,7 @@ def ancestors(descendants: Descendants, nodes: Iterable[fx.Node]) -> set[fx.Node
     while pending:
         if (node := pending.pop()) not in found:
             found.add(node)
-            if node in descendants.values and node is not descendants.product:
+            if node in descendants.values and node not in descendants.products:
                 pending += [
                     n for n in node.all_input_nodes if n in descendants.values or pointwise.constant(n) is not None
                 ]

@@ -7,7 +7,7 @@ KERNELS = {
     *("gate_elements", "gate_tiles", "gate_gradient_tiles", "sinkhorn_forward", "sinkhorn_backward"),
     *("sinkhorn_begin", "sinkhorn_sweeps", "sinkhorn_gradient", "sinkhorn_read_out"),
     *("statistics_tiles", "gradient_tiles", "gradient_products"),
-    *("order_rows", "gather_rows", "finish_rows", "fit_fp16", "bias_gradient", "scale_elements"),
+    *("order_rows", "gather_rows", "finish_rows", "reduce_rows", "fit_fp16", "bias_gradient", "scale_elements"),
     *("classify_blocks", "list_blocks", "list_tiles", "clear_rest"),
 }
 # The KiB of shared memory that a program may have, and the matrix products' (instruction, TMA). On NVIDIA's cards, fp32

@@ -23,12 +23,13 @@ from inductor_ext.kernels.gemm.config import Product
 from inductor_ext.kernels.launch import devices
 from inductor_ext.kernels.launch.plan import plan_for
 from inductor_ext.kernels.loss import spec as loss
+from inductor_ext.kernels.loss.sums import spec as table
 from inductor_ext.kernels.mlp import spec as mlp
 from inductor_ext.kernels.mlp.experts import spec as experts
 from inductor_ext.kernels.sinkhorn.large import gradient
 from inductor_ext.kernels.sinkhorn.spec import Operands, Side, Spec
 from inductor_ext.ops import _attention, _sinkhorn
-from inductor_ext.ops._loss import scaled, statistics
+from inductor_ext.ops._loss import scaled, statistics, sums
 from inductor_ext.ops._mlp import gate, up
 from inductor_ext.ops._mlp.experts import grouped
 
@@ -233,6 +234,29 @@ def compile_losses(thorough):
         compiled(statistics.FORWARD, head, spec, 1 << 27)
 
 
+def compile_sums(thorough):
+    x, w, other = (torch.zeros(rows, 256, dtype=torch.bfloat16) for rows in (130, 4100, 4100))
+    by_row, by_column, picks = torch.ones(1, 130), torch.ones(1, 4100), torch.zeros(130, 3, dtype=torch.int64)
+    student, teacher = "(u / r0 - top0 - q0)", "(u1 * c0 - top1 - q1)"
+    reductions = ["logsumexp: u / r0", "logsumexp: u1 * c0", f"sum: exp({teacher}) * ({teacher} - {student})"]
+    reductions += ["logsumexp: u * m0", "max: u", f"sum 0 3: p0 * {student}", "each 0 3: u"]
+    spec = table.Spec(" | ".join(reductions), "q2 + q3 + q5", table.Trained(x=True, by_row=True))
+    operands = {
+        "tile": x.new_zeros(9, 4100) > 0,
+        "tile_rows": picks.T[:1],
+        "picks": picks,
+        "by_pick": torch.ones(1, 130, 3),
+    }
+    compiled(sums.SUMS, table.Inputs(x, w, None, None, None, x, other, None, by_row, by_column, **operands), spec, 1)
+    if thorough:  # narrow rows, with no logsumexp; and the statistics of a transform with vectors
+        spec = table.Spec("sum: log_sigmoid(u * s0)", "q0", table.Trained(scalars=True), "u", "bfloat16")
+        compiled(sums.SUMS, table.Inputs(x, w[:72], w[:72, 0], by_row[:, 0]), spec, 1)
+        head = loss.Head(x, w, pick=picks[:, 0], by_row=by_row, by_column=by_column)
+        spec = loss.Spec("where(eq(r0, c0), -inf, u)", loss.Extras(entropy=True), guarded=True)
+        known, *_ = compiled(statistics.FORWARD, head, spec, 1)
+        compiled(statistics.BACKWARD, (*head, known, known, None, None), spec._replace(trained=loss.Trained(x=True)), 1)
+
+
 if __name__ == "__main__":
     pose_as(sys.argv[1])
     triton.knobs.runtime.jit_post_compile_hook = lambda **_: None  # With one, Triton writes the constants as JSON.
@@ -245,3 +269,4 @@ if __name__ == "__main__":
     compiled(scaled.SCALED, [torch.zeros(9, 7, dtype=torch.bfloat16), torch.ones(1)], torch.bfloat16)
     compiled(_attention.BLOCKS, [torch.ones(2, 1, 256, 256, dtype=torch.bool)])
     compile_losses(is_thorough)
+    compile_sums(is_thorough)

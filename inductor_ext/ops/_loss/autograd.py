@@ -37,6 +37,15 @@ def _is_saved_input(factor: Tensor) -> bool:
     return is_input and (factor.ndim <= 2 or factor.is_contiguous())
 
 
+def claimed_factors(x: Tensor, weight: Tensor, result: Tensor) -> list[Tensor]:
+    """AOTAutograd refuses a second derivative only if the backward reads an input that requires a gradient.
+
+    Stock's reads each factor for the other's gradient, so a traced backward claims to as well.
+    """
+    traced = type(result) is not Tensor and x.requires_grad and weight.requires_grad
+    return [factor for factor in (x, weight) if traced and _is_saved_input(factor)]
+
+
 def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     *tensors, text, ctx.workspace = inputs
     head, results, spec = Head(*tensors), Results(*output[:_RESULTS]), decode(Spec, text)
@@ -51,13 +60,10 @@ def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         *_only(results, *names, *["factors"] * any(spec.keeps), *["exponentials"] * spec.keeps.exponentials),
         *(grad if wanted else None for grad, wanted in zip(output[_RESULTS:], spec.trained, strict=True)),
     )
-    # AOTAutograd refuses a second derivative only if the backward reads an input that requires a gradient. Stock's
-    # reads each factor for the other's gradient, so a traced backward claims to as well.
-    traced = type(differentiable[0]) is not Tensor and all(factor.requires_grad for factor in (head.x, head.weight))
-    ctx.claimed = [factor for factor in (head.x, head.weight) if traced and _is_saved_input(factor)]
+    ctx.claimed = claimed_factors(head.x, head.weight, differentiable[0])
 
 
-def _once(grads: Grads, *sources: Tensor) -> Grads:
+def once(grads: Grads, *sources: Tensor) -> Grads:
     """Gradients that were computed from `sources` outside autograd."""
     if not torch.is_grad_enabled():
         return grads
@@ -66,15 +72,17 @@ def _once(grads: Grads, *sources: Tensor) -> Grads:
     return tied(grads, sources)
 
 
-def _scaled(ctx: Any, saved: _Saved, upstream: Tensor, needed: Trained) -> Grads:
+def scaled_gradients(
+    ctx: Any, early: Sequence[Any], carrier: Tensor, upstream: Tensor, needed: Sequence[bool]
+) -> Grads:
     """The gradients that the forward computed, times the objective's own."""
     with torch.no_grad():
         scale = functools.reduce(opaque_copy, ctx.claimed, upstream).view(1)
         grads = [
             scaled(grad, scale, dtype, int(Donor.NONE)) if wanted else None
-            for grad, wanted, dtype in zip(saved.early, needed, ctx.dtypes, strict=True)
+            for grad, wanted, dtype in zip(early, needed, ctx.dtypes, strict=True)
         ]
-    return _once(grads, saved.results.gradient_carrier, upstream)
+    return once(grads, carrier, upstream)
 
 
 def _from_input_gradient(ctx: Any, saved: _Saved, grad: Tensor) -> Grads:
@@ -91,7 +99,7 @@ def _from_input_gradient(ctx: Any, saved: _Saved, grad: Tensor) -> Grads:
         rows = torch.cat(parts, -1)
         grad_x = soft[:, None] * others.view(soft.shape[0], others.shape[-1]) + at_target[:, None] * rows
         grad_x = grad_x if active is None else grad_x.where(active[:, None], 0.0)
-    return _once([grad_x.view(others.shape).to(ctx.dtypes[0]), None, None, None, None], statistics, grad)
+    return once([grad_x.view(others.shape).to(ctx.dtypes[0]), None, None, None, None], statistics, grad)
 
 
 def _from_logits(ctx: Any, op: Callable[..., Grads], saved: _Saved, grad: Tensor, needed: Trained) -> Grads:
@@ -126,7 +134,7 @@ def differentiate(op: Callable[..., Grads], ctx: Any, *upstream: Tensor | None) 
     saved = _Saved._make(kind._make(next(tensors) for _ in kind._fields) for kind in (Head, Results, Gradients))
     parts = []
     if spec.objective and given.gradient_carrier is not None:
-        parts.append(_scaled(ctx, saved, given.gradient_carrier, needed))
+        parts.append(scaled_gradients(ctx, saved.early, saved.results.gradient_carrier, given.gradient_carrier, needed))
     if given.statistics is not None and spec.keeps.input_gradient:
         parts.append(_from_input_gradient(ctx, saved, given.statistics))
     elif given.statistics is not None and saved.results.statistics is not None:

@@ -33,25 +33,25 @@ _NAME = "linear_statistics"
 _RESULTS = len(Results._fields)
 
 
-def _check(head: Head, *constants: Any) -> None:
+def check_head(op: str, head: Head) -> None:
     if head.expand is None:
-        check_projection(_NAME, head.x, head.weight, head.bias)
+        check_projection(op, head.x, head.weight, head.bias)
     else:
         for weight, columns in head.weights:
-            check_projection(_NAME, head.x[..., columns], weight, head.bias)
-        check_shape(_NAME, "expand", head.expand, (head.weight.shape[0], head.expand.shape[1]))
+            check_projection(op, head.x[..., columns], weight, head.bias)
+        check_shape(op, "expand", head.expand, (head.weight.shape[0], head.expand.shape[1]))
     rows = math.prod(head.x.shape[:-1])
-    check_optional(_NAME, "scalars", head.scalars, torch.float32, leading=1)
-    check_optional(_NAME, "active", head.active, torch.bool, rows)
-    check_optional(_NAME, "pick", head.pick, torch.int64, rows)
-    check_optional(_NAME, "class_weight", head.class_weight, torch.float32, head.weight.shape[0])
-    check_optional(_NAME, "by_row", head.by_row, torch.float32, rows, leading=1)
-    check_optional(_NAME, "by_column", head.by_column, torch.float32, head.weight.shape[0], leading=1)
-    check_optional(_NAME, "terms", head.terms, torch.float32, rows, leading=1)
+    check_optional(op, "scalars", head.scalars, torch.float32, leading=1)
+    check_optional(op, "active", head.active, torch.bool, rows)
+    check_optional(op, "pick", head.pick, torch.int64, rows)
+    check_optional(op, "class_weight", head.class_weight, torch.float32, head.weight.shape[0])
+    check_optional(op, "by_row", head.by_row, torch.float32, rows, leading=1)
+    check_optional(op, "by_column", head.by_column, torch.float32, head.weight.shape[0], leading=1)
+    check_optional(op, "terms", head.terms, torch.float32, rows, leading=1)
 
 
 def _check_forward(head: Head, spec: Spec, budget: int) -> None:
-    _check(head)
+    check_head(_NAME, head)
     if any(spec.keeps) and (spec.objective or head.x.dtype == torch.float16):
         raise ValueError(f"{_NAME}: nothing can be kept beside an objective, or in fp16")
     if not spec.objective and spec.trained != Trained(x=spec.keeps.input_gradient):
@@ -59,16 +59,15 @@ def _check_forward(head: Head, spec: Spec, budget: int) -> None:
 
 
 def _check_backward(head: Head, known: Known, *constants: Any) -> None:
-    _check(head)
+    check_head(_NAME, head)
     for table in (known.statistics, known.grads):
         check_shape(_NAME, "a table of statistics", table, (len(STATISTICS), math.prod(head.x.shape[:-1])))
 
 
-def _check_index_on_host(head: Head) -> None:
-    """On a GPU the kernel asserts, which needs no host sync."""
-    if head.pick is not None and head.pick.is_cpu:
-        _check(head)
-        index, vocabulary = head.pick if head.active is None else head.pick[head.active], len(head.weight)
+def check_indices_on_host(picks: Tensor | None, active: Tensor | None, vocabulary: int) -> None:
+    """On a GPU the kernel asserts, which needs no host sync. Shapes that do not fit are the plan's to refuse."""
+    if picks is not None and picks.is_cpu and (active is None or active.shape == picks.shape[:1]):
+        index = picks if active is None else picks[active.bool()]
         if len(outside := index[(index < 0) | (index >= vocabulary)]):
             raise IndexError(f"target {int(outside[0])} is out of bounds for a vocabulary of {vocabulary}")
 
@@ -113,7 +112,7 @@ def _forward(
         Head(x, weight, bias, scalars, expand, active, pick, class_weight, by_row, by_column, terms),
         decode(Spec, spec),
     )
-    _check_index_on_host(head)
+    check_indices_on_host(pick, active, len(weight))
     results = FORWARD.run(head, decoded, workspace)
     return *results[:_RESULTS], *_narrowed(Gradients(*results[_RESULTS:]), head, decoded)
 

@@ -1,0 +1,1 @@
+"""Reductions of any formula over the columns of one or two products, from chunks of those that are stored."""
