@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import adapters, attention, deepseek, experts, gates, heads, models, sinkhorn, sweeps
+from . import adapters, attention, deepseek, experts, gates, heads, models, sinkhorn, sums, sweeps
 from .workload import Workload
 
 BOTH = ("forward", "train")
@@ -14,6 +14,11 @@ KINDS: dict[str, tuple[Callable[..., Workload], tuple[str, ...]]] = {
     "loss": (heads.cross_entropy, BOTH),
     "preference": (heads.preference, ("train",)),
     "policy": (heads.policy, ("train",)),
+    "distillation": (sums.distillation, BOTH),
+    "targets": (sums.targets, BOTH),
+    "contrastive": (sums.contrastive, BOTH),
+    "chunked": (sums.chunked, ("train",)),
+    "temperatures": (sums.temperatures, ("train",)),
     "tuning": (models.fine_tuning, ("train",)),
     "attention": (attention.attention, BOTH),
     "gate": (gates.gate, BOTH),
@@ -99,6 +104,20 @@ NAMED = {
     "small/short": "loss:1024,2048,128256,0,0.5",
     "small/32k": "loss:4096,4096,32000,0,0.5",
     "small/narrow": "loss:4096,1024,151936",
+    "contrastive/clip": "contrastive:32768,768,clip",
+    "contrastive/siglip": "contrastive:32768,768,siglip",
+    "contrastive/simclr": "contrastive:16384,128,simclr",
+    "chunked/hidden": "chunked:8192,2048,128256,8",
+    "chunked/logits": "chunked:8192,2048,128256,8,logits",
+    "targets/top-64": "targets:8192,2048,128256,64",
+    "targets/soft": "targets:8192,2048,128256",
+    "distillation/forward": "distillation:8192,1024,2560,151936",
+    "distillation/reverse": "distillation:8192,1024,2560,151936,reverse",
+    "distillation/jsd": "distillation:8192,1024,2560,151936,jsd",
+    "distillation/hard": "distillation:8192,1024,2560,151936,forward+hard",
+    "distillation/masked": "distillation:8192,1024,2560,151936,forward,0.5",
+    "distillation/stored": "distillation:8192,1024,0,151936",
+    "per-row/temperatures": "temperatures:8192,1536,151936",
     "per-row/preference": "preference:4,1024,2048,128256",
     "per-row/policy": "policy:8,1024,1536,151936",
     "per-row/frozen": "loss:8192,4096,128256,0,0,rows+frozen",

@@ -16,7 +16,7 @@ REFERENCE_ROWS = 1024
 FORMS = ("mean", "rows", "gather", "smoothed", "logits", "metric", "frozen", "fp16", "fp32")
 
 
-def _upcast(z: Tensor) -> Tensor:
+def upcast(z: Tensor) -> Tensor:
     return z if z.dtype == torch.float64 else z.float()
 
 
@@ -48,7 +48,7 @@ def logsumexp(tokens: int, hidden: int, vocabulary: int) -> Workload:
     x, w = normal(tokens, hidden), normal(vocabulary, hidden, std=3 / hidden**0.5)
 
     def plain(x: Tensor, w: Tensor) -> Tensor:
-        return _upcast(x @ w.T).logsumexp(-1)
+        return upcast(x @ w.T).logsumexp(-1)
 
     def exact(train: bool) -> list[Tensor]:
         wide = w.detach().double()
@@ -105,14 +105,14 @@ def cross_entropy(
         z = x @ w.T
         z = softcap * torch.tanh(z / softcap) if softcap else z
         if "gather" in forms:
-            loss = -_at(_upcast(z).log_softmax(-1), y.clamp(min=0)) * (y >= 0)
+            loss = -_at(upcast(z).log_softmax(-1), y.clamp(min=0)) * (y >= 0)
             loss = loss if reduction == "none" else loss.sum() / (y >= 0).sum()
         else:
-            loss = F.cross_entropy(_upcast(z), y, reduction=reduction, label_smoothing=smoothing)
+            loss = F.cross_entropy(upcast(z), y, reduction=reduction, label_smoothing=smoothing)
         return (
             (loss, z)
             if "logits" in forms
-            else (loss, _entropy(_upcast(z).log_softmax(-1)).mean())
+            else (loss, _entropy(upcast(z).log_softmax(-1)).mean())
             if "metric" in forms
             else loss
         )
@@ -150,7 +150,7 @@ def _trl(x: Tensor, w: Tensor, y: Tensor, mask: Tensor, temperature: float, extr
     return [it.new_zeros(mask.shape).masked_scatter(mask, it) for it in results if it is not None]
 
 
-def _in_fp32(workload: Workload) -> Workload:
+def in_fp32(workload: Workload) -> Workload:
     """A function of whole sequences cannot be taken in parts, and in float64 it would not fit."""
     wide = [it.detach().float().requires_grad_() if it.requires_grad else it for it in workload.inputs]
     workload.exact = partial(Workload(workload.plain, wide, workload.upstream).run, workload.plain)
@@ -167,10 +167,10 @@ def preference(pairs: int, length: int, hidden: int, vocabulary: int, prompt: fl
         return F.softplus(1e-3 * (sums[pairs:] - sums[:pairs])).mean()
 
     def plain(x: Tensor, w: Tensor, y: Tensor, mask: Tensor) -> Tensor:
-        return loss(_at(_upcast(x @ w.T).log_softmax(-1), y) * mask)
+        return loss(_at(upcast(x @ w.T).log_softmax(-1), y) * mask)
 
     peers = {"trl": lambda *inputs: loss(_trl(*inputs, 1.0, ())[0])} if installed("trl") else {}
-    return _in_fp32(Workload(plain, (x, w, y, mask), peers=peers))
+    return in_fp32(Workload(plain, (x, w, y, mask), peers=peers))
 
 
 def policy(sequences: int, length: int, hidden: int, vocabulary: int, temperature: float = 0.7) -> Workload:
@@ -179,8 +179,8 @@ def policy(sequences: int, length: int, hidden: int, vocabulary: int, temperatur
     y, mask = torch.randint(vocabulary, x.shape[:2]), unpadded(sequences, length)
 
     def plain(x: Tensor, w: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        log_p = (_upcast(x @ w.T) / temperature).log_softmax(-1)
+        log_p = (upcast(x @ w.T) / temperature).log_softmax(-1)
         return _at(log_p, y), _entropy(log_p).detach()
 
     peers = {"trl": lambda *inputs: tuple(_trl(*inputs, mask, temperature, ("entropy",)))} if installed("trl") else {}
-    return _in_fp32(Workload(plain, (x, w, y), torch.randn(sequences, 1) * mask, peers))
+    return in_fp32(Workload(plain, (x, w, y), torch.randn(sequences, 1) * mask, peers))

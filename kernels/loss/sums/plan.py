@@ -23,7 +23,7 @@ from . import reference, rows
 from .schedule import Schedule, schedule_of
 from .spec import Gradients, Inputs, Results, Spec, gradient_buffers, result_buffers
 
-BLOCK = 2048  # entries that a program has in hand
+BLOCK, WARPS = 2048, 4  # entries that a program has in hand, and its warps
 
 
 class _Head(Forward):
@@ -101,7 +101,7 @@ def _sweep(
         WIDTH=width,
         SLOTS=max(next_power_of_2(slots), rows.VECTOR.value),
         HALF=given.x.dtype != torch.float32,
-        num_warps=4,
+        num_warps=WARPS,
         enable_fp_fusion=False,  # A logit less the row's largest must be 0 there, whatever their size.
         sanitize_overflow=False,
     )
