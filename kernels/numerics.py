@@ -93,10 +93,14 @@ def expm1(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def log1p(x: tl.tensor) -> tl.tensor:
-    """The quotient makes up for the rounding of `1 + x`."""
+def log1p(x: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """Good to a few fp32 ulps, as the quotient makes up for the rounding of `1 + x`. With `HALF`, to 3e-6."""
     y = 1 + x
-    return tl.where(y == 1, x, tl.log(y) * tl.where(x < 1e7, x / (y - 1), 1.0))
+    if HALF:
+        result = tl.where(tl.abs(x) < 0.0625, x - x * x * (1 / 2 - x * (1 / 3 - x * (1 / 4 - x * (1 / 5)))), log(y))
+    else:
+        result = tl.where(y == 1, x, tl.log(y) * tl.where(x < 1e7, x / (y - 1), 1.0))
+    return result
 
 
 @triton.jit
@@ -115,7 +119,7 @@ def asinh(x: tl.tensor) -> tl.tensor:
     """From 1e9 on, where the square may overflow, it is `log(2 * x)`."""
     t = tl.abs(x)
     small = t < 1e9
-    size = log1p(tl.where(small, t + t * t / (1 + tl.sqrt(1 + t * t)), t)) + tl.where(small, 0.0, 1 / LOG2_E)
+    size = log1p(tl.where(small, t + t * t / (1 + tl.sqrt(1 + t * t)), t), False) + tl.where(small, 0.0, 1 / LOG2_E)
     return tl.where(x < 0, -size, size)
 
 

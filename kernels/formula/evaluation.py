@@ -59,7 +59,7 @@ def _elementary(NAME: tl.constexpr, a: tl.tensor, HALF: tl.constexpr) -> tl.tens
     elif NAME == "log2":
         a = tl.log2(a)
     elif NAME == "log1p":
-        a = numerics.log1p(a)
+        a = numerics.log1p(a, HALF)
     elif NAME == "sqrt":
         a = tl.sqrt(a)
     elif NAME == "tanh":

@@ -27,6 +27,8 @@ from .spec import Gradients, Head, Keeps, Known, Results, Spec, gradient_buffers
 from .table import SCALE, Planes, RowResults, Stores, Vectors
 from .workspace import Costs
 
+MERGING_WARPS = 16  # A chunk has too few rows to hide the waits for many strips otherwise.
+
 
 def _add_up(total: Tensor, parts: Tensor, scale: Tensor | None) -> None:
     total += parts.sum(0) if scale is None else parts.sum(0) * scale
@@ -216,7 +218,7 @@ class Forward(_Pass):
     def _finish(
         self, chunk: Chunk, product: _Product, partials: Tensor, chunk_logits: Tensor | None, results: RowResults
     ) -> None:
-        head = self.head
+        head, warps = self.head, MERGING_WARPS if product.stores.products and product.strips > 1024 else 4
         self.plan.launch(
             rows.finish_rows,
             chunk.programs,
@@ -237,6 +239,8 @@ class Forward(_Pass):
             PLANES=product.planes,
             HALF=head.x.dtype != torch.float32,
             WIDTH=product.config.strip,
+            STRIPS=64 * warps,
+            num_warps=warps,
         )
 
     def _differentiate(self, chunk: Chunk, scratch: tuple[Tensor, Tensor], block: Tensor, sums: GradientSums) -> None:

@@ -227,8 +227,9 @@ def finish_rows(
     PLANES: tl.constexpr,
     HALF: tl.constexpr,
     WIDTH: tl.constexpr,
+    STRIPS: tl.constexpr,
 ) -> None:
-    """All that follows the first GEMM, row by row. A strip is `WIDTH` columns."""
+    """All that follows the first GEMM, row by row. A strip is `WIDTH` columns, and `STRIPS` are merged at a time."""
     active, first = active_rows(chunk), tl.program_id(0) * ROWS
     if first < active:
         _merge(
@@ -248,7 +249,7 @@ def finish_rows(
             PLANES,
             HALF,
             WIDTH,
-            256,
+            STRIPS,
         )
     if STORES.exponentials:
         columns, _ = sizes

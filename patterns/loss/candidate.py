@@ -1,5 +1,6 @@
 """One op for some uses of a product, in each of the ways that it could get its gradients."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -19,6 +20,7 @@ from ..core.graph import fake, is_alias, size_hint, source_of, summary
 from ..core.judge import Judge
 from ..core.linear import Linear
 from . import cost, sharding
+from .both_ways import BothWays
 from .call import LossCall
 from .descendants import Descendants, still_requires_grad
 from .formulas import Formulas
@@ -55,7 +57,7 @@ def _cannot_link(layer: Layer, group: Group) -> str | None:
     return None
 
 
-def _objective(call: OpCall, uses: Uses, stays: str | None) -> Objective | str:
+def _objectives(call: OpCall, uses: Uses, stays: str | None) -> list[Objective] | str:
     """Or why the forward cannot compute all gradients."""
     descendants, budget = call.descendants, call.budget
     if call.ranks:
@@ -68,8 +70,9 @@ def _objective(call: OpCall, uses: Uses, stays: str | None) -> Objective | str:
         workspace.rows_can_be_stored(call.group.width, call.linear.dtype.itemsize, budget)
     ):
         return "the workspace is too small for a chunk of whole rows"
-    found = uses.objective(descendants, call.outputs)
-    return (isinstance(found, str) and uses.objective_beside_metrics(descendants, call.outputs)) or found
+    found = uses.objectives(descendants, call.outputs)
+    beside = uses.objective_beside_metrics(descendants, call.outputs) if isinstance(found, str) else None
+    return found if beside is None else [beside]
 
 
 def _keeping(call: OpCall, uses: Uses) -> list[Keeps]:
@@ -91,14 +94,14 @@ def _ways(card: Card | None, call: OpCall, uses: Uses, stays: str | None) -> lis
     """To get the gradients, best first. Each comes with the reason, if any, why there is no objective."""
     if not call.trains:
         return [(call, None)]
-    found = _objective(call, uses, stays)
+    found = _objectives(call, uses, stays)
     later = [(replace(call, keeps=keeps), found if isinstance(found, str) else None) for keeps in _keeping(call, uses)]
     if isinstance(found, str):
         return later
-    early = replace(call, objective=found)
+    early: list[tuple[OpCall, str | None]] = [(replace(call, objective=it), None) for it in found]
     if cost.defers_better(card, later[0][0]):
-        return [(later[0][0], "all rows are one chunk, and that spares scaling the gradients"), (early, None)]
-    return [(early, None), *later]
+        return [(later[0][0], "all rows are one chunk, and that spares scaling the gradients"), *early]
+    return [*early, *later]
 
 
 def _in_words(linear: Linear) -> str:
@@ -152,6 +155,22 @@ class LinearLogsumexp(Candidate):
         tail = () if call.objective is None else call.objective.tail
         region.nodes |= ancestors(descendants, [*call.outputs, *filter(None, [call.returned]), *tail])
         return cls(normalised(descendants, call.outputs)[0], call.inputs, region, call, defers, repeated, stays)
+
+    @classmethod
+    def both_ways(cls, candidates: Sequence["LinearLogsumexp"]) -> list["LinearLogsumexp"]:
+        """One for a product's two ops, if they reduce it along its two axes."""
+        if len({it.call.key for it in candidates}) != 2 or any(it.stays for it in candidates):
+            return []
+        for rows, columns in itertools.permutations(candidates, 2):
+            if (
+                isinstance(rows.call, LossCall)
+                and isinstance(columns.call, LossCall)
+                and rows.call.flipped < columns.call.flipped
+            ):
+                call, region = BothWays.of(rows.call, columns.call), rows.region | columns.region
+                if call is not None:
+                    return [cls(min(rows.output, columns.output), call.inputs, region, call, None, None, False)]
+        return []
 
     @property
     def outputs(self) -> Sequence[fx.Node]:

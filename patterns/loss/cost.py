@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -18,6 +19,7 @@ from ..core.low_rank import depth_of
 from ..core.region import Region
 from ..core.work import Kernel, Work
 from . import estimates, sharding, sum_estimates
+from .both_ways import BothWays
 from .call import LossCall
 from .estimates import Loss, Sums
 from .logits import Logits, Varies
@@ -56,6 +58,11 @@ def _of_sums(call: SumsCall, loss: Loss) -> Loss:
     return loss._replace(spec=own, sums=sums, aligned=aligned)
 
 
+def _of_both_ways(call: BothWays, loss: Loss) -> Loss:
+    sums = Sums(call.spec, call.spec.trained, call.counts, 0, (), 1, call.first_spec)
+    return loss._replace(spec=Spec(objective=call.spec.objective), sums=sums)
+
+
 def _described(call: OpCall) -> tuple[Loss, int]:
     """One rank's share, and its rows. It is the same on all, for they must come to one verdict."""
     (rows, columns, depth), linear = call.sizes, call.linear
@@ -75,8 +82,8 @@ def _described(call: OpCall) -> tuple[Loss, int]:
         rank=call.rank,
         frozen_x=bool(call.rank) and not fake(linear.x).requires_grad,
     )
-    loss = _of_sums(call, loss) if isinstance(call, SumsCall) else _of_statistics(call, loss)  # type: ignore[arg-type]
-    return loss, size_hint(rows) or rows_of(linear.x)
+    described: Any = {LossCall: _of_statistics, SumsCall: _of_sums, BothWays: _of_both_ways}[type(call)]
+    return described(call, loss), size_hint(rows) or rows_of(linear.x)
 
 
 def _gathered_from(call: OpCall) -> int:

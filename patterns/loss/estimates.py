@@ -48,6 +48,7 @@ class Sums(NamedTuple):
     second_depth: int
     tiles: tuple[torch.dtype, ...]
     slots: int
+    transposed: sums.Spec | None = None  # of a call before it, in which the operands change places
 
 
 class Loss(NamedTuple):

@@ -77,6 +77,10 @@ class Terms:
         """None if it is no term."""
         return self._terms[variable].varies if variable in self._terms else None
 
+    def key_of(self, symbol: Expr) -> Hashable:
+        """What it was asked for by."""
+        return next(key for key, known in self._symbols.items() if known == symbol)
+
     def are_of_rows(self, variables: Iterable[Expr]) -> bool:
         """Whether all are terms that are the same in every column."""
         return all(self.varies(variable) in (Varies.NOT, Varies.ROW) for variable in variables)

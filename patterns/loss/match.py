@@ -87,6 +87,8 @@ def _of_layer(layer: Layer, settings: Settings, card: Card | None) -> Analysis:
     statistics = _read(layer, Descendants, settings, card)
     if statistics.is_one_op or sharding.ranks(layer.linear):
         return statistics
+    if both_ways := LinearLogsumexp.both_ways(statistics.candidates):
+        return statistics._replace(candidates=[*both_ways, *statistics.candidates])
     table = _as_table(layer, settings, card)
     return Analysis(table.readings, [*table.candidates, *statistics.candidates], table.others)
 
@@ -111,7 +113,7 @@ def _analysis(search: Search, product: fx.Node) -> Analysis | str:
 
 
 def _taking(anchor: fx.Node, analysis: Analysis | str) -> list[LinearLogsumexp]:
-    """The ways of the best op that replaces the anchor, and after a table's those of the statistics."""
+    """The ways of the best op that replaces the anchor, and after another kind's those of the statistics."""
     own = [] if isinstance(analysis, str) else [it for it in analysis.candidates if anchor in it.region.nodes]
     keys = {type(it.call): it.call.key for it in reversed(own)}
     return [candidate for candidate in own if candidate.call.key == keys[type(candidate.call)]]

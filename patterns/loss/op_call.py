@@ -210,11 +210,11 @@ class OpCall(ABC):
             for varies in (Varies.NOT, Varies.ROW, Varies.COLUMN)
         )
         needs = [] if ONE in self.needs else sorted(self.needs, key=repr)
-        masks = [self._evaluated(graph, cast(need, Kind.BOOL), {}) for need in needs]
+        masks = [self.evaluated(graph, cast(need, Kind.BOOL), {}) for need in needs]
         active = functools.reduce(operator.or_, masks) if masks else None
         return Head(x, weight, bias, scalars, expand, active, by_row=by_row, by_column=by_column)
 
-    def _evaluated(self, graph: Builder, formula: Expr, results: dict[Expr, Tensor]) -> Tensor:
+    def evaluated(self, graph: Builder, formula: Expr, results: dict[Expr, Tensor]) -> Tensor:
         terms = self.descendants.terms
         known = results | {term: terms[term].make(graph) for term in terms.used_in(formula)}
         like = graph.full((), 0.0)  # Were it a result, a checkpoint would call the op again for the constants' sake.
@@ -222,7 +222,7 @@ class OpCall(ABC):
 
     def value(self, graph: Builder, rows: Rows, results: dict[Expr, Tensor]) -> Tensor:
         """The second of `results` is differentiable."""
-        terms, result = self.descendants.terms, self._evaluated(graph, rows.formula, results)
+        terms, result = self.descendants.terms, self.evaluated(graph, rows.formula, results)
         if not rows.formula.has(*results):  # As the sum of a softmax is. It still requires a gradient, of zero.
             result = result.where(result.new_ones((), dtype=torch.bool), list(results.values())[1])
         result = rows.layout.from_rows(graph, result)

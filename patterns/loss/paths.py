@@ -11,6 +11,7 @@ from ..core import pointwise
 from ..core.graph import PRODUCTS, aten, fake, is_alias, known_equal, size_hint
 
 NORMALISERS = (aten.logsumexp.default, _private.LOG_SOFTMAX, F.cross_entropy)
+_REDUCTIONS = (*NORMALISERS, aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.nll_loss_forward.default)
 _LONGEST = 64
 
 
@@ -46,7 +47,7 @@ def path_through_anything(end: fx.Node) -> tuple[fx.Node | None, fx.Node | None]
         if is_product(node):
             return node, obstacle
         inputs = [given for given in node.all_input_nodes if fake(given) is None or fake(given).is_floating_point()]
-        if not inputs:
+        if not inputs or node.target in _REDUCTIONS:
             break
         obstacle = obstacle if _is_simple(node) else node
         node = max(inputs, key=lambda given: 0 if fake(given) is None else size_hint(fake(given).numel()) or 0)

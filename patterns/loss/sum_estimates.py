@@ -22,6 +22,7 @@ from .estimates import Loss, Sums, meta
 SWEEP, REDUCTION, STEP = 12.0, {"sum": 4.0, "logsumexp": 22.0, "max": 24.0}, 3.0
 DEAR_STEPS = {"exp": 12.0, "sigmoid": 20.0, "tanh": 12.0, "div": 6.0, "log": 50.0, "log1p": 80.0, "pow": 70.0}
 TRAFFIC = 1.1  # a sweep's, as a multiple of its bytes
+ACROSS = 3.0  # passes over the logits that a loss along their columns adds to stock's
 ROWS_IN_FLIGHT = 4  # for each SM, to use the memory's bandwidth. A program has one, if they are long.
 
 
@@ -65,6 +66,7 @@ def stock(card: Card, loss: Loss, rows: int) -> Work:
         summing = [it._replace(bytes=it.bytes - TRAFFIC * logits, flops=it.flops / 2) for it in last] * normalises
         others = logits * (loss.trained.bias + estimates.RETURNED * loss.returned)
         others += estimates.SCATTERED * 4 * rows * loss.columns * (sums.slots > 1)
+        others += logits * ACROSS * (sums.transposed is not None)
         kernels = [*kernels * (1 + loss.checkpointed), *summing, *last, Kernel(others)]
     peak = logits * (len(heads) + 2 * (loss.returned + (trains and sums.slots > 1)))
     products = (estimates.products(card, head, rows) for head in heads)
@@ -137,4 +139,7 @@ def fused(card: Card, loss: Loss, rows: int, active: int, budget: int, scaled: b
     total = _work(card, loss, (spec, sums.counts), rows, active, budget, scaled)
     if any(sums.trained) and (spec.metrics or not spec.objective):
         total = total.then(_work(card, loss, _backward(sums), rows, 0 if spec.objective else active, budget, None))
+    if sums.transposed is not None:
+        call = sums.transposed, Counts(scalars=sums.counts.scalars)
+        total = total.then(_work(card, loss._replace(columns=rows), call, loss.columns, loss.columns, budget, scaled))
     return total

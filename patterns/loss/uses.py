@@ -109,8 +109,17 @@ class Uses:
                 found.add(user)
         return found
 
-    def objective(self, descendants: Descendants, outputs: Iterable[fx.Node]) -> Objective | str:
-        """The first scalar through which every gradient of the outputs comes, or why there is none."""
+    def _scaled(self, descendants: Descendants, objective: Objective) -> Objective:
+        """On to the last multiple of it, whose own gradient is more likely to be 1. That spares a pass over the weight's."""
+        while len(users := self._receives_gradient_from(descendants, objective.node)) == 1:
+            rows = descendants.values.get(node := users.pop())
+            if not isinstance(rows, Rows) or not is_visible(node) or call_of(node).writes or not rows.differentiable:
+                break
+            objective = Objective(node, rows.formula, objective.tail | {node})
+        return objective
+
+    def objectives(self, descendants: Descendants, outputs: Iterable[fx.Node]) -> list[Objective] | str:
+        """Scalars through which every gradient of the outputs comes, the last first. Or why there is none."""
         waiting = {node for node in outputs if descendants.values[node].differentiable}
         tail: set[fx.Node] = set()
         while waiting:
@@ -124,7 +133,9 @@ class Uses:
                 formula = descendants.total(rows).formula
                 if formula.has(ARGMAX, PEAK) or not results_in(formula):
                     break
-                return Objective(node, formula, tail)
+                first = Objective(node, formula, tail)
+                last = self._scaled(descendants, first) if rows.layout.total else first
+                return [first] if last is first else [last, first]
             waiting |= self._receives_gradient_from(descendants, node)
         return "the loss is not a sum of terms that each depend on one row"
 

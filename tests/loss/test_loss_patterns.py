@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, Probe, assert_agrees, each, labels, normal, probe, up
-from support.losses import BACKWARD, FORWARD, V, head, loss, shifted
+from support.losses import BACKWARD, FORWARD, SUMS, V, head, loss, shifted
 from torch.utils.checkpoint import checkpoint
 
 from inductor_ext.kernels.launch import devices
@@ -191,15 +191,20 @@ def test_gradients_for_each_row(fn, run):
     assert done.ops.count(BACKWARD) == ("gradients in the forward" not in done.rewrites[0].detail)
 
 
-def test_both_directions_of_a_contrastive_loss(run):
+@pytest.mark.parametrize(
+    ("joined", "ops"),
+    [(lambda a, b: (a + b) / 2, [SUMS] * 2), (lambda a, b: 0.3 * a + b, [SUMS] * 2), (torch.mul, [FORWARD] * 2)],
+)
+def test_both_directions_of_a_contrastive_loss(joined, ops, run):
+    """Two losses that are added share the GEMMs of their gradients."""
+
     def clip(x, w, b, y):
-        z = x[0] @ x[1].T * b[0].sigmoid()
-        y = torch.arange(len(z), device=z.device)
-        return (F.cross_entropy(z, y) + F.cross_entropy(z.T, y)) / 2
+        z = up(x[0] @ w[:23].T) * b[0].sigmoid()
+        columns = torch.arange(23, device=z.device) % 19
+        return joined(F.cross_entropy(z, torch.where(y[0] < 0, y[0], y[0] % 23)), F.cross_entropy(z.T, columns))
 
     done = run(clip)
-    assert done.families == ["logsumexp"] * 2
-    assert not {"aten.mm.default", BACKWARD} & set(done.ops)
+    assert [op for op in done.ops if op in (SUMS, FORWARD, BACKWARD, "aten.mm.default")] == ops and not done.declined
 
 
 def test_a_square_weight_is_not_transposed_by_mistake():
@@ -215,18 +220,21 @@ def product_without_grad(x, w, b, y):
     return loss(z * b[0].exp(), y)
 
 
-STILL_NEEDED = {
-    "another user": lambda x, w, b, y: loss(z := x @ w.T, y) + z.square().mean(),
+MIXED = {
+    "another user": lambda x, w, b, y: loss(z := x @ w.T, y) + z.std(),
     "a shared softmax": lambda x, w, b, y: (t := (z := x @ w.T).logsumexp(-1, True)).sum() + (z - t)[0, 0, 0],
     "the maximum's own gradient": lambda x, w, b, y: by_hand(z := x @ w.T) + z.amax(-1),
     "two sets of targets": lambda x, w, b, y: loss(z := x @ w.T, y) + loss(z, y.roll(1)),
     "targets from the logits": lambda x, w, b, y: loss(z := x @ w.T, z.argmin(-1)) + z.logsumexp(-1).mean(),
     "detached, then scaled": lambda x, w, b, y: loss(z := x @ w.T, y) + loss(z.detach() * b[0], y),
     "two transforms": lambda x, w, b, y: loss((z := x @ w.T) / 2, y) + z.logsumexp(-1).mean(),
+    "a product without a gradient": product_without_grad,
+    "a sum of two products": lambda x, w, b, y: loss(x @ w.T + x.sin() @ w.cos().T, y),
+    "one set of soft targets": lambda x, w, b, y: F.cross_entropy(x[0] @ w.T, b.detach().softmax(0).expand(19, V)),
 }
 
 
-@each(STILL_NEEDED)
+@each(MIXED)
 def test_mixed_uses_stay_right(fn, monkeypatch):
     monkeypatch.setattr(devices, "INTERPRETED", False)
     assert "logsumexp" in probe(fn, *head()).families
@@ -280,15 +288,12 @@ def logits_edited_behind_a_view(x, w, b, y):
         (lambda x, w, b, y: (x @ w.T).view(-1, 19).logsumexp(-1), "does not run over the columns"),
         (lambda x, w, b, y: (x @ w.T).logsumexp((1, 2)), "does not run over the columns"),
         (lambda x, w, b, y: (x @ x.mT).logsumexp(-1), "not a single matrix"),
-        (lambda x, w, b, y: torch.addmm(b, x[0], w.T, alpha=2).logsumexp(-1), "scaled"),
+        (lambda x, w, b, y: torch.addmm(b, x[0], w.T, beta=0).logsumexp(-1), "scaled"),
         (lambda x, w, b, y: torch.addmm(x[0, :, :1], x[0], w.T).logsumexp(-1), "one value for each column"),
-        (lambda x, w, b, y: loss(x @ w.T + x.sin() @ w.cos().T, y), "pass through aten.add"),
-        (lambda x, w, b, y: loss(x @ w.T * b, y), "not a scalar"),
-        (lambda x, w, b, y: loss(torch.lgamma((x @ w.T).abs() + 1), y), "pass through aten.lgamma"),
-        (lambda x, w, b, y: F.cross_entropy(x[0] @ w.T, b.detach().softmax(0).expand(19, V)), "probabilities"),
-        (lambda x, w, b, y: (x @ w.T).log_softmax(-1) @ w, "pass through aten.mm"),
-        (lambda x, w, b, y: (x @ w.T).log_softmax(-1).gather(-1, y.abs()[..., None].expand(-1, -1, 2)), "one column"),
-        (product_without_grad, "detached logits meet a learned scalar"),
+        (lambda x, w, b, y: loss(x @ w.T * b, y), "differs by column and requires a gradient"),
+        (lambda x, w, b, y: loss(torch.lgamma((x @ w.T).abs() + 1), y), "pass through `lgamma`"),
+        (lambda x, w, b, y: (x @ w.T).log_softmax(-1) @ w, "pass through `matmul`"),
+        (lambda x, w, b, y: (x @ w.T).log_softmax(-1).gather(-1, y.abs()[:1, :, None].expand(-1, -1, 2)), "every row"),
         (logits_edited_behind_a_view, "`mul_` writes in place"),
     ],
 )

@@ -239,7 +239,7 @@ def compile_sums(thorough):
     by_row, by_column, picks = torch.ones(1, 130), torch.ones(1, 4100), torch.zeros(130, 3, dtype=torch.int64)
     student, teacher = "(u / r0 - top0 - q0)", "(u1 * c0 - top1 - q1)"
     reductions = ["logsumexp: u / r0", "logsumexp: u1 * c0", f"sum: exp({teacher}) * ({teacher} - {student})"]
-    reductions += ["logsumexp: u * m0", "max: u", f"sum 0 3: p0 * {student}", "each 0 3: u"]
+    reductions += ["logsumexp: u * m0", "max: u", f"sum 0 3: p0 * {student}", *["each 0 3: u"] * thorough]
     spec = table.Spec(" | ".join(reductions), "q2 + q3 + q5", table.Trained(x=True, by_row=True))
     operands = {
         "tile": x.new_zeros(9, 4100) > 0,

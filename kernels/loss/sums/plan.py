@@ -23,7 +23,7 @@ from . import reference, rows
 from .schedule import Schedule, schedule_of
 from .spec import Gradients, Inputs, Results, Spec, gradient_buffers, result_buffers
 
-BLOCK, WARPS = 2048, 4  # entries that a program has in hand, and its warps
+BLOCK, WARPS = 4096, 4  # entries that a program has in hand, and its warps
 
 
 class _Head(Forward):

@@ -134,7 +134,7 @@ def _take_in(KIND: tl.constexpr, state: tl.tuple, values: tl.tensor, column: tl.
         top = new_top
     else:
         own, at = _best(_in_vectors(values), _in_vectors(spread(column, values)), 2)
-        wins = (own > top) | ((own != own) & (top == top))
+        wins = (own >= top) | (own != own)  # These columns lie before those that were taken in.
         top, total = tl.where(wins, own, top), tl.where(wins, at, total)
     return top, total
 
@@ -185,8 +185,11 @@ def _sweep(
     HALF: tl.constexpr,
 ) -> tl.tuple:
     states = _start(STAGE, rows.place.shape[0], WIDTH)
-    for first in range(0, entries.columns, WIDTH):
-        column = first + tl.arange(0, WIDTH)[None, :]
+    blocks = tl.cdiv(entries.columns, WIDTH)
+    for block in range(
+        blocks
+    ):  # The cache has the last columns from the GEMM before, and keeps the first for the next.
+        column = (blocks - 1 - block) * WIDTH + tl.arange(0, WIDTH)[None, :]
         values = in_triton(_program(STAGE), _load(entries, rows, column) + known, HALF)
         if _word(STAGE, 0) == "writes":
             for i in tl.static_range(len(trained)):
@@ -233,7 +236,7 @@ def reduce_rows(
     source = tl.load(chunk.order + last).to(tl.int64)
     rows = Rows(place.to(tl.int64), place < active, place < padded(active), entries_of(tile_rows, source))
     known = entries_of(given.scalars, 0) + entries_of(given.by_row, source) + entries_of(given.statistics, last)
-    if picks is not None:  # Their entries are read now, before any gradient takes their place.
+    if PICKS is not None:  # Their entries are read now, before any gradient takes their place.
         slot = tl.arange(0, SLOTS)[None, :]
         at = source * picks.slots + tl.minimum(slot, picks.slots - 1)
         column = tl.load(picks.columns + at)
@@ -248,7 +251,7 @@ def reduce_rows(
             known += _results(_stage(STAGES, i), _take_all_in(_stage(STAGES, i), states, values, slot, column >= 0))
         else:
             known += _sweep(_stage(STAGES, i), entries, trained, rows, known, WIDTH, HALF)
-    if picks is not None:
+    if PICKS is not None:
         at_picks = in_triton(PICKS, picked + known, HALF)
         if picks.shown is not None:
             tl.store(picks.shown + at, at_picks[0], rows.live & (slot < picks.slots))
