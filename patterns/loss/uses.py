@@ -110,7 +110,7 @@ class Uses:
         return found
 
     def _scaled(self, descendants: Descendants, objective: Objective) -> Objective:
-        """On to the last multiple of it, whose own gradient is more likely to be 1. That spares a pass over the weight's."""
+        """On to its last multiple, whose own gradient is likelier to be 1. That spares a pass over the weight's."""
         while len(users := self._receives_gradient_from(descendants, objective.node)) == 1:
             rows = descendants.values.get(node := users.pop())
             if not isinstance(rows, Rows) or not is_visible(node) or call_of(node).writes or not rows.differentiable:

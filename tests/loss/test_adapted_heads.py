@@ -86,13 +86,13 @@ def test_without_gradients():
     assert_folded(torch.no_grad()(mean), *head())
 
 
-def test_an_adapter_without_a_gradient_stays():
+def test_an_adapter_without_a_gradient_is_not_folded():
     def fn(x, w, a, b, y):
         with torch.no_grad():
             update = x @ a.T @ b.T
         return loss(x @ w.T + update, y)
 
-    assert "logsumexp" not in probe(fn, *head()).families
+    assert not any("adapter" in rewrite.detail for rewrite in probe(fn, *head()).rewrites)
 
 
 def test_two_adapters_with_dynamic_shapes():
@@ -109,4 +109,4 @@ def test_the_recomputed_rows_of_a_small_workspace(monkeypatch):
 
 def test_a_scaled_base_is_not_an_adapted_layer():
     done = probe(lambda x, w, a, b, y: loss(2 * (x @ w.T) + x @ a.T @ b.T, y), *head())
-    assert "logsumexp" not in done.families and done.declined
+    assert done.families == ["logsumexp"] and "adapter" not in done.rewrites[0].detail
