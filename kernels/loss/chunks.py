@@ -28,6 +28,11 @@ class Chunk(NamedTuple):
         """For a kernel that works row by row."""
         return round_up(self.rows, ROW_PADDING.value) // int(ROWS.value)
 
+    def part(self, above: int, height: int) -> "Chunk":
+        table = self.table._replace(start=self.table.start + above, height=height)
+        table = table._replace(order=table.order[above:], data=table.data[:, above:])
+        return Chunk(min(height, self.rows - above), table, self.x[above:][:height])
+
     def of(self, matrix: Tensor) -> Tensor:
         """Its part of a matrix that has the rows of all chunks."""
         return matrix[self.table.start :][: self.table.height]

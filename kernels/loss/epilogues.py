@@ -17,6 +17,7 @@ from .table import (
     INDEX,
     LOG_SUM,
     PICKED,
+    ROWS,
     SHIFT,
     TOP,
     WEIGHTED,
@@ -27,6 +28,7 @@ from .table import (
     active_rows,
     entries_of,
     padded,
+    slot_of,
     softmax_and_target_factors,
     statistics_gradients,
 )
@@ -173,12 +175,12 @@ def _with_bias(u: tl.tensor, bias: "tl.tensor | None", first_column: int, column
 @triton.jit
 def _reduce_strip(u: tl.tensor, outputs: Outputs, place: Place, given: Statistics) -> None:
     active, _, strip_count = place.sizes
-    _, _, height, _, table, pitch = given.chunk
+    _, _, _, _, table, pitch = given.chunk
     first_row, first_column, row_shift = place.row, place.column, place.prepared[0]
     columns, row, lane = given.columns, first_row + rows_in(u), columns_in(u)[None, :]
     HALF: tl.constexpr = tl.float32 != given.DTYPE
     real = lane < columns - first_column if given.RAGGED else scalar(True, tl.int1)
-    slot, plane = given.partials + first_column // u.shape[1] * height + row, strip_count * height
+    slot, plane = slot_of(given.partials, row, first_column // u.shape[1], strip_count, given.PLANES), ROWS
 
     values = _transform_strip(u, place.prepared, first_column, columns, given)
     z, slope = values[0], values[1]

@@ -26,6 +26,7 @@ from .table import (
     Vectors,
     active_rows,
     padded,
+    slot_of,
     softmax_and_target_factors,
     statistics_gradients,
 )
@@ -63,10 +64,10 @@ def _merge(
     TILES: tl.constexpr,
 ) -> None:
     """Reduce the tiles' statistics in a fixed order, and differentiate the objective by the results."""
-    _, _, height, order, table, pitch = chunk
+    _, _, _, order, table, pitch = chunk
     statistics, argmax, _, _ = results
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    inside, of, plane = row < active, table + row, tiles * height
+    inside, of, plane = row < active, table + row, ROWS
     row_shift, target = tl.load(of + SHIFT * pitch), tl.load(of + INDEX * pitch).to(tl.int32, bitcast=True)
 
     top, zeros = tl.full((ROWS,), -INF, tl.float32), tl.zeros((ROWS,), tl.float32)
@@ -74,7 +75,7 @@ def _merge(
     best, first_nan = tl.zeros((ROWS,), tl.int32), tl.full((ROWS,), 2**31 - 1, tl.int32)
     for first in range(0, tiles, TILES):
         tile = first + tl.arange(0, TILES)[:, None]
-        slot, real = partials + tile * height + row[None, :], (tile < tiles) & inside[None, :]
+        slot, real = slot_of(partials, row[None, :], tile, tiles, PLANES), (tile < tiles) & inside[None, :]
         tops, totals = tl.load(slot, real, other=-INF), tl.load(slot + plane, real, other=0.0)
         new_top = tl.maximum(top, tl.max(tops, 0))
         shift = finite_or_zero(new_top)
@@ -98,7 +99,7 @@ def _merge(
 
     source = tl.load(order + row, inside, other=0)
     if not STORES.products:
-        slot = partials + target // WIDTH * height + row
+        slot = slot_of(partials, row, target // WIDTH, tiles, PLANES)
         picked = tl.load(of + PICKED * pitch)
         if HALF:
             picked = _agree_with_tile(picked, tl.load(slot, inside), tl.load(slot + plane, inside))
@@ -154,6 +155,8 @@ def _fold(
     active: tl.tensor,
     factors: "tl.tensor | None",
     sizes: tl.tuple,
+    strips: int,
+    PLANES: tl.constexpr,
     WIDTH: tl.constexpr,
     TILES: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -163,7 +166,7 @@ def _fold(
     That takes one store, at the index. Only a row with a strip that could not use the row's shift is rewritten. With
     `factors`, the gradient is not known yet: the row is then the softmax's, and its entry at the index is 0.
     """
-    _, _, height, order, table, pitch = chunk
+    _, _, _, order, table, pitch = chunk
     columns, depth = sizes
     dtype: tl.constexpr = chunk_logits.data.dtype.element_ty
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
@@ -180,7 +183,11 @@ def _fold(
     if tl.max(rewritten.to(tl.int32)) == 1:
         for first in range(0, tl.cdiv(columns, WIDTH), TILES):
             tile = first + tl.arange(0, TILES)[None, :]
-            tops = tl.load(partials + tile * height + row[:, None], (tile * WIDTH < columns) & live[:, None], other=0.0)
+            tops = tl.load(
+                slot_of(partials, row[:, None], tile, strips, PLANES),
+                (tile * WIDTH < columns) & live[:, None],
+                other=0.0,
+            )
             unit = exponential(tops, tl.where(is_near(tops, row_shift[:, None]), row_shift[:, None], tops))
             factor = soft[:, None] / unit * tl.exp(tops - top[:, None] - log_sum[:, None])
             factor = tl.where(tops != -INF, factor, 0.0)
@@ -257,4 +264,17 @@ def finish_rows(
             _clear_padding(chunk_logits, active, columns)
         tl.debug_barrier()  # Other threads wrote these rows of the table.
         if first < padded(active):
-            _fold(chunk_logits, gathered, partials, chunk, active, results.factors, sizes, WIDTH, 1024 // WIDTH, 512)
+            _fold(
+                chunk_logits,
+                gathered,
+                partials,
+                chunk,
+                active,
+                results.factors,
+                sizes,
+                strips,
+                PLANES,
+                WIDTH,
+                1024 // WIDTH,
+                512,
+            )

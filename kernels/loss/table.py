@@ -37,23 +37,21 @@ class Table(NamedTuple):
 
 
 class Planes(NamedTuple):
-    """The strips' statistics are [planes, strips, height]. Planes 0 and 1 have the maximum and the sum of exponentials.
+    """Of the strips' statistics. Planes 0 and 1 have the maximum and the sum of exponentials.
 
-    These are the numbers of the others, or 0 for one that is not computed.
+    These are the numbers of the others, or 0 for one that is not computed, and the number of all.
     """
 
     weighted: int
     entropy: int
     argmax: int
     steepest: int
+    total: int
 
     @staticmethod
     def of(*wanted: bool) -> "Planes":
-        return Planes(*(2 + sum(wanted[:at]) if is_wanted else 0 for at, is_wanted in enumerate(wanted)))
-
-    @property
-    def total(self) -> int:
-        return max(*self, 1) + 1
+        numbers = (2 + sum(wanted[:at]) if is_wanted else 0 for at, is_wanted in enumerate(wanted))
+        return Planes._make([*numbers, 2 + sum(wanted)])
 
 
 class Stores(NamedTuple):
@@ -90,6 +88,12 @@ class Pitched(NamedTuple):
 @triton.jit
 def active_rows(chunk: Table) -> tl.tensor:
     return tl.minimum(tl.maximum(tl.load(chunk.found) - chunk.start, 0), chunk.height)
+
+
+@triton.jit
+def slot_of(partials: tl.tensor, row: tl.tensor, strip: tl.tensor, strips: int, PLANES: tl.constexpr) -> tl.tensor:
+    """In plane 0. The layout is [rows / ROWS, strips, planes, ROWS], so that a program merges one stretch of memory."""
+    return partials + ((row // ROWS * strips + strip) * (PLANES.total * ROWS) + row % ROWS)
 
 
 @triton.jit

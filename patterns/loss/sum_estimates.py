@@ -41,7 +41,10 @@ def _sweep(loss: Loss, stage: Stage, rows: int, written: int) -> Kernel:
 
 
 def _sweeps(loss: Loss, spec: Spec, counts: Counts, rows: int, by_gemms: bool = True) -> list[Kernel]:
-    stages, written = schedule_of(spec, counts, by_gemms).stages, sum(map(any, spec.trained.heads))
+    stages, written = (
+        schedule_of(spec, counts, loss.dtype != torch.float32, by_gemms).stages,
+        sum(map(any, spec.trained.heads)),
+    )
     return [_sweep(loss, stage, rows, written) for stage in stages if not stage.over_picks]
 
 

@@ -82,16 +82,17 @@ def run(table, objective, x, w, tx=None, tw=None, budget=1, **operands):
     return results.table[-1].sum() + results.gradient_carrier
 
 
-@pytest.mark.parametrize(("budget", "sweeps"), [(1, 4), (700 << 10, 4)], ids=["least", "in halves"])
-def test_chunks_with_inactive_rows(budget, sweeps):
-    inputs, active = heads(400, 130), labels(400, classes=5) > 1
-    plan = plan_for(
-        SUMS.plan,
-        Inputs(*inputs[:2], None, None, None, *inputs[2:]),
-        Spec(FORWARD_KL, "q2", Trained(True, True)),
-        budget,
-    )
-    assert sum("STAGES" in launch.named for launch in plan.launches) == sweeps
+@pytest.mark.parametrize(
+    ("budget", "depth", "gemms"),
+    [(1, 24, 8), (1 << 27, 24, 3), (1 << 27, 8, 3)],
+    ids=["least", "the student in halves", "the teacher in halves"],
+)
+def test_chunks_with_inactive_rows(budget, depth, gemms):
+    x, w, tx, tw = heads(400, 130)
+    inputs, active = (x, w, tx[:, :depth], tw[:, :depth]), labels(400, classes=5) > 1
+    given = Inputs(x, w, None, None, None, *inputs[2:])
+    plan = plan_for(SUMS.plan, given, Spec(FORWARD_KL, "q2", Trained(True, True)), budget)
+    assert sum("partials" in launch.named for launch in plan.launches) == gemms
     ours = partial(run, FORWARD_KL, "q2", budget=budget, active=active)
     assert_agrees(ours, partial(divergence, reduction="sum", rows=active), *inputs)
 
@@ -134,7 +135,7 @@ def test_reductions_of_values_that_are_not_finite(value, columns, device):
     ids=["forward KL", "with a second softmax", "reverse KL"],
 )
 def test_the_fewest_sweeps(table, objective, reads):
-    stages = schedule_of(Spec(table, objective, Trained(x=True)), Counts(heads=2)).stages
+    stages = schedule_of(Spec(table, objective, Trained(x=True)), Counts(heads=2), half=True).stages
     assert [{matrix.label for matrix in stage.reads} for stage in stages] == reads
 
 

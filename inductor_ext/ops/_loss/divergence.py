@@ -92,7 +92,8 @@ def linear_divergence(
     if reduction != "none" and any(trained) and fits:
         given, spec = given._replace(terms=share.repeat(1, count)), spec._replace(objective="t0 * q2", trained=trained)
     results = linear_row_sums(given, spec, budget)
+    divergences: Tensor = results.table[-1]
     if reduction == "none":
-        return results.table[-1].view(student.x.shape[:-1]).clone()
-    total: Tensor = results.table[-1].sum() * share[0]
+        return divergences.view(student.x.shape[:-1]).clone()
+    total = divergences.sum() * share[0]
     return total + results.gradient_carrier if spec.objective else total

@@ -1,14 +1,16 @@
 """The plan for any loss. For each chunk of rows: each head's GEMM, the sweeps, and the gradients' GEMMs.
 
-A GEMM stores its rounded product and takes one logsumexp on the way. A frozen second head is done with once its rows
-are swept, so it takes half a chunk at a time.
+A GEMM stores its rounded product and takes one logsumexp on the way. If just one of two heads is trained, one buffer
+must hold the chunk's gradient, and the other is free once its rows are swept. So one head takes half a chunk at a time.
+It is the shallower, whose weight costs less to read twice.
 """
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ...gemm.config import by_pointer
 from ...launch.plan import PlanBuilder, Tensors
@@ -32,52 +34,56 @@ class _Head(Forward):
     def __init__(self, plan: PlanBuilder, head: single.Head, spec: single.Spec, reduces: bool) -> None:
         super().__init__(plan, head, spec, 0)
         self.product, self.reduces = self._product(self.configs.stored, Stores(products=True)), reduces
+        self.pieces = 1  # of a chunk, which its GEMM takes one at a time
 
-    def costs(self, budget: int, share: int) -> Costs:
-        """For each row of a chunk, of which it holds one in `share`."""
+    def costs(self, budget: int) -> Costs:
         stored = round_up(len(self.head.weight), workspace.PITCH) * self.head.x.itemsize
-        own = Costs(self.parts.fixed, stored + max(self.product.partial_bytes, self.parts.per_row))
-        fixed, per_row = own.plus(chunk_costs(self.head, budget))
-        return Costs(fixed + workspace.ROWS * per_row * (share - 1) // share, ceil_div(per_row, share))
+        scratch = max(ceil_div(self.product.partial_bytes, self.pieces), self.parts.per_row)
+        own = Costs(self.parts.fixed + workspace.ROWS * stored * (self.pieces - 1), stored // self.pieces + scratch)
+        return own.plus(chunk_costs(self.head, budget))
 
-    def stored_chunks(self, heights: list[int], budget: int) -> Iterator[Chunk]:
-        """Each is in `block` until the next."""
-        head, tallest = self.head, max(heights)
+    def gathered_chunks(self, heights: list[int], budget: int) -> Iterator[Chunk]:
+        head, tallest = self.head, _piece_height(heights, self.pieces)
         self.chunks, self.sums, self.scratch = self.buffers(heights, budget, tallest * self.product.partial_bytes)
         self.block = self.plan.padded(tallest, len(head.weight), head.x.dtype, workspace.PITCH)
         cleared = RowResults(grad_x=self.sums.gradients.x)
-        for chunk in self.chunks.of(head.active, heights, lambda it: self.gather(it, cleared)):
-            block = self.block[: len(chunk.x)]
-            self._reduce(chunk, self.product, self.scratch if self.reduces else None, block)
-            if self.reduces:
-                self._finish(chunk, self.product, self.scratch, block, RowResults(self.results.statistics))
-            yield chunk
+        return self.chunks.of(head.active, heights, lambda it: self.gather(it, cleared))
 
-    def differentiate(self, chunk: Chunk) -> None:
+    def multiply(self, chunk: Chunk) -> None:
+        block = self.block[: len(chunk.x)]
+        self._reduce(chunk, self.product, self.scratch if self.reduces else None, block)
+        if self.reduces:
+            self._finish(chunk, self.product, self.scratch, block, RowResults(self.results.statistics))
+
+    def differentiate(self, chunk: Chunk, block: Tensor) -> None:
         scratch = self.scratch, self.chunks.arrivals
-        self.sums.add(chunk, self.block[: len(chunk.x)], range(len(self.head.weight)), scratch, None)
+        self.sums.add(chunk, block[: len(chunk.x)], range(len(self.head.weight)), scratch, None)
 
 
-def _heights(heads: Sequence[_Head], budget: int) -> tuple[list[int], list[list[int]]]:
-    """Of the chunks, and of the parts in which each is swept."""
+def _piece_height(heights: Sequence[int], pieces: int) -> int:
+    return round_up(ceil_div(max(heights), pieces), workspace.ROWS)
+
+
+def _heights(heads: Sequence[_Head], budget: int) -> list[int]:
     first, count = heads[0], len(heads[0].head.x)
-    share = 2 if heads[1:] and any(first.spec.trained) and not any(heads[1].spec.trained) else 1
-    costs = functools.reduce(Costs.plus, (head.costs(budget, 1 if head is first else share) for head in heads))
+    costs = functools.reduce(Costs.plus, (head.costs(budget) for head in heads))
     summed = sum(it.head.weight.nbytes * it.spec.trained.weight for it in heads)
     narrow = first.head.x.dtype == torch.bfloat16
     height = workspace.stored_rows(count, costs, summed, budget, first.configs.gradients.rows, narrow)
-    heights = [min(height, round_up(count, workspace.ROWS) - start) for start in range(0, count, height)]
-    return heights, [workspace.heights(it, round_up(ceil_div(height, share), workspace.ROWS)) for it in heights]
+    return [min(height, round_up(count, workspace.ROWS) - start) for start in range(0, count, height)]
 
 
-def _sweep(
-    heads: Sequence[_Head], chunks: Sequence[Chunk], given: Inputs, schedule: Schedule, shown: Any, results: Any
-) -> None:
-    """The rows of the last head's chunk."""
-    chunk, columns = chunks[-1], len(given.weight)
-    above = [chunk.table.start - it.table.start for it in chunks]
-    products = [pitched(head.block[start:]) for head, start in zip(heads, above, strict=True)]
-    tables = [it.table.data[:, start:] for head, it, start in zip(heads, chunks, above, strict=True) if head.reduces]
+class _Rows(NamedTuple):
+    """Those that are swept in one launch."""
+
+    chunks: Sequence[Chunk]  # for each head
+    products: Sequence[Tensor]  # likewise
+    gradients: Sequence[Tensor]  # for each head that is trained, where they go
+
+
+def _sweep(heads: Sequence[_Head], own: _Rows, given: Inputs, schedule: Schedule, shown: Any, results: Any) -> None:
+    chunk, columns = own.chunks[0], len(given.weight)
+    tables = [it.table.data for head, it in zip(heads, own.chunks, strict=True) if head.reduces]
     statistics = tuple(table[at.value] for table in tables for at in (TOP, LOG_SUM))
     tiles = tuple(map(by_pointer, given.tiles))
     slots = 0 if given.picks is None else given.picks.shape[1]
@@ -88,8 +94,8 @@ def _sweep(
         rows.reduce_rows,
         round_up(chunk.rows, ROW_PADDING.value) // height,
         chunk.table,
-        rows.Entries(tuple(products), tiles, rows_of(given.by_column), columns),
-        tuple(product for product, head in zip(products, heads, strict=True) if any(head.spec.trained)),
+        rows.Entries(tuple(map(pitched, own.products)), tiles, rows_of(given.by_column), columns),
+        tuple(map(pitched, own.gradients)),
         rows.Known(scalars, rows_of(given.by_row) + rows_of(given.terms), statistics),
         rows_of(given.tile_rows),
         rows.Picks(given.picks, rows_of(given.by_pick), shown, slots) if schedule.picks else None,
@@ -110,11 +116,11 @@ def _sweep(
 def _in_triton(plan: PlanBuilder, given: Inputs, spec: Spec, budget: int) -> Tensors:
     loose = ("x", "weight", "second_x", "second_weight", "tile", "second_tile")
     given = Inputs._make(it if name in loose else plan.contiguous(it) for name, it in given._asdict().items())
-    schedule, heads = schedule_of(spec, given.counts), list[_Head]()
-    for head, transform, trained in zip(given.heads, schedule.transforms, spec.trained.heads, strict=False):
-        own = single.Spec(transform or "u", trained=trained)
+    schedule, heads = schedule_of(spec, given.counts, given.x.dtype != torch.float32), list[_Head]()
+    for operands, transform, wanted in zip(given.heads, schedule.transforms, spec.trained.heads, strict=False):
+        own = single.Spec(transform or "u", trained=wanted)
         own = own if heads else own._replace(logits=spec.logits, logits_dtype=spec.logits_dtype)
-        heads.append(_Head(plan, head, own, transform is not None))
+        heads.append(_Head(plan, operands, own, transform is not None))
     results = Results(*plan.allocate(result_buffers(given, spec)._replace(logits=None)))
     buffers = gradient_buffers(given, spec)
     by_scalars, by_rows = plan.allocate([buffers.scalars, buffers.by_row])
@@ -123,15 +129,27 @@ def _in_triton(plan: PlanBuilder, given: Inputs, spec: Spec, budget: int) -> Ten
     )
     vectors = rows_of(results.table) + rows_of(by_scalars) + rows_of(by_rows)
 
-    heights, parts = _heights(heads, budget)
     first, *others = heads
-    later = [head.stored_chunks([height for part in parts for height in part], budget) for head in others]
-    for chunk, own_parts in zip(first.stored_chunks(heights, budget), parts, strict=True):
-        for _ in own_parts:
-            chunks = [chunk, *map(next, later)]
-            _sweep(heads, chunks, given, schedule, results.picked, vectors)
-        for each, its_chunk in zip(heads, chunks, strict=True):
-            each.differentiate(its_chunk)
+    trained = [head for head in heads if any(head.spec.trained)]
+    halved = min(heads, key=lambda it: it.head.x.shape[1]) if len(trained) == len(others) == 1 else None
+    if halved is not None:
+        halved.pieces = 2
+    holders = [head for head in (trained if halved is None else heads) if head is not halved]  # of the gradients
+    heights = _heights(heads, budget)
+    step = _piece_height(heights, 1 if halved is None else 2)
+    for chunks in zip(*[head.gathered_chunks(heights, budget) for head in heads], strict=True):
+        for head, chunk in zip(heads, chunks, strict=True):
+            if head is not halved:
+                head.multiply(chunk)
+        for above in range(0, chunks[0].table.height, step):
+            parts = [chunk.part(above, min(step, chunk.table.height - above)) for chunk in chunks]
+            if halved is not None:
+                halved.multiply(parts[heads.index(halved)])
+            products = [head.block if head is halved else head.block[above:] for head in heads]
+            own_rows = _Rows(parts, products, [holder.block[above:] for holder in holders])
+            _sweep(heads, own_rows, given, schedule, results.picked, vectors)
+        for head, holder in zip(trained, holders, strict=True):
+            head.differentiate(chunks[heads.index(head)], holder.block)
     second = others[0].sums.gradients[:3] if others else [None] * 3
     own_gradients = first.sums.gradients._replace(scalars=by_scalars)
     return *results._replace(logits=first.results.logits), *own_gradients, *second, by_rows

@@ -27,7 +27,7 @@ def _all(table: Tensor | None, index: Any = ...) -> list[Tensor]:
 
 
 def _rows(given: Inputs, spec: Spec, which: Tensor, heads: Sequence[single.Sums], out: tuple[Results, Any]) -> None:
-    schedule, (results, vectors) = schedule_of(spec, given.counts), out
+    schedule, (results, vectors) = schedule_of(spec, given.counts, given.x.dtype != torch.float32), out
     xs = [it.head.x[which].float() for it in heads]
     products = [single.variables(it.head, x, it.weight)[0] for it, x in zip(heads, xs, strict=True)]
     tiles = [tile[at].float() for tile, at in zip(given.tiles, _all(given.tile_rows, which), strict=True)]

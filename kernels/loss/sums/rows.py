@@ -217,7 +217,7 @@ def reduce_rows(
     trained: tl.tuple,
     given: Known,
     tile_rows: tl.tuple,
-    picks: "Picks | None",
+    picks: Picks,
     results: tl.tuple,
     STAGES: tl.constexpr,
     PICKS: tl.constexpr,
@@ -227,7 +227,10 @@ def reduce_rows(
     SLOTS: tl.constexpr,
     HALF: tl.constexpr,
 ) -> None:
-    """`trained` are those of the products whose gradients are wanted. `results` has a vector for each of `ROW`'s."""
+    """`trained` has a matrix for each gradient of a product, which may be a product's own.
+
+    `results` has a vector for each of `ROW`'s. Without `PICKS`, `picks` is None.
+    """
     active, first = active_rows(chunk), tl.program_id(0) * ROWS
     if first >= (padded(active) if len(trained) > 0 else active):
         return

@@ -21,9 +21,12 @@ from ...formula.expr import (
     constant,
     equal,
     exp,
+    exp2,
     less,
     less_equal,
     numbered,
+    postorder,
+    rewritten,
     variable,
     where,
 )
@@ -35,6 +38,7 @@ from .spec import PRODUCTS, Counts, Reduction, Spec, log_softmax, results_of, so
 
 SLOT = variable("slot")
 _SOFTMAX = variable("softmax")
+_STEEP = ("div", "log", "log2", "pow", "sqrt", "xlogy")  # near an argument of 0
 
 
 class Stage(NamedTuple):
@@ -73,15 +77,26 @@ def _unless_zero(seed: Expr, gradient: Expr) -> Expr:
     return gradient if seed.value is not None or gradient == ZERO else where(equal(seed, 0), 0, gradient)
 
 
-def _divergence(log_p: Expr, log_q: Expr) -> Expr:
+def _divergence(log_p: Expr, log_q: Expr, half: bool) -> Expr:
     """`p * log(p / q) + q - p`, whose last two terms sum to 0 over a row.
 
     Between nearly equal heads it is of second order in each entry. So nothing cancels in the sum, and the rounding of
-    the two logsumexps, which may be larger than the divergence, does not enter it.
+    the two logsumexps, which may be larger than the divergence, does not enter it. The series keeps each entry's own
+    digits too, which logits of 16 bits do not have.
     """
     p, d = exp(log_p), log_p - log_q
     series = d * d * (1 / 2 - d * (1 / 6 - d * (1 / 24 - d * (1 / 120 - d * (1 / 720)))))
-    return where(less(absolute(d), 0.25), p * series, p * d + (exp(log_q) - p))
+    direct = p * d + (exp(log_q) - p)
+    return direct if half else where(less(absolute(d), 0.25), p * series, direct)
+
+
+def _flushed(formulas: Sequence[Expr]) -> Sequence[Expr]:
+    """A GPU's `exp2` saves three instructions by giving 0 for less than 1e-38. Only a steep function could tell."""
+    nodes = postorder(formulas)
+    steep = [it.args[-1] if it.op in ("div", "xlogy") else it.args[0] for it in nodes if it.op in _STEEP]
+    if any(node.op == "exp" for node in postorder(steep)):
+        return formulas
+    return [rewritten(it, lambda y: exp2(y.args[0] * math.log2(math.e)) if y.op == "exp" else y) for it in formulas]
 
 
 class _Table:
@@ -129,7 +144,7 @@ class _Table:
                     dense[value].append(_unless_zero(seed, folded(seed * self.sum(slope, slots))))
         return dense, sparse
 
-    def accurate(self, at: int) -> Expr:
+    def accurate(self, at: int, half: bool) -> Expr:
         """The formula to reduce. That of a KL divergence is another with the same sum."""
         kind, formula, slots = self.reductions[at]
         own = enumerate(self.reductions[:at]) if kind == "sum" else ()
@@ -139,9 +154,9 @@ class _Table:
         for log_p, log_q in itertools.permutations(logs, 2):
             p, ratio = exp(log_p), log_p - log_q
             if without_detach(formula) in (p * ratio, ratio * p):
-                return _divergence(log_p, log_q)
+                return _divergence(log_p, log_q, half)
             if without_detach(formula) == apply("xlogy", p, p) - p * log_q:
-                return where(equal(p, 0), exp(log_q) - p * log_q, _divergence(log_p, log_q))
+                return where(equal(p, 0), exp(log_q) - p * log_q, _divergence(log_p, log_q, half))
         return formula
 
     def needs(self, *formulas: Expr) -> set[int]:
@@ -177,8 +192,8 @@ def _sweeps(table: _Table, free: set[int], written: Sequence[Expr]) -> tuple[dic
 
 
 @functools.cache
-def schedule_of(spec: Spec, counts: Counts, by_gemms: bool = True) -> Schedule:
-    """Without `by_gemms`, every logsumexp takes a sweep."""
+def schedule_of(spec: Spec, counts: Counts, half: bool, by_gemms: bool = True) -> Schedule:
+    """`half` says that the products have 16 bits. Without `by_gemms`, every logsumexp takes a sweep."""
     products, matrices = PRODUCTS[: counts.heads], [*PRODUCTS[: counts.heads], *numbered("m", counts.tiles)]
     scalars, by_row, by_column = map(numbered, "src", (counts.scalars, counts.by_row, counts.by_column))
     at_columns = [*matrices, *by_column]
@@ -201,13 +216,13 @@ def schedule_of(spec: Spec, counts: Counts, by_gemms: bool = True) -> Schedule:
         return flatten(list(map(without_detach, formulas)), [*entries, *known])
 
     def add(ats: Sequence[int], over_picks: bool, gradients: Sequence[Expr] = ()) -> None:
-        own = [table.reductions[at]._replace(formula=table.accurate(at)) for at in ats]
+        own = [table.reductions[at]._replace(formula=table.accurate(at, half)) for at in ats]
         formulas = [
             *(_within(it.slots, it.formula, 0 if it.kind == "sum" else -math.inf) for it in own),
             *gradients,
         ]
         reads = frozenset(matrix for matrix in matrices if any(formula.has(matrix) for formula in formulas))
-        steps = program(formulas, at_picks if over_picks else at_columns)
+        steps = program(_flushed(formulas) if half else formulas, at_picks if over_picks else at_columns)
         stages.append(Stage(over_picks, tuple(it.kind for it in own), steps, reads, bool(gradients)))
         known.extend(result for at in ats for result in results_of(at))
 
