@@ -1,7 +1,8 @@
 """The fused functions, for direct use. Each is differentiable once, and works in eager and under `torch.compile`."""
 
+from ._loss.log_probs import linear_log_probs
 from ._loss.losses import linear_cross_entropy, linear_logsumexp
 from ._mlp.gate import gate
 from ._sinkhorn import sinkhorn
 
-__all__ = ["gate", "linear_cross_entropy", "linear_logsumexp", "sinkhorn"]
+__all__ = ["gate", "linear_cross_entropy", "linear_log_probs", "linear_logsumexp", "sinkhorn"]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._settings import workspace_bytes
-from ...kernels.loss.spec import Extras, Head, Keeps, Results, Spec
+from ...kernels.loss.spec import Extras, Head, Results, Spec
 from ...kernels.loss.workspace import rows_can_be_stored
 from .._checks import (
     check_device,
@@ -20,6 +20,7 @@ from .._checks import (
 )
 from .._copy import stacked
 from .arguments import checked_head, is_integer, trained_in, with_rows
+from .routes import Route, for_a_frozen_head
 from .statistics import linear_statistics
 
 
@@ -52,16 +53,50 @@ def cross_entropy_factors(
     return CrossEntropy(counted, index, weights * share * (smoothing - 1), on_logsumexp, -spread, share, undefined)
 
 
-def _for_a_frozen_head(head: Head, spec: Spec, budget: int) -> Spec:
-    """If only `x` is trained, the forward can do the backward's one GEMM, which then need not recompute the logits."""
-    trained, fits = trained_in(head), rows_can_be_stored(head.weight.shape[0], head.x.element_size(), budget)
-    if not trained.x or any(trained[1:]) or spec.extras.weighted or head.x.dtype == torch.float16 or not fits:
-        return spec
-    return spec._replace(trained=trained, keeps=Keeps(input_gradient=True))
-
-
 def _with_mean_logits(result: Tensor, head: Head, outputs: Results) -> tuple[Tensor, Tensor]:
     return result, outputs.column_sums / (math.prod(head.x.shape[:-1]) if head.active is None else head.active.sum())
+
+
+class Options(NamedTuple):
+    ignore_index: int = -100
+    reduction: str = "mean"
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+
+
+def cross_entropy(
+    head: Head, spec: Spec, target: Tensor, options: Options, budget: int, route: Route, early: bool = True
+) -> Any:
+    """The forward computes the gradients of a mean or a sum if that may be done `early`. Others take the `route`."""
+    (ignore_index, reduction, label_smoothing, z_loss), vocabulary = options, head.weight.shape[0]
+    factors = cross_entropy_factors(
+        target, vocabulary, head.class_weight, ignore_index, label_smoothing, reduction == "mean"
+    )
+    head, objective = head._replace(active=factors.counted, pick=factors.pick), "t0*log_p"
+    if label_smoothing:
+        objective += " + t1*(top + log_sum) + t2*weighted"
+        spec = spec._replace(extras=spec.extras._replace(weighted=True))
+    if z_loss:
+        objective += " + t3*(top + log_sum)**2"
+    trained, fits = trained_in(head), rows_can_be_stored(vocabulary, head.x.element_size(), budget)
+    if reduction == "none" or not any(trained) or not fits or not early:
+        spec = route(head, spec, budget)
+    else:
+        spec = spec._replace(objective=objective, trained=trained)
+        terms = factors.log_p, factors.logsumexp, factors.weighted, factors.share * z_loss
+        head = head._replace(terms=(stacked if torch.compiler.is_compiling() else torch.stack)(terms))
+
+    outputs = linear_statistics(head, spec, budget)
+    top, log_sum, _, log_p, weighted, _ = outputs.statistics
+    losses = factors.log_p * log_p
+    if label_smoothing:
+        losses = losses + factors.logsumexp * (top + log_sum) + factors.weighted * weighted
+    if z_loss:
+        losses = losses + factors.share * z_loss * (top + log_sum).square()
+    result = losses.view(target.shape) if reduction == "none" else losses.sum() + factors.undefined
+    if spec.objective:
+        result = result + outputs.gradient_carrier
+    return _with_mean_logits(result, head, outputs) if spec.extras.column_sums else result
 
 
 def linear_logsumexp(
@@ -87,7 +122,7 @@ def linear_logsumexp(
     head, spec = checked_head(op, x, weight, bias, softcap)
     head, spec = with_rows(op, head, rows), spec._replace(extras=Extras(column_sums=bool(return_mean_logits)))
     budget = workspace_bytes(workspace)
-    outputs = linear_statistics(head, _for_a_frozen_head(head, spec, budget), budget)
+    outputs = linear_statistics(head, for_a_frozen_head(head, spec, budget), budget)
     top, log_sum, *_ = outputs.statistics
     result = (top + log_sum).view(head.x.shape[:-1])
     return _with_mean_logits(result, head, outputs) if return_mean_logits else result
@@ -142,33 +177,6 @@ def linear_cross_entropy(
         masked = rows.dtype == torch.bool
         target = target.long().where(rows, ignore_index) if masked else target.reshape(-1)[rows.long()]
 
-    vocabulary = weight.shape[0]
-    factors = cross_entropy_factors(
-        target, vocabulary, class_weight, ignore_index, label_smoothing, reduction == "mean"
-    )
-    head = head._replace(active=factors.counted, pick=factors.pick, class_weight=class_weight)
-    objective, extras = "t0*log_p", Extras(column_sums=bool(return_mean_logits))
-    if label_smoothing:
-        objective, extras = objective + " + t1*(top + log_sum) + t2*weighted", extras._replace(weighted=True)
-    if z_loss:
-        objective += " + t3*(top + log_sum)**2"
-    spec = spec._replace(extras=extras)
-    trained, fits = trained_in(head), rows_can_be_stored(vocabulary, head.x.element_size(), budget)
-    if reduction == "none" or not any(trained) or not fits:
-        spec = _for_a_frozen_head(head, spec, budget)
-    else:
-        spec = spec._replace(objective=objective, trained=trained)
-        terms = factors.log_p, factors.logsumexp, factors.weighted, factors.share * z_loss
-        head = head._replace(terms=(stacked if torch.compiler.is_compiling() else torch.stack)(terms))
-
-    outputs = linear_statistics(head, spec, budget)
-    top, log_sum, _, log_p, weighted, _ = outputs.statistics
-    losses = factors.log_p * log_p
-    if label_smoothing:
-        losses = losses + factors.logsumexp * (top + log_sum) + factors.weighted * weighted
-    if z_loss:
-        losses = losses + factors.share * z_loss * (top + log_sum).square()
-    result = losses.view(target.shape) if reduction == "none" else losses.sum() + factors.undefined
-    if spec.objective:
-        result = result + outputs.gradient_carrier
-    return _with_mean_logits(result, head, outputs) if return_mean_logits else result
+    spec = spec._replace(extras=Extras(column_sums=bool(return_mean_logits)))
+    options = Options(ignore_index, reduction, label_smoothing, z_loss)
+    return cross_entropy(head._replace(class_weight=class_weight), spec, target, options, budget, for_a_frozen_head)
