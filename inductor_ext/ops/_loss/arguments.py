@@ -53,4 +53,4 @@ def with_rows(op: str, head: Head, rows: Tensor | None) -> Head:
 
 
 def trained_in(head: Head) -> Trained:
-    return Trained(*[torch.is_grad_enabled() and t is not None and t.requires_grad for t in head[:4]])
+    return Trained(*[torch.is_grad_enabled() and t is not None and t.requires_grad for t in head[:5]])
