@@ -10,8 +10,7 @@ from torch import Tensor
 from ...kernels.loss.spec import STATISTICS, Gradients, Head, Results, Spec, Trained
 from ...kernels.specs import decode, encode
 from .._copy import opaque_copy
-from .._donation import Donor
-from .scaled import scaled
+from .scaled import donor_in_eager, scaled
 
 _RESULTS = len(Results._fields)
 _LOG_SUM, _PICKED, _LOG_P, _WEIGHTED = map(STATISTICS.index, ("log_sum", "picked", "log_p", "weighted"))
@@ -71,7 +70,7 @@ def _scaled(ctx: Any, saved: _Saved, upstream: Tensor, needed: Trained) -> Grads
     with torch.no_grad():
         scale = functools.reduce(opaque_copy, ctx.claimed, upstream).view(1)
         grads = [
-            scaled(grad, scale, dtype, int(Donor.NONE)) if wanted else None
+            scaled(grad, scale, dtype, donor_in_eager(grad, dtype)) if wanted else None
             for grad, wanted, dtype in zip(saved.early, needed, ctx.dtypes, strict=True)
         ]
     return _once(grads, saved.results.gradient_carrier, upstream)

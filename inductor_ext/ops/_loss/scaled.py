@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.loss import scaling
-from .._donation import register_donation, run_over
+from .._donation import Donor, register_donation, run_over
 from .._kernel import Kernel, define
 
 LARGE = 64 << 20  # bytes. A pass over fewer takes the GPU less time than a call of the op takes the host.
@@ -30,6 +30,13 @@ def _is_result(node: Any) -> bool:
 def scales_in_place(count: Any, source: torch.dtype, dtype: torch.dtype) -> bool:
     """Whether that pays for a gradient of so many entries."""
     return source == dtype and isinstance(count, int) and count * dtype.itemsize >= LARGE
+
+
+def donor_in_eager(grad: Tensor, dtype: torch.dtype) -> int:
+    """For a gradient that the forward saved. A traced backward leaves the choice to the lowering."""
+    return int(
+        Donor.FORWARD if type(grad) is Tensor and scales_in_place(grad.numel(), grad.dtype, dtype) else Donor.NONE
+    )
 
 
 def _is_a_pass(node: Any) -> bool:
