@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from traceback import FrameSummary
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch._dynamo.config as dynamo_config
@@ -22,12 +22,16 @@ import torch._functorch.config as autograd_config
 import torch._inductor.config as inductor_config
 from torch import Tensor
 from torch._C._autograd import _get_current_graph_task_keep_graph as backward_keeps_graph  # type: ignore[attr-defined]
-from torch._C._dynamo.eval_frame import reset_code
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, reset_code, set_code_exec_strategy
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import convert_frame, eval_frame, package, pgo, symbolic_convert
 from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
 from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing, counters
 from torch._dynamo.utils import get_current_node as node_being_traced
+from torch._dynamo.variables.builder import SourcelessBuilder
+from torch._dynamo.variables.misc import AutogradFunctionVariable
+from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
+from torch._guards import CompileContext
 from torch._inductor.async_compile import get_compile_threads as compile_threads
 from torch._inductor.compile_fx import get_cpp_wrapper_config
 from torch._inductor.ir import DonatedBuffer, Pointwise
@@ -52,6 +56,7 @@ from torch._subclasses.fake_tensor import FakeTensor, maybe_get_fake_mode
 from torch._subclasses.fake_tensor import unset_fake_temporarily as really
 from torch.nn.attention import flex_attention as flex
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils._sympy.functions import FloatTrueDiv, FloorDiv, IntTrueDiv, ToFloat
 
@@ -81,9 +86,11 @@ __all__ = [
     "register_lowering",
     "tree_leaves",
     "tree_map",
+    "without_dispatch_modes",
 ]
 
 aten = torch.ops.aten
+F = TypeVar("F", bound=Callable[..., Any])
 
 TRUE_DIVISIONS = (FloatTrueDiv, IntTrueDiv)  # in the sympy expression of a symbolic number
 
@@ -113,6 +120,9 @@ LOG_SOFTMAX = aten._log_softmax.default
 SOFTMAX = aten._softmax.default
 PRELU = aten._prelu_kernel.default
 GROUPED_MM = aten._grouped_mm.default
+# What the casts, scalings and selections of dropped logits come to below autograd.
+DEFERRABLE = (aten._to_copy, aten._log_softmax, aten.clone, aten.index, aten.tanh)
+DEFERRABLE += (aten.mul, aten.mul_, aten.div, aten.div_)  # type: ignore[assignment]
 
 
 # What a call of `vmap` leaves in a graph, and how each changes the number of those that are open.
@@ -163,9 +173,90 @@ def is_plain(value: Tensor) -> bool:
     return type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested and not wrapped
 
 
-def without_values(kind: type[Tensor], like: Tensor) -> Any:
-    """An instance of a tensor subclass, with a shape, dtype and device and no memory."""
-    return Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=like.device)
+def is_fake(value: Tensor) -> bool:
+    return isinstance(value, FakeTensor)
+
+
+def without_values(kind: type[Tensor], like: Tensor, device: torch.device) -> Any:
+    """An instance of a tensor subclass, with a layout, dtype and device and no memory."""
+    layout = like.shape, like.stride(), like.storage_offset()
+    return Tensor._make_wrapper_subclass(kind, *layout, dtype=like.dtype, device=device)
+
+
+assert_of_sizes = torch._check
+without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+
+
+def names_of_views() -> set[str]:
+    """The ATen ops, and so the functions and methods, whose result may share its argument's memory."""
+    schemas = (it for it in torch._C._jit_get_all_schemas() if it.name.startswith("aten::") and it.returns)
+    return {it.name.removeprefix("aten::") for it in schemas if it.returns[0].alias_info and not it.is_mutable}
+
+
+def version_of(value: Tensor) -> int:
+    return 0 if value.is_inference() else value._version
+
+
+def _locals_of(function: Callable[..., Any]) -> dict[str, Any] | None:
+    """Of its innermost call that is under way."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not function.__code__:
+        frame = frame.f_back
+    return None if frame is None else dict(frame.f_locals)
+
+
+def ddp_only_copies() -> bool:
+    """Whether the caller is the function that DDP passes its outputs through, and its backward will do nothing."""
+    sink = _locals_of(torch.nn.parallel.distributed._DDPSink.forward)
+    return sink is not None and not sink["ddp_weakref"]().static_graph
+
+
+def feeds_a_later_split() -> bool:
+    """Whether DDP has cut the graph that is being compiled from a larger one, and another part follows."""
+    splitter = sys.modules.get("torch._dynamo.backends.distributed")
+    running = None if splitter is None else _locals_of(splitter.SubmodCompiler.run_node)
+    return running is not None and any(it.op == "call_module" and it > running["n"] for it in running["n"].graph.nodes)
+
+
+@functools.cache
+def take_for_tensors(kinds: tuple[type, ...], convert: Callable[[Any], Tensor]) -> None:
+    """Have Dynamo give such arguments to an `autograd.Function`, and to `torch.is_tensor`, as plain tensors.
+
+    It takes a subclass that it cannot flatten for no tensor, and would then ignore the function's backward.
+    """
+
+    def converted(tx: Any, given: Any) -> Any:
+        try:
+            kind = given.python_type()
+        except NotImplementedError:
+            return given
+        return SourcelessBuilder.create(tx, convert).call_function(tx, [given], {}) if kind in kinds else given
+
+    def call_apply(self: Any, tx: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return apply(
+            self, tx, [converted(tx, it) for it in args], {key: converted(tx, it) for key, it in kwargs.items()}
+        )
+
+    handlers: Any = TorchInGraphFunctionVariable._get_handlers()
+    apply, is_tensor = AutogradFunctionVariable.call_apply, handlers[torch.is_tensor]
+    AutogradFunctionVariable.call_apply = call_apply  # type: ignore[method-assign,assignment]
+    handlers[torch.is_tensor] = lambda self, tx, arg: is_tensor(self, tx, converted(tx, arg))
+
+
+@torch.compiler.assume_constant_result
+def frame_being_compiled() -> str:
+    return str(CompileContext.current_compile_id())
+
+
+def only_inlined(function: F) -> F:
+    """Dynamo follows it from a function that it compiles, and never compiles it, or what it calls, on its own."""
+    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+    return function
+
+
+def is_fsdp_hook(hook: Callable[..., Any]) -> bool:
+    """FSDP2 puts one on each output, to learn that the backward begins. It does not read the gradient."""
+    return getattr(hook, "__module__", "").startswith("torch.distributed.fsdp._fully_shard.")
 
 
 def is_dtensor(value: object) -> bool:

@@ -3,6 +3,7 @@
 from .attention.match import ATTENTION
 from .core.rule import RulePass
 from .loss.match import LOSS
+from .loss.outside import OUTSIDE
 from .mlp.adapted import ADAPTED
 from .mlp.experts.match import EXPERTS
 from .mlp.gate import GATE
@@ -10,4 +11,4 @@ from .mlp.match import MLP
 from .sinkhorn.match import SINKHORN
 
 # In order of precedence: a Sinkhorn loop on a matrix product contains a logsumexp of that product.
-PASSES: list[RulePass] = [ATTENTION, SINKHORN, LOSS, EXPERTS, MLP, GATE, ADAPTED]
+PASSES: list[RulePass] = [ATTENTION, SINKHORN, LOSS, OUTSIDE, EXPERTS, MLP, GATE, ADAPTED]

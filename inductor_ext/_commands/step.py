@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _private
+from ..ops._loss.dropped import DroppedLogits
 
 
 class Results(NamedTuple):
@@ -38,6 +39,15 @@ def _roots(result: Any) -> list[Tensor]:
     named = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
     losses = (it for it in (named, *differentiable[:1]) if isinstance(it, Tensor) and it.requires_grad)
     return next(([loss] for loss in losses if loss.numel() == 1), differentiable)
+
+
+def _with_logits_unless_a_loss(result: Any) -> Any:
+    """Where dropped logits are all that a step is for, it has to compute them."""
+    if all(tensor.numel() != 1 for tensor in _tensors(result)):
+        for tensor in _tensors(result):
+            if isinstance(tensor, DroppedLogits):
+                tensor.values_in_memory()
+    return result
 
 
 class State:
@@ -104,7 +114,7 @@ class Step:
         torch.clear_autocast_cache()  # A training step casts the weights anew.
 
         def run() -> Results:
-            result, gradients = fn(*args, **kwargs), {}
+            result, gradients = _with_logits_unless_a_loss(fn(*args, **kwargs)), {}
             if roots := _roots(result) if torch.is_grad_enabled() else []:
                 if fn not in self._leaves:
                     self._leaves[fn] = _leaves(roots)

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from .. import _private
 from ..patterns.core.calls import call_of
 from ..patterns.core.candidate import Candidate, OutputWrapper
 from ..patterns.core.graph import DYNAMO_NODE, fake, storage_of
 from . import policies
-from .emitter import Emitter, node_of
+from .emitter import Emitter, SpliceError, node_of
 from .in_place import Writes, target_of
 from .legality import place_of
 from .outputs import Finish, Wrapped
-from .trace import Trace, example_of
+from .trace import Trace, example_of, name_of
 
 
 class Splice:
@@ -32,9 +33,17 @@ class Splice:
                 self._addends = {old: node_of(new.to(fake(old).dtype)) for old, new in replacement.addends.items()}
                 self._wrappers, self._after_call = replacement.wrappers, replacement.after_call
                 self._detaches = replacement.detaches
+            self._check_wrappers(place.position)
         except BaseException:
             self.discard()
             raise
+
+    def _check_wrappers(self, position: int) -> None:
+        """They read the candidate's inputs after the graph has run."""
+        for node in self.candidate.inputs if any(wrapper.inputs for wrapper in self._wrappers.values()) else ():
+            for writer in self._trace.writers.get(storage := storage_of(fake(node)), []):
+                if writer.position >= position and (storage in writer.writes or _private.was_ever_written(fake(node))):
+                    raise SpliceError(f"`{name_of(writer.node)}` later overwrites an operand of the returned logits")
 
     def _fitted(self, new: Any, old: fx.Node) -> fx.Node:
         if example_of(node_of(new)).requires_grad and not fake(old).requires_grad:

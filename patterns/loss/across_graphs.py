@@ -15,8 +15,10 @@ from ..core.calls import call_of
 from ..core.graph import fake, size_hint, source_of
 from ..core.rule import NoMatch, Search
 from .paths import is_product, paths_to
+from .returned import is_wide
 
 _crossed: dict[int | None, traceback.FrameSummary] = {}  # by a product's columns, the last break that one crossed
+_wide: set[int | None] = set()  # those among them that `drop_logits` takes for a head's
 
 _PRODUCT = re.compile(r"(Mm|Addmm)Backward\d")
 _BEFORE_LOGITS = re.compile(
@@ -24,8 +26,10 @@ _BEFORE_LOGITS = re.compile(
 )
 _UNCOMPILED = (
     "the head ran outside the compiled code. Compile a function that holds both it and this loss, with no graph break "
-    "between them. Under FSDP2, shard the head with its parent, not as a unit of its own"
+    "between them. Under FSDP2, shard the head with its parent, not as a unit of its own. Or compile the head on its "
+    "own, with Backend(drop_logits=True)"
 )
+_SETTING = ". Or set Backend(drop_logits=True), which fuses them across the break"
 
 
 def _columns(node: fx.Node) -> int | None:
@@ -60,7 +64,7 @@ def separated_loss(search: Search, normaliser: fx.Node) -> Iterator[NoMatch]:
     if path is None or is_product(logits := path[0]):
         return
     if (place := _crossed.get(_columns(logits))) is not None and _is_within(place, normaliser):
-        yield NoMatch(_advice(place))
+        yield NoMatch(_advice(place) + _SETTING * (_columns(logits) in _wide and not search.settings.drop_logits))
     elif _is_eager_product(logits):
         yield NoMatch(_UNCOMPILED)
 
@@ -68,4 +72,7 @@ def separated_loss(search: Search, normaliser: fx.Node) -> Iterator[NoMatch]:
 def remember_products(search: Search) -> None:
     if places := _private.graph_break_of(search.graph.owning_module):
         for output in search.graph.output_node().all_input_nodes:
-            _crossed.update({_columns(path[0]): places[0] for path in paths_to(output, is_product)})
+            for product, *_ in paths_to(output, is_product):
+                _crossed[columns := _columns(product)] = places[0]
+                if is_wide(columns or 0, _columns(product.args[-2]) or 0):  # type: ignore[arg-type]
+                    _wide.add(columns)

@@ -113,6 +113,12 @@ def test_dropped_logits_are_not_compared(without_inductor):
     assert "logits dropped" in str(result) and result.inductor_ext.output_error < 1e-5
 
 
+def test_dropped_logits_without_a_loss_are_computed(without_inductor):
+    result = inductor_ext.Backend(force=True, drop_logits=True).compare(nn.Linear(4, 50).to(DEVICE), normal(6, 4))
+    assert "logits dropped" in str(result)
+    assert result.inductor_ext.output_error < 1e-5 and result.inductor_ext.gradient_error < 1e-5
+
+
 def test_running_out_of_memory_is_a_result(without_inductor):
     def hungry(a):
         if not torch.compiler.is_compiling():

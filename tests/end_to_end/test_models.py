@@ -5,7 +5,9 @@ import copy
 import pytest
 import torch
 import transformers
+from accelerate.utils import convert_outputs_to_fp32
 from support import DEVICE, FLOOR, FORCED, Probe, error
+from transformers.modeling_outputs import CausalLMOutput
 
 import inductor_ext
 
@@ -85,8 +87,25 @@ def test_dropped_logits():
     model, batch = build("gemma2")
     out = torch.compile(model, backend=Probe(drop_logits=True))(**batch)
     torch.testing.assert_close(out.loss, model(**batch).loss)
+    out.loss.backward()
     with pytest.raises(RuntimeError, match="drop_logits"):
         out.logits.argmax(-1)
+
+
+@pytest.mark.every_release
+def test_a_loss_outside_the_model():
+    """As with the Trainer's `compute_loss_func`, in mixed precision."""
+    model, batch = build("gemma2")
+    compiled = convert_outputs_to_fp32(torch.compile(model, backend=(done := Probe(drop_logits=True))))
+
+    def run(input_ids, labels):
+        logits = compiled(input_ids=input_ids)["logits"]
+        loss = model.loss_function(logits, labels, 1000)
+        assert logits.dtype == torch.float32 and not logits.has_values
+        return CausalLMOutput(loss, logits.detach().bfloat16() + 0)
+
+    assert_trains_like_eager(model, run, batch, steps=2, autocast=torch.bfloat16)
+    assert any("for a loss outside the graph" in rewrite.detail for rewrite in done.rewrites)
 
 
 def test_dynamic_shapes():

@@ -127,34 +127,12 @@ def test_a_weight_that_changes_before_the_backward_is_an_error():
         z.sum().backward()
 
 
-@pytest.mark.parametrize(
-    "use",
-    [
-        *(lambda z: z + 1, lambda z: z[0], lambda z: z.float(), lambda z: z.detach(), lambda z: z.cpu()),
-        *(lambda z: z.tolist(), lambda z: z.numpy(), lambda z: z.data_ptr(), lambda z: z.mT, lambda z: torch.cat([z])),
-    ],
-)
-def test_any_use_of_dropped_logits_names_the_setting(use, dropped):
-    with pytest.raises(RuntimeError, match=r"drop_logits=False.*INDUCTOR_EXT_DROP_LOGITS"):
-        use(dropped)
-
-
-@pytest.fixture(scope="module")
-def dropped():
-    return torch.compile(causal, backend=Probe(drop_logits=True))(*head(torch.bfloat16))[1]
-
-
-def test_dropped_logits_keep_their_shape(dropped):
-    assert (dropped.shape, dropped.size(-1), dropped.dtype) == ((2, 19, V), V, torch.bfloat16)
-    assert repr(dropped).startswith(f"DroppedLogits(shape=[2, 19, {V}]")
-
-
 def test_the_variable_drops_them_through_inductor(monkeypatch):
     monkeypatch.setenv("INDUCTOR_EXT_DROP_LOGITS", "1")
     compiled = torch.compile(causal, backend=FORCED, dynamic=True)
     assert_agrees(lambda *args: compiled(*args)[0], lambda *args: causal(*args)[0], *head(torch.bfloat16))
-    with pytest.raises(RuntimeError, match="drop_logits"):
-        compiled(*head(torch.bfloat16))[1].sum()
+    _, z = compiled(*(inputs := head(torch.bfloat16)))
+    assert not z.has_values and torch.equal(z, causal(*inputs)[1])
 
 
 def test_logits_that_the_graph_reads_are_never_dropped():

@@ -127,6 +127,60 @@ def fsdp2_with_the_head_apart(mesh):
     assert any("shard the head with its parent" in declined.reason for declined in done.declined), done.declined
 
 
+class Headed(Model):
+    """It returns logits, and no loss."""
+
+    def __init__(self, width=24):
+        super().__init__(tied=False, width=width)
+        self.head = nn.Linear(DEPTH, 300)
+
+    def forward(self, ids):
+        return self.head(self.layers(self.embedding(ids)).tanh())
+
+
+def with_the_loss_outside(model, twin, stay_dropped=None, loss=None):
+    """`stay_dropped` says that of each step's logits."""
+    dropped = []
+
+    def plain(z, ids):
+        return F.cross_entropy(z[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+
+    def ours(ids):
+        total = (loss or (lambda fn: fn))(plain)(z := model(ids), ids)
+        dropped.append(not z.has_values)
+        return total, z
+
+    def alone(ids):
+        return plain(z := twin(ids), ids), z
+
+    alone.parameters = twin.parameters
+    assert_trains_alike(model, ours, alone, own_rows=True)
+    assert dropped == (stay_dropped or [True] * 4)
+
+
+def ddp_with_the_loss_outside(mesh, width=24, stay_dropped=None, **options):
+    twin = copy.deepcopy(model := Headed(width))
+    parallel = nn.parallel.DistributedDataParallel(model, **options)
+    backend = Probe(drop_logits=True)
+    with_the_loss_outside(torch.compile(parallel, backend=backend), twin, stay_dropped)
+
+
+def fsdp2_with_the_loss_outside(mesh, reshards=False, loss=None):
+    """As torchtitan does it."""
+    twin = copy.deepcopy(model := Headed())
+    model.head = torch.compile(model.head, backend=Probe(drop_logits=True))
+    for layer in model.layers:
+        fully_shard(layer, mesh=mesh)
+    fully_shard(model.head, mesh=mesh, reshard_after_forward=reshards)
+    fully_shard(model, mesh=mesh)
+    with (
+        pytest.raises(RuntimeError, match=r"reshard_after_forward.*drop_logits")
+        if reshards
+        else contextlib.nullcontext()
+    ):
+        with_the_loss_outside(model, twin, loss=loss)
+
+
 def tensor_parallel_model(mesh):
     twin, done = copy.deepcopy(model := Model(tied=False)), Probe()
     plan = {"head": ColwiseParallel(output_layouts=Replicate()), "layers.*.down": RowwiseParallel()}
@@ -215,6 +269,18 @@ CHECKS = {
     "ddp that is told not to": partial(ddp_with_many_buckets, splits=False),
     "ddp with unused logits": partial(ddp_that_looks_for_unused_parameters, drop_logits=False),
     "ddp with dropped logits": partial(ddp_that_looks_for_unused_parameters, drop_logits=True),
+    "ddp that cuts the graph, with the loss outside": partial(ddp_with_the_loss_outside, width=17000, bucket_cap_mb=1),
+    "ddp that looks for unused parameters, with the loss outside": partial(
+        ddp_with_the_loss_outside, find_unused_parameters=True
+    ),
+    "ddp of a static graph, with the loss outside": partial(
+        ddp_with_the_loss_outside, static_graph=True, stay_dropped=[False, True, True, True]
+    ),
+    "fsdp2 with the loss outside": fsdp2_with_the_loss_outside,
+    "fsdp2 with the loss compiled apart": partial(
+        fsdp2_with_the_loss_outside, loss=partial(torch.compile, backend="aot_eager", fullgraph=True)
+    ),
+    "fsdp2 that frees the head before the loss": partial(fsdp2_with_the_loss_outside, reshards=True),
     "fsdp2": fsdp2,
     "fsdp2 that frees the head after the forward": partial(fsdp2, reshard_after_forward=True),
     "fsdp2 with the head as a unit of its own": fsdp2_with_the_head_apart,

@@ -4,12 +4,13 @@ As a differentiable output of the graph, unused logits would get a dense zero gr
 """
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._private import without_values
+from ... import _private
 from ...kernels.formula import evaluation
 from ...kernels.formula.algebra import simplified
 from ...kernels.formula.expr import numbered
@@ -17,14 +18,11 @@ from ...kernels.formula.gradient import gradients
 from ...kernels.formula.programs import UPSTREAM, Program, flatten
 from ...kernels.formula.syntax import parse
 from ...kernels.loss.spec import PRODUCT
-
-
-class Projection(NamedTuple):
-    """How logits come from `x`, a weight, a bias and scalars as the user's program has them."""
-
-    transform: str
-    dtype: torch.dtype  # of the product
-    transposed: bool  # whether the weight is [depth, vocabulary]
+from .dropped import DroppedLogits, as_plain
+from .memory import Memory, Pending, laid_out
+from .operands import Operands, Projection, Source
+from .recipe import recipe_of
+from .traced import TracedLogits
 
 
 @functools.cache
@@ -79,39 +77,34 @@ class _Link(torch.autograd.Function):
 
 
 def linked(projection: Projection, names: list[str], logits: Tensor, *inputs: Tensor) -> Tensor:
-    """`names` says which of the inputs are given."""
-    given = dict(zip(names, inputs, strict=True))
+    """`names` says which of the operands are given."""
     with torch.enable_grad():
-        result: Tensor = _Link.apply(
-            [logits], projection, *map(given.get, ("x", "weight", "bias", "scalars", "expand"))
-        )
+        result: Tensor = _Link.apply([logits], projection, *Operands(**dict(zip(names, inputs, strict=True))))
     return result
 
 
-class DroppedLogits(Tensor):
-    """Has the logits' shape, dtype and device, and no values."""
+def dropped(
+    projection: Projection, names: list[str], workspace: int, differentiable: bool, like: Tensor, *inputs: Tensor
+) -> Tensor:
+    """Likewise. `like` has the logits' shape and dtype."""
+    if _private.is_fake(like):  # DDP's splitter runs each graph once, for the shapes of its results.
+        return like
+    _private.take_for_tensors((DroppedLogits, TracedLogits), as_plain)
+    with torch.set_grad_enabled(differentiable):
+        source = Source(Operands(**dict(zip(names, inputs, strict=True))), projection, workspace, differentiable)
+        recipe, layout = recipe_of(source, like.shape[:-1]), torch.empty(like.shape, dtype=like.dtype, device="meta")
+        memory = Memory(Pending(lambda: laid_out(recipe.values(layout.dtype), layout)))
+        logits = DroppedLogits(layout, memory, source)
+        if recipe.differentiable:
+            with _private.without_subclass_overrides():
+                logits = _Link.apply([logits], projection, *source.operands)
+    logits.follow(recipe)
+    return logits
 
-    has_values = False
 
-    @torch.compiler.disable  # Dynamo would clone the argument, which calls this again.
-    def __new__(cls, like: Tensor) -> "DroppedLogits":
-        return without_values(cls, like)  # type: ignore[no-any-return]
-
-    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
-        return f"DroppedLogits(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if name == "clone":  # DDP clones every output when it looks for unused parameters.
-            return cls(args[0])
-        if name not in ("__get__", "size", "dim", "numel", "__len__", "__hash__", "is_floating_point"):
-            cls.__torch_dispatch__(func, types)
-        return super().__torch_function__(func, types, args, kwargs)
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore
-        raise RuntimeError(
-            f"{getattr(func, '__name__', func)} used logits that inductor_ext dropped. To keep them, turn off "
-            "drop_logits: Backend(drop_logits=False), or unset INDUCTOR_EXT_DROP_LOGITS"
-        )
+def expire_with_backward(results: Sequence[Any]) -> None:
+    """Dropped logits are too late once a backward has reached any of their graph's results."""
+    plain = [result for result in results if isinstance(result, Tensor) and not isinstance(result, DroppedLogits)]
+    for result in results:
+        if isinstance(result, DroppedLogits):
+            result.source.expire_with(plain)
