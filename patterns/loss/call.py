@@ -94,7 +94,8 @@ class LossCall:
     @property
     def writes_logits(self) -> bool:
         """Whatever restores a precompiled graph would not wrap its outputs."""
-        return self.returned is not None and (not self.settings.drop_logits or _private.may_be_restored())
+        drops = self.settings.drop_logits and not _private.may_be_restored() and not _private.feeds_a_later_split()
+        return self.returned is not None and not drops
 
     @property
     def _scale(self) -> float | None:
@@ -230,7 +231,7 @@ class LossCall:
 
     def _wrapper(self, graph: Builder, returned: fx.Node, head: Head, logits: Tensor) -> OutputWrapper:
         transform = text(self.descendants.values[returned].formula, self.scalars, "s")
-        written = logits if self.writes_logits else None
+        written = logits if self.writes_logits else workspace_bytes(self.settings.workspace)
         return output_wrapper(graph, returned, self.linear, self.group.columns.bias, head, transform, written)
 
     def _sharded(self, graph: Builder, head: Head, spec: Spec, budget: int) -> Replacement:
