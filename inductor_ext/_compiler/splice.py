@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from .. import _private
-from ..patterns.core.calls import call_of
+from ..patterns.core.calls import call_of, name_of
 from ..patterns.core.candidate import Candidate, OutputWrapper
 from ..patterns.core.graph import DYNAMO_NODE, fake, storage_of
 from . import policies
@@ -15,7 +15,7 @@ from .emitter import Emitter, SpliceError, node_of
 from .in_place import Writes, target_of
 from .legality import place_of
 from .outputs import Finish, Wrapped
-from .trace import Trace, example_of, name_of
+from .trace import Trace, example_of
 
 
 class Splice:

@@ -20,18 +20,18 @@ from ..core import cards
 from ..core.candidate import Builder, Candidate, Replacement
 from ..core.cards import Card
 from ..core.cost import is_aligned, rows_of
-from ..core.graph import PRODUCTS, fake, known_equal, size_hint, summary
+from ..core.graph import PRODUCTS, fake, size_hint, summary
 from ..core.judge import Estimate, Judge, Size
 from ..core.low_rank import depth_of
 from ..core.rule import NoMatch, RulePass, Search
 from ..core.work import Kernel, Work
 from . import cost, estimates, sharding
-from .call import text
+from .candidate import _in_words, _is_cut_off
 from .descendants import Descendants, still_requires_grad
 from .estimates import Loss
 from .heads import Layer, layer_at, sum_after
-from .logits import Logits
-from .match import _is_cut_off
+from .logits import Logits, Varies
+from .op_call import text
 from .paths import is_product, paths_to
 from .returned import is_wide, output_wrapper
 from .uses import Uses, ancestors
@@ -150,21 +150,20 @@ class ReturnedHead(Candidate):
         return Replacement({}, wrappers={self.output: wrapper})
 
     def describe(self) -> str:
-        linear = self.layer.linear
-        x, weight = (summary(factor, linear.dtype) for factor in (linear.x, linear.weight))
-        notes = [f"{x} @ {weight}" + ("" if linear.transposed else ".T")]
+        notes = [_in_words(self.layer.linear)]
         notes += ["bias"] * (self.logits.columns.bias is not None) + ["an adapter"] * bool(self.layer.adapters)
         notes += [f"z = {self.transform}"] * (self.logits.formula != PRODUCT)
         return ", ".join([*notes, "logits dropped, for a loss outside the graph"])
 
 
-def _is_plain(logits: Logits, returned: fx.Node) -> bool:
+def _is_plain(descendants: Descendants, returned: fx.Node) -> bool:
     """Whether all the product's rows are there in their order, with the vocabulary last."""
-    like = fake(returned)
+    logits, like = descendants.values[returned], fake(returned)
     whole = not logits.layout.steps and logits.axis == like.ndim - 1 and logits.group is None
     dense = bool(logits.columns.slices) or _private.known_contiguous(like)
     plain = logits.formula.has(PRODUCT) and like.dtype in devices.DTYPES and not still_requires_grad(returned)
-    return whole and dense and plain
+    scaled = all(descendants.terms.varies(it) == Varies.NOT for it in logits.formula.variables - {PRODUCT})
+    return whole and dense and plain and scaled and logits.picks is None and logits.columns.scale == 1
 
 
 def _returned_products(graph: fx.Graph) -> set[fx.Node]:
@@ -180,14 +179,14 @@ def _candidate(result: fx.Node, settings: Settings) -> ReturnedHead | None:
         return None
     uses.settle(returned)
     region = layer.region | descendants.region
-    if uses.stays(result) or not _is_plain(descendants.values[returned], returned):
+    if uses.stays(result) or not _is_plain(descendants, returned):
         return None
     if not region.assume(is_wide(fake(returned).shape[-1], fake(layer.linear.x).shape[-1])):
         return None
     region.nodes |= ancestors(descendants, [returned])
     head = ReturnedHead(returned, (), region, layer, descendants, settings)
     head.inputs = tuple(dict.fromkeys(node for nodes in head.operands for node in nodes))
-    return head if all(known_equal(fake(source).numel(), 1) for source in head.sources) else None
+    return head
 
 
 @OUTSIDE.rule(*PRODUCTS)

@@ -185,6 +185,7 @@ def test_pieces_that_are_too_small_to_pay_share_the_logits(shared):
     assert (calls.fused, calls.products) == (1, 1)
 
 
+@pytest.mark.slow
 def test_through_inductor_and_the_kernels_the_weights_gradient_is_never_copied(anew, monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr(scaled, "LARGE", 0)
@@ -404,6 +405,7 @@ def edited_afterwards(x, w, b):
         "an MLP's projection": lambda x, w, b: F.linear(x, w[: 8 * DEPTH]),
         "read in the graph": lambda x, w, b: ((z := model(x, w, b)), z.amax()),
         "a scale for each token": lambda x, w, b: model(x, w, b) * x[..., :1],
+        "a scaled bias": lambda x, w, b: torch.addmm(b, x[0], w.T, beta=2),
         "edited afterwards": edited_afterwards,
     }
 )
@@ -425,7 +427,13 @@ def compiled_use(use, *inputs, compiled, fullgraph=True, dynamic=False):
     return {str(node.target) for graph in graphs for node in graph.nodes}
 
 
-@each(FUSED)
+def quick(cases, *names):
+    """Dynamo takes a second for each."""
+    marked = [pytest.param(fn, id=name, marks=[] if name in names else pytest.mark.slow) for name, fn in cases.items()]
+    return pytest.mark.parametrize("fn", marked)
+
+
+@quick(FUSED, "as transformers", "a module", "masked", "sequence first", "scaled in place", "log-probabilities")
 def test_in_another_compiled_function(fn, shared):
     ops = compiled_use(fn, *head(torch.bfloat16), compiled=shared)
     assert "inductor_ext.linear_statistics.default" in ops and not ops & {"aten.mm.default", "aten.addmm.default"}
@@ -444,7 +452,7 @@ class Doubled(torch.autograd.Function):
         return 2 * grad
 
 
-@each(
+@quick(
     {name: fn for name, fn in REAL.items() if fn not in EDITS}
     | {
         "a function that does not read them": lambda z, y: (loss(Doubled.apply(z), y), loss(Doubled.apply(z[0]), y[0])),
@@ -456,7 +464,8 @@ class Doubled(torch.autograd.Function):
         "a module that is made there": lambda z, y: torch.nn.CrossEntropyLoss()(z, y.new_zeros(2, V)),
         "a view that is returned": lambda z, y: z[:, 1:],
         "computed before": lambda z, y: loss((torch.compiler.disable(torch.exp)(z), z[0])[1][1:], y[0, 1:]),
-    }
+    },
+    *("twice", "a function that does not read them", "a check of their type", "a graph break"),
 )
 def test_other_uses_in_another_compiled_function(fn, shared):
     compiled_use(fn, *head(), compiled=shared, fullgraph=False)
@@ -468,6 +477,7 @@ def test_an_edit_or_hook_there_that_another_name_would_see_is_an_error(fn, share
         compiled_use(fn, *head(), compiled=shared, fullgraph=False)
 
 
+@pytest.mark.slow
 def test_changing_lengths_compile_neither_function_again(anew):
     first, second = Probe(drop_logits=True), Probe()
     compiled = torch.compile(model, backend=first, dynamic=True)
@@ -501,6 +511,13 @@ def test_across_a_graph_break(drop_logits, anew):
 
     assert_agrees(torch.compile(broken, backend=(done := Probe(drop_logits=drop_logits))), broken, *head())
     assert (FORWARD in done.ops) == drop_logits != any("drop_logits=True" in row.reason for row in done.declined)
+
+
+def test_a_second_graph_may_return_them_again(anew):
+    first, second = dropping(), dropping(lambda z: up(z / 2))
+    assert_agrees(
+        lambda x, w, b, y: loss(second(first(x, w, b)), y), lambda x, w, b, y: loss(model(x, w, b) / 2, y), *head()
+    )
 
 
 def test_verdicts():
