@@ -51,6 +51,7 @@ class OutputWrapper(NamedTuple):
     value: Tensor
     function: Callable[..., Tensor] | None = None  # makes the caller's tensor of those, outside the graph
     inputs: Sequence[Tensor] = ()
+    after_call: Callable[[Sequence[Any], Sequence[Any]], None] | None = None  # as a `Replacement`'s
 
 
 @dataclass(frozen=True)
