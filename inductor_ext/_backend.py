@@ -20,8 +20,8 @@ class Backend:
     Args:
         force: rewrite wherever it is legal, whether or not it pays. Default: `INDUCTOR_EXT_FORCE`.
         dump: a directory that receives each graph before and after rewriting. Default: `INDUCTOR_EXT_DUMP`.
-        drop_logits: do not write logits that a graph only returns. Using them is then an error.
-            Default: `INDUCTOR_EXT_DROP_LOGITS`.
+        drop_logits: return a stand-in for logits that a graph only returns. A loss on it is fused too, and other uses
+            compute the logits. A use after the backward is an error. Default: `INDUCTOR_EXT_DROP_LOGITS`.
         workspace: the most temporary memory, in bytes, that a fused loss may use. Below 1 GiB, logits that are larger
             are rewritten whether or not that is faster. Default: `INDUCTOR_EXT_WORKSPACE`, or else 1 GiB.
         recompute_mlp: save only an MLP's input for the backward, which then runs the up projections again. MLPs in

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from .. import _private
-from ..ops._loss.dropped import DroppedLogits
 
 
 class Results(NamedTuple):
@@ -45,8 +44,8 @@ def _with_logits_unless_a_loss(result: Any) -> Any:
     """Where dropped logits are all that a step is for, it has to compute them."""
     if all(tensor.numel() != 1 for tensor in _tensors(result)):
         for tensor in _tensors(result):
-            if isinstance(tensor, DroppedLogits):
-                tensor.values_in_memory()
+            if not getattr(tensor, "has_values", True):
+                tensor.values_in_memory()  # type: ignore[attr-defined]
     return result
 
 

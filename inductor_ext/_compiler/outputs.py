@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..ops._loss.returned import expire_with_backward
-
 
 class Wrapped(NamedTuple):
     """An `OutputWrapper`, once its tensors are among the graph's outputs."""
@@ -29,7 +27,6 @@ def finishing(compiled: Callable[..., Any], finish: Finish) -> Callable[..., Any
             result = function(results[places[0]], *reversed(inputs))
             for place in places:
                 results[place] = result
-        expire_with_backward(results)
         for after_call in finish.after_call:
             after_call(arguments, results)
         return tuple(results)

@@ -96,7 +96,9 @@ class Splice:
         for trace, nodes in replaced.items():
             _erase_unused(trace, nodes)
             trace.module.recompile()
-        return Finish(list(filter(None, wrapped)), {splice._after_call for splice in splices if splice._after_call})
+        after = [splice._after_call for splice in splices]
+        after += [wrapper.after_call for splice in splices for wrapper in splice._wrappers.values()]
+        return Finish(list(filter(None, wrapped)), set(filter(None, after)))
 
 
 def _erase_unused(trace: Trace, replaced: set[fx.Node]) -> None:

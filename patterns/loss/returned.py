@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from ...kernels.loss.spec import Head
 from ...ops._loss.operands import Projection
-from ...ops._loss.returned import dropped, linked
+from ...ops._loss.returned import dropped, expire_with_backward, linked
 from ..core.candidate import Builder, OutputWrapper
 from ..core.graph import aten, fake, is_visible, source_of
 from ..core.linear import Linear
@@ -62,4 +62,5 @@ def output_wrapper(
         return OutputWrapper(logits.reshape(shape), functools.partial(linked, projection, list(inputs)), values)
     function = functools.partial(dropped, projection, list(inputs), logits, like.requires_grad)
     values = values if like.requires_grad else [value.detach() for value in values]
-    return OutputWrapper(graph.full((), 0.0).to(like.dtype).expand(shape), function, values)  # One element will do.
+    blank = graph.full((), 0.0).to(like.dtype).expand(shape)  # One element carries the shape.
+    return OutputWrapper(blank, function, values, expire_with_backward)

@@ -137,3 +137,23 @@ def test_trls_trainers(tmp_path):
     ]
     assert ["attention", "8"] in rewritten and ["attention", "16"] in rewritten  # DPO has two answers to each prompt.
     assert "logsumexp" not in {family for family, _ in rewritten}
+
+
+def test_a_loss_function_of_ones_own(reports, tmp_path):
+    """It runs outside the compiled call."""
+    config = transformers.LlamaConfig(num_hidden_layers=1, initializer_range=0.1, **SIZES | {"vocab_size": 300})
+    model, ids, written = transformers.LlamaForCausalLM(config).to(DEVICE), torch.randint(300, (4, 10)), []
+
+    def loss(outputs, labels, num_items_in_batch):
+        total = model.loss_function(outputs["logits"], labels, 300, num_items_in_batch)
+        written.append(getattr(outputs["logits"], "has_values", True))
+        return total
+
+    inductor_ext.install(inductor_ext.Backend(force=True, drop_logits=True))
+    options = {"max_steps": 2, "optim": "sgd", "learning_rate": 0.1, "save_strategy": "no", "report_to": []}
+    rows, trained = [{"input_ids": row, "labels": row} for row in ids], [copy.deepcopy(model) for _ in range(2)]
+    for compiled, net in enumerate(trained):
+        settings = transformers.TrainingArguments(tmp_path, torch_compile=bool(compiled), **options)
+        transformers.Trainer(net, settings, train_dataset=rows, compute_loss_func=loss).train()
+    assert written == [True, True, False, False]
+    torch.testing.assert_close(*(list(net.parameters()) for net in trained))

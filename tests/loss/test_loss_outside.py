@@ -303,7 +303,7 @@ def fused_step(w):
     ("change", "cause"),
     [
         (lambda z, w, y: loss(z, y).backward(), "backward has run"),
-        (lambda z, w, y: w.detach().mul_(2), "have changed"),
+        (lambda z, w, y: w.detach().mul_(2), "has changed"),
         (lambda z, w, y: w.untyped_storage().resize_(0), "freed"),
     ],
 )
@@ -321,8 +321,15 @@ def test_so_is_one_after_a_write_that_bumps_no_version(change, anew):
     z = dropping()(x, w, b)
     change(w)
     for use in (loss, torch.compile(loss, backend=without_codegen, fullgraph=True), lambda z, y: z.sum()):
-        with pytest.raises(RuntimeError, match=f"have changed.*{SETTING}"):
+        with pytest.raises(RuntimeError, match=f"has changed.*{SETTING}"):
             use(z, y)
+
+
+def test_the_other_operands_may_change(anew):
+    x, w, b, y = head()
+    z, want = dropping(lambda *it: F.linear(*it))(x, w, b), loss(F.linear(x, w, b), y)
+    x.data.zero_(), b.data.zero_()
+    torch.testing.assert_close(loss(z, y), want)
 
 
 def test_logits_that_were_computed_stay(shared):
@@ -389,6 +396,10 @@ def test_beside_a_loss_in_the_graph(anew):
     compiled, inputs = dropping(both), head()
     assert_agrees(lambda *it: use(compiled, *it), lambda *it: use(both, *it), *inputs)
     total, z = compiled(*inputs)
+    total.backward()
+    with pytest.raises(RuntimeError, match="backward has run"):
+        z.argmax(-1)
+    total, z = dropping(lambda x, w, b, y: (loss(z := x @ w.T, y), z.detach()))(*inputs)
     total.backward()
     with pytest.raises(RuntimeError, match="backward has run"):
         z.argmax(-1)
@@ -520,6 +531,16 @@ def test_a_second_graph_may_return_them_again(anew):
     )
 
 
+def test_a_compiled_edit_whose_effect_depends_on_their_strides(shared):
+    def edit(z):
+        same = up(z)
+        same.contiguous().mul_(2)
+        return same.sum()
+
+    compiled = torch.compile(edit, backend=without_codegen)
+    assert_agrees(lambda *it: compiled(shared(*it)[:, 1:]), lambda *it: edit(model(*it)[:, 1:]), *head()[:3])
+
+
 def test_verdicts():
     def report(tokens, **settings):
         x, w = (
@@ -550,9 +571,9 @@ def test_cuda_graphs(anew):
     with torch.no_grad():
         for _ in range(3):
             earlier = compiled(x, w, b)
+        want = loss(earlier, y)
         compiled(x + 1, w, b)
-        with pytest.raises(RuntimeError, match=f"CUDA graph.*{SETTING}"):
-            loss(earlier, y)
+        assert torch.equal(loss(earlier, y), want)
 
 
 @pytest.mark.gpu

@@ -136,7 +136,7 @@ def test_the_variable_drops_them_through_inductor(monkeypatch):
 
 
 def test_logits_that_the_graph_reads_are_never_dropped():
-    done = probe(lambda x, w, b, y: (loss(z := x @ w.T, y), z, z.square().sum()), *head(), drop_logits=True)
+    done = probe(lambda x, w, b, y: (loss(z := x @ w.T, y), z, z.cumsum(1)), *head(), drop_logits=True)
     assert done.families == ["logsumexp"]
 
 

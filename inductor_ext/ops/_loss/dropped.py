@@ -28,6 +28,7 @@ _PROPERTIES = ("shape", "T", "mT", "data")
 
 class DroppedLogits(Tensor):
     layout_: Tensor  # a meta tensor, which says where in the memory it lies
+    dense: bool  # whether that is contiguous
     memory: Memory
     source: Source
     recipe: Recipe | None
@@ -36,6 +37,7 @@ class DroppedLogits(Tensor):
     def __new__(cls, layout: Tensor, memory: Memory, source: Source) -> "DroppedLogits":
         self: DroppedLogits = _private.without_values(cls, layout, source.checksum.device)
         self.layout_, self.memory, self.source, self.recipe, self.edits = layout, memory, source, None, 0
+        self.dense = layout.is_contiguous()
         return self
 
     @property
@@ -201,7 +203,7 @@ def _traced(value: Any) -> Any:
         return type(value)([_traced(item) for item in value])
     if not isinstance(value, DroppedLogits) or value.source.expired or (recipe := value.valid_recipe()) is None:
         return value
-    return traced(recipe, value.dtype, value.memory)
+    return traced(recipe, value.dtype, value.memory, value.dense)
 
 
 def as_plain(logits: Tensor) -> Tensor:

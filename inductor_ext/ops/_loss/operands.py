@@ -1,6 +1,7 @@
 """What dropped logits are computed from, and whether that is still as the graph left it.
 
-Fused optimizers and writes through `.data` bump no version, so the operands' values are checked too.
+The small operands are copied, since a CUDA graph's next replay overwrites them unannounced. The weight is too large
+for that. Fused optimizers and writes through `.data` bump no version, so its values are checked too.
 """
 
 import functools
@@ -44,34 +45,33 @@ def _too_late(cause: str) -> str:
     return f"inductor_ext cannot compute dropped logits: {cause}. Use them earlier, or {SETTING}"
 
 
-_CHANGED = _too_late("the weight or the hidden states have changed")
+_CHANGED = _too_late("the weight has changed")
 
 
-def _checksum(operands: list[Tensor]) -> Tensor:
+def _checksum(weight: Tensor) -> Tensor:
     """The bits of each row's sum."""
-    sums = [it.sum(-1, dtype=torch.float32) if it.ndim > 1 else it.float() for it in map(Tensor.detach, operands)]
-    return torch.cat([it.reshape(-1) for it in sums]).view(torch.int32)
+    return weight.detach().sum(-1, dtype=torch.float32).view(torch.int32)
 
 
-def _why_freed(operands: list[Tensor]) -> str | None:
+def _why_freed(weight: Tensor) -> str | None:
     try:
-        if all(operand.data_ptr() and operand.untyped_storage().nbytes() for operand in operands if operand.numel()):
+        if weight.data_ptr() and weight.untyped_storage().nbytes():
             return None
     except RuntimeError:
-        return _too_late("a CUDA graph's next replay has overwritten the hidden states")
+        return _too_late("a CUDA graph computed the weight, and has been replayed")
     return _too_late("the weight has been freed, as by FSDP2 unless the head has reshard_after_forward=False")
 
 
-def _unchanged(operands: list[Tensor], checksum: Tensor) -> Tensor:
-    """Returns 1, for a graph to depend on. On a GPU it asserts, which needs no host sync."""
-    if reason := _why_freed(operands):
+def _unchanged(weight: Tensor, checksum: Tensor) -> Tensor:
+    """Returns true, for a graph to depend on. On a GPU it asserts, which needs no host sync."""
+    if reason := _why_freed(weight):
         raise RuntimeError(reason)
-    same = (_checksum(operands) == checksum).all()
+    same = (_checksum(weight) == checksum).all()
     _private.ASSERT_ON_DEVICE(same, _CHANGED)
     return same
 
 
-unchanged = define("unchanged", _unchanged, lambda operands, checksum: checksum.new_empty((), dtype=torch.bool))
+unchanged = define("unchanged", _unchanged, lambda weight, checksum: checksum.new_empty((), dtype=torch.bool))
 
 
 def _expire(source: "weakref.ref[Source]", gradients: Any) -> None:
@@ -83,13 +83,12 @@ class Source:
     """Shared by all the stand-ins that come from one call of a graph."""
 
     def __init__(self, operands: Operands, projection: Projection, workspace: int, differentiable: bool) -> None:
-        def alias(operand: Tensor) -> Tensor:
-            """Hooks go on it, and so not on a parameter."""
-            return operand.view_as(operand) if differentiable else operand.detach()
-
-        self.operands = Operands(*(None if it is None else alias(it) for it in operands))  # type: ignore[arg-type]
+        x, weight, *others = (it if it is None or differentiable else it.detach() for it in operands)
+        assert x is not None and weight is not None
+        weight = weight.view_as(weight)  # Hooks go on the operands, and so must not find a parameter there.
+        self.operands = Operands(x.clone(), weight, *(it if it is None else it.clone() for it in others))
         self.projection, self.workspace = projection, workspace
-        self.checksum, self._versions = _checksum(self.operands.given), self._current_versions()
+        self.checksum, self._version = _checksum(weight), _private.version_of(weight)
         self.expired = False  # whether a backward has passed, after which an optimizer may step at any time
         self.computed = False  # whether the real logits have been
         self.watched = False  # whether somebody waits for their gradient
@@ -99,9 +98,6 @@ class Source:
         self.pieces = Pieces()
         self.before_backward: list[Callable[..., Any]] = []  # hooks for the results of fused ops
         self.expire_with(self.operands.given)
-
-    def _current_versions(self) -> list[int]:
-        return list(map(_private.version_of, self.operands.given))
 
     def expire_with(self, tensors: Iterable[Tensor]) -> None:
         """Once a backward reaches any of them."""
@@ -113,15 +109,16 @@ class Source:
         """As far as the host can tell."""
         if self.expired:
             return _too_late("their backward has run, so the weight may have changed")
-        return _why_freed(self.operands.given) or (_CHANGED if self._current_versions() != self._versions else None)
+        weight = self.operands.weight
+        return _why_freed(weight) or (_CHANGED if _private.version_of(weight) != self._version else None)
 
     def verified(self, x: Tensor) -> Tensor:
-        """`x`, or an error if the operands are stale."""
+        """`x`, or an error if the weight is stale."""
         if torch.compiler.is_dynamo_compiling():
-            return x * unchanged([operand.detach() for operand in self.operands.given], self.checksum)  # type: ignore[no-any-return]
+            return x * unchanged(self.operands.weight.detach(), self.checksum)  # type: ignore[no-any-return]
         if reason := self.why_stale():
             raise RuntimeError(reason)
-        _unchanged(self.operands.given, self.checksum)
+        _unchanged(self.operands.weight, self.checksum)
         return x
 
     def watch(self, traced: bool = False) -> None:

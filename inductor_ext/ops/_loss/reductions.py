@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
 from ... import _private
-from ...kernels.loss.spec import Extras, Head, Results, Spec
+from ...kernels.loss.spec import STATISTICS, Extras, Head, Results, Spec
 from .losses import Options, cross_entropy
 from .recipe import Recipe
 from .routes import in_three_gemms
@@ -27,8 +27,8 @@ def _rows(recipe: Recipe) -> list[Any]:
 
 def _is_another_piece(recipe: Recipe, share: int = 1) -> bool:
     """Whether a trained head has been used before, and this use has fewer rows than that share of its depth."""
-    trained = torch.is_grad_enabled() and recipe.weight.requires_grad
-    return trained and recipe.source.bypassed and share * math.prod(_rows(recipe)) < recipe.weight.shape[1]
+    trained, depth = torch.is_grad_enabled() and recipe.weight.requires_grad, recipe.weight.shape[1]
+    return trained and recipe.source.bypassed and guard_or_false(share * math.prod(_rows(recipe)) < depth)
 
 
 def _are_classes(recipe: Recipe, index: Any, shape: list[Any]) -> bool:
@@ -118,7 +118,7 @@ def _gather(recipe: Recipe, dtype: torch.dtype, dim: Any = None, index: Any = No
         return None
     head = recipe.head()._replace(pick=index.reshape(-1))
     if recipe.normalised:
-        picked: Tensor = _statistics(head, recipe, Extras()).statistics[3]
+        picked: Tensor = _statistics(head, recipe, Extras()).statistics[STATISTICS.index("log_p")]
     else:  # One logit of each row takes no GEMM.
         tables = [F.embedding(head.pick, weight) for weight, _ in head.weights]  # type: ignore[arg-type]
         u = (head.x.reshape(-1, head.x.shape[-1]).float() * torch.cat(tables, 1)).sum(1)
@@ -155,9 +155,7 @@ def reduced(recipe: Recipe, dtype: torch.dtype, name: str, args: Any, kwargs: An
         return None
     result = REDUCTIONS[name](recipe, dtype, *args, **kwargs)
     if result is not None and result.requires_grad:
-        for hook in recipe.source.before_backward:
-            if not torch.compiler.is_dynamo_compiling():
-                result.register_hook(hook)
-        if not recipe.source.bypassed:
-            recipe.source.bypassed = True
+        recipe.source.bypassed = True
+        for hook in [] if torch.compiler.is_dynamo_compiling() else recipe.source.before_backward:
+            result.register_hook(hook)
     return result

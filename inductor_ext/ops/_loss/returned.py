@@ -102,7 +102,7 @@ def dropped(
     return logits
 
 
-def expire_with_backward(results: Sequence[Any]) -> None:
+def expire_with_backward(arguments: Sequence[Any], results: Sequence[Any]) -> None:
     """Dropped logits are too late once a backward has reached any of their graph's results."""
     plain = [result for result in results if isinstance(result, Tensor) and not isinstance(result, DroppedLogits)]
     for result in results:

@@ -35,7 +35,8 @@ def in_three_gemms(head: Head, spec: Spec, budget: int) -> Spec:
         return frozen
     all_rows = budget >= DEFAULT_WORKSPACE
     if all_rows and head.x.is_cuda:
+        from torch.fx.experimental.symbolic_shapes import guard_or_true  # It loads sympy, which is slow.
+
         size = math.prod(head.x.shape[:-1]) * head.weight.shape[0] * head.x.element_size()
-        if SHARE * size > torch.cuda.get_device_properties(head.x.device).total_memory:
-            all_rows = False
+        all_rows = guard_or_true(SHARE * size <= torch.cuda.get_device_properties(head.x.device).total_memory)
     return spec._replace(keeps=Keeps(exponentials=True, all_rows=all_rows), metrics=spec.extras.entropy)

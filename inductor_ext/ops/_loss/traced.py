@@ -46,12 +46,16 @@ def writes(name: str, kwargs: dict[str, Any]) -> bool:
 class Copy:
     """The memory of traced logits that are views of each other. It may be a copy of a stand-in's."""
 
-    def __init__(self, original: Memory | None) -> None:
-        self.original, self.edits = original, 0
+    def __init__(self, original: Memory | None = None, is_exact: bool = True) -> None:
+        """Unless its layout `is_exact`, a `reshape` may alias it where the stand-in's would not."""
+        self.original, self.is_exact, self.edits = original, is_exact, 0
         self.original_edits = 0 if original is None else original.edits
 
-    def check(self) -> None:
+    def check(self, seen: int) -> None:
+        """For a tensor that has `seen` so many of the edits."""
         original = self.original
+        if seen != self.edits and not self.is_exact:
+            raise RuntimeError(LOST)
         if original is not None and ((original.is_lost and not self.edits) or original.edits != self.original_edits):
             raise RuntimeError(LOST)
 
@@ -101,11 +105,13 @@ def _tracked(values: Tensor, copy: Copy, recipe: Recipe | None) -> TracedLogits:
     return logits
 
 
-def traced(recipe: Recipe, dtype: torch.dtype, original: Memory) -> TracedLogits:
+def traced(recipe: Recipe, dtype: torch.dtype, original: Memory, is_contiguous: bool) -> TracedLogits:
     if recipe.differentiable:
         recipe.source.copied = True
     with torch.set_grad_enabled(recipe.differentiable):
-        return _tracked(recipe.values(dtype), Copy(original), recipe)
+        return _tracked(
+            recipe.values(dtype), Copy(original, is_contiguous and recipe.axis == recipe.x.ndim - 1), recipe
+        )
 
 
 def _valid_recipe(logits: TracedLogits) -> Recipe | None:
@@ -122,7 +128,7 @@ def _valid_recipe(logits: TracedLogits) -> Recipe | None:
 def _call(func: Any, name: str, args: Any, kwargs: Any) -> Any:
     for given in (*args, *kwargs.values()):
         if isinstance(given, TracedLogits) and given.copy is not None:
-            given.copy.check()
+            given.copy.check(given.edits)
             if given is kwargs.get("out"):
                 given.copy.edit()
     if not args or not isinstance(logits := args[0], TracedLogits) or logits.copy is None:
@@ -138,6 +144,7 @@ def _call(func: Any, name: str, args: Any, kwargs: Any) -> Any:
     results = list(result) if isinstance(result, tuple | list) else [result]
     if edited:
         logits.copy.edit()
+        logits.recipe, logits.edits = None, logits.copy.edits
     if not (name in RULES or name in _ALIASES) or not all(isinstance(it, Tensor) for it in results):
         return result
     recipes = None
@@ -145,8 +152,8 @@ def _call(func: Any, name: str, args: Any, kwargs: Any) -> Any:
         recipe = recipe if torch.is_grad_enabled() else recipe.detached()
         recipes = derived(recipe, name, Call(func, others, kwargs, result))
     if name in IN_PLACE:
-        logits.recipe, logits.edits = None if recipes is None else recipes[0], logits.copy.edits
+        logits.recipe = None if recipes is None else recipes[0]
         return logits
-    copies = [logits.copy if name in _ALIASES and it.dtype == dtype else Copy(None) for it in results]
+    copies = [logits.copy if name in _ALIASES and it.dtype == dtype else Copy() for it in results]
     tracked = [_tracked(it, copies[at], None if recipes is None else recipes[at]) for at, it in enumerate(results)]
     return tuple(tracked) if isinstance(result, tuple | list) else tracked[0]
