@@ -20,7 +20,7 @@ from ..core import cards
 from ..core.candidate import Builder, Candidate, Replacement
 from ..core.cards import Card
 from ..core.cost import is_aligned, rows_of
-from ..core.graph import PRODUCTS, fake, size_hint, summary
+from ..core.graph import PRODUCTS, bytes_in, fake, size_hint, summary
 from ..core.judge import Estimate, Judge, Size
 from ..core.low_rank import depth_of
 from ..core.rule import NoMatch, RulePass, Search
@@ -38,7 +38,7 @@ from .uses import Uses, ancestors
 
 OUTSIDE = RulePass("loss_outside", family="logsumexp")
 
-NOTABLE = 64 << 20  # bytes. The setting is suggested if it would save as many.
+NOTABLE = 64 << 20  # bytes. The setting is suggested for logits of this size or more.
 EAGER_LAUNCHES = 40  # of the checksums, and of the arithmetic on each row around the op
 
 
@@ -88,7 +88,9 @@ class ReturnedHead(Candidate):
             return "DDP has cut the graph after these logits, and its next part may read them"
         if self.needs_grad and any(map(_is_cut_off, self.inputs)):
             return "the returned logits come from a view that was taken under no_grad"
-        return self.lossy_cast(self.dtype)
+        return (
+            self.lossy_cast(self.dtype) if self.dtype in devices.DTYPES else f"{self.dtype} is left to stock Inductor"
+        )
 
     def _described(self) -> tuple[Loss, int]:
         """The loss is not known. This takes it for a mean cross-entropy, which stock would compile."""
@@ -197,9 +199,9 @@ def find(search: Search, product: fx.Node) -> Iterator[Candidate | NoMatch]:
         return
     if search.settings.drop_logits:
         yield head
-    elif head.needs_grad and not head.unsupported() and (saved := head.saved_bytes()) >= NOTABLE:
+    elif head.needs_grad and bytes_in(head.output) >= NOTABLE and not head.unsupported():
         search.claimed |= head.region.nodes - {product}  # An adapter's product leads here too.
         yield NoMatch(
             f"the graph returns these logits, {summary(head.output)}. If a loss follows outside it, "
-            f"Backend(drop_logits=True) fuses that and saves about {in_units(saved)}"
+            f"Backend(drop_logits=True) fuses that and saves about {in_units(head.saved_bytes())}"
         )

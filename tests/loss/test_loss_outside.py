@@ -533,7 +533,7 @@ def test_a_second_graph_may_return_them_again(anew):
 
 def test_a_compiled_edit_whose_effect_depends_on_their_strides(shared):
     def edit(z):
-        same = up(z)
+        same = z[:]
         same.contiguous().mul_(2)
         return same.sum()
 

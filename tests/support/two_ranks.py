@@ -163,6 +163,7 @@ def ddp_with_the_loss_outside(mesh, width=24, stay_dropped=None, **options):
     parallel = nn.parallel.DistributedDataParallel(model, **options)
     backend = Probe(drop_logits=True)
     with_the_loss_outside(torch.compile(parallel, backend=backend), twin, stay_dropped)
+    assert any("DDP has cut the graph" in declined.reason for declined in backend.declined) == (width > 24)
 
 
 def fsdp2_with_the_loss_outside(mesh, reshards=False, loss=None):
