@@ -40,6 +40,15 @@ def _roots(result: Any) -> list[Tensor]:
     return next(([loss] for loss in losses if loss.numel() == 1), differentiable)
 
 
+def _with_logits_unless_a_loss(result: Any) -> Any:
+    """Where dropped logits are all that a step is for, it has to compute them."""
+    if all(tensor.numel() != 1 for tensor in _tensors(result)):
+        for tensor in _tensors(result):
+            if not getattr(tensor, "has_values", True):
+                tensor.values_in_memory()  # type: ignore[attr-defined]
+    return result
+
+
 class State:
     """The weights and buffers of modules, which a forward may change. The copies are in the host's memory."""
 
@@ -104,7 +113,7 @@ class Step:
         torch.clear_autocast_cache()  # A training step casts the weights anew.
 
         def run() -> Results:
-            result, gradients = fn(*args, **kwargs), {}
+            result, gradients = _with_logits_unless_a_loss(fn(*args, **kwargs)), {}
             if roots := _roots(result) if torch.is_grad_enabled() else []:
                 if fn not in self._leaves:
                     self._leaves[fn] = _leaves(roots)

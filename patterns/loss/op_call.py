@@ -146,7 +146,8 @@ class OpCall(ABC):
     @property
     def writes_logits(self) -> bool:
         """Whatever restores a precompiled graph would not wrap its outputs."""
-        return self.returned is not None and (not self.settings.drop_logits or _private.may_be_restored())
+        drops = self.settings.drop_logits and not _private.may_be_restored() and not _private.feeds_a_later_split()
+        return self.returned is not None and not drops
 
     @property
     def shown(self) -> dict[str, Any]:
@@ -230,7 +231,7 @@ class OpCall(ABC):
         return result.clone() if rows.offset is None else result + terms[rows.offset].make(graph)
 
     def _wrapper(self, graph: Builder, returned: fx.Node, head: Head, logits: Tensor) -> OutputWrapper:
-        transform, written = text(self._shown, self.scalars, "s"), logits if self.writes_logits else None
+        transform, written = text(self._shown, self.scalars, "s"), logits if self.writes_logits else self.budget
         return output_wrapper(graph, returned, self.linear, self.group.columns.bias, head, transform, written)
 
     def replacement_of(self, graph: Builder, values: dict[fx.Node, Tensor], head: Head, results: Any) -> Replacement:
