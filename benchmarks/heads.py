@@ -1,6 +1,7 @@
 """A language model's head: `logsumexp(x @ W.T)` and cross-entropy, in bf16."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -153,7 +154,7 @@ def _trl(x: Tensor, w: Tensor, y: Tensor, mask: Tensor, temperature: float, extr
 def in_fp32(workload: Workload) -> Workload:
     """A function of whole sequences cannot be taken in parts, and in float64 it would not fit."""
     wide = [it.detach().float().requires_grad_() if it.requires_grad else it for it in workload.inputs]
-    workload.exact = partial(Workload(workload.plain, wide, workload.upstream).run, workload.plain)
+    workload.exact = partial(replace(workload, inputs=wide).run, workload.plain)
     return workload
 
 

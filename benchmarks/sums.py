@@ -117,3 +117,16 @@ def temperatures(tokens: int, hidden: int, vocabulary: int) -> Workload:
 
     operands = torch.randint(vocabulary, (tokens, 1)), torch.rand(tokens, 1) + 0.5
     return in_fp32(Workload(plain, (*_head(tokens, hidden, vocabulary), *operands), torch.rand(tokens) / tokens))
+
+
+def outside(tokens: int, hidden: int, vocabulary: int) -> Workload:
+    """Only the model is compiled, and its cross-entropy follows in eager."""
+
+    def plain(x: Tensor, w: Tensor, y: Tensor) -> Tensor:
+        return F.rms_norm(x, x.shape[-1:]) @ w.T
+
+    def loss(logits: Tensor, x: Tensor, w: Tensor, y: Tensor) -> Tensor:
+        return F.cross_entropy(upcast(logits), y)
+
+    inputs = *_head(tokens, hidden, vocabulary), torch.randint(vocabulary, (tokens,))
+    return in_fp32(Workload(plain, inputs, settings=("dropped",), outside=loss))

@@ -24,6 +24,7 @@ class Workload:
     settings: Sequence[str] = ()  # which of `measure.SETTINGS` make a difference here
     autocast: bool = False
     lengths: Sequence[int] = ()  # if given, a step is a batch of each, and the sizes are left to become dynamic
+    outside: Function | None = None  # a loss of the result and the inputs, which runs in eager after any contender
 
     @property
     def leaves(self) -> list[Tensor]:
@@ -41,7 +42,7 @@ class Workload:
     def _run(self, fn: Function, inputs: Sequence[Tensor], train: bool) -> list[Tensor]:
         mixed = torch.autocast(inputs[0].device.type, torch.bfloat16) if self.autocast else contextlib.nullcontext()
         with torch.set_grad_enabled(train), mixed:
-            out = fn(*inputs)
+            out = fn(*inputs) if self.outside is None else self.outside(fn(*inputs), *inputs)
         out = out[0] if isinstance(out, tuple) else out
         return [out.detach(), *(torch.autograd.grad(out, self.leaves, self.upstream) if train else ())]
 

@@ -41,18 +41,18 @@ def _can_write(descendants: Descendants, group: Group, node: fx.Node) -> bool:
     return whole and plain and logits.columns.key == group.columns.key and _private.known_contiguous(fake(node))
 
 
-def _is_cut_off(node: fx.Node) -> bool:
+def is_cut_off(node: fx.Node) -> bool:
     """A view that was taken under `no_grad` says that it requires a gradient, and passes none on."""
     if still_requires_grad(node) and not call_of(node).writes:
         return True
-    return is_alias(node) and _is_cut_off(source_of(node))
+    return is_alias(node) and is_cut_off(source_of(node))
 
 
 def _cannot_link(layer: Layer, group: Group) -> str | None:
     """Returned logits are linked to autograd outside the graph, which has to return their operands for that."""
     if _private.may_be_restored():
         return "a precompiled graph has to compute the gradient of the logits that it returns"
-    if any(map(_is_cut_off, filter(None, [*layer.lefts, *layer.rights, group.columns.bias]))):
+    if any(map(is_cut_off, filter(None, [*layer.lefts, *layer.rights, group.columns.bias]))):
         return "the returned logits come from a view that was taken under no_grad"
     return None
 
@@ -104,7 +104,7 @@ def _ways(card: Card | None, call: OpCall, uses: Uses, stays: str | None) -> lis
     return [*early, *later]
 
 
-def _in_words(linear: Linear) -> str:
+def in_words(linear: Linear) -> str:
     x, weight = (summary(factor, linear.dtype) for factor in (linear.x, linear.weight))
     return f"{x} @ {weight}" + ("" if linear.transposed else ".T")
 
@@ -225,10 +225,10 @@ class LinearLogsumexp(Candidate):
     def describe(self) -> str:
         call, linear, group = self.call, self.call.linear, self.call.group
         if isinstance(call, LossCall):
-            notes = [f"{'cross-entropy' if call.uses(LOG_P, PICKED) else 'logsumexp'} of {_in_words(linear)}"]
+            notes = [f"{'cross-entropy' if call.uses(LOG_P, PICKED) else 'logsumexp'} of {in_words(linear)}"]
         else:
             second = call.second.linear if isinstance(call, SumsCall) and call.second else None
-            notes = [f"row sums of {' and '.join(map(_in_words, filter(None, [linear, second])))}"]
+            notes = [f"row sums of {' and '.join(map(in_words, filter(None, [linear, second])))}"]
         notes += [f"{len(call.layer.pieces)} chunks joined"] if call.layer.pieces else []
         notes += ["over the rows"] * call.flipped + ["bias"] * (group.columns.bias is not None)
         notes += [f"an adapter of rank {call.rank}"] * bool(call.rank)

@@ -96,6 +96,7 @@ class Operands:
             return layout.to_rows(graph, whole[..., 0].reshape(-1)) if by_row else whole[(0,) * (len(shape) - 1)]
 
         is_whole = all(isinstance(step, Expand) or View(view.base, (step,)).keeps_order for step in view.steps)
+        is_whole = is_whole and known_equal(fake(view.base).numel(), shape[axis])
         key = key, view.base, (repr((view.steps, axis, layout)) if by_row or not is_whole else "all columns")
         return self.context.terms.symbol(key, line, *sources, varies=Varies.ROW if by_row else Varies.COLUMN)
 

@@ -20,13 +20,13 @@ from ..core import cards
 from ..core.candidate import Builder, Candidate, Replacement
 from ..core.cards import Card
 from ..core.cost import is_aligned, rows_of
-from ..core.graph import PRODUCTS, bytes_in, fake, size_hint, summary
+from ..core.graph import PRODUCTS, aten, bytes_in, fake, known_equal, size_hint, source_of, summary
 from ..core.judge import Estimate, Judge, Size
 from ..core.low_rank import depth_of
 from ..core.rule import NoMatch, RulePass, Search
 from ..core.work import Kernel, Work
 from . import cost, estimates, sharding
-from .candidate import _in_words, _is_cut_off
+from .candidate import in_words, is_cut_off
 from .descendants import Descendants, still_requires_grad
 from .estimates import Loss
 from .heads import Layer, layer_at, sum_after
@@ -86,7 +86,7 @@ class ReturnedHead(Candidate):
             return "a precompiled graph has to compute the logits that it returns"
         if _private.feeds_a_later_split():
             return "DDP has cut the graph after these logits, and its next part may read them"
-        if self.needs_grad and any(map(_is_cut_off, self.inputs)):
+        if self.needs_grad and any(map(is_cut_off, self.inputs)):
             return "the returned logits come from a view that was taken under no_grad"
         return (
             self.lossy_cast(self.dtype) if self.dtype in devices.DTYPES else f"{self.dtype} is left to stock Inductor"
@@ -152,7 +152,7 @@ class ReturnedHead(Candidate):
         return Replacement({}, wrappers={self.output: wrapper})
 
     def describe(self) -> str:
-        notes = [_in_words(self.layer.linear)]
+        notes = [in_words(self.layer.linear)]
         notes += ["bias"] * (self.logits.columns.bias is not None) + ["an adapter"] * bool(self.layer.adapters)
         notes += [f"z = {self.transform}"] * (self.logits.formula != PRODUCT)
         return ", ".join([*notes, "logits dropped, for a loss outside the graph"])
@@ -166,6 +166,12 @@ def _is_plain(descendants: Descendants, returned: fx.Node) -> bool:
     plain = logits.formula.has(PRODUCT) and like.dtype in devices.DTYPES and not still_requires_grad(returned)
     scaled = all(descendants.terms.varies(it) == Varies.NOT for it in logits.formula.variables - {PRODUCT})
     return whole and dense and plain and scaled and logits.picks is None and logits.columns.scale == 1
+
+
+def _is_embedded(logits: fx.Node) -> bool:
+    """Whether the graph looks up tokens in a table with a row for each column."""
+    lookups = logits.graph.find_nodes(op="call_function", target=aten.embedding.default)
+    return any(known_equal(fake(source_of(it)).shape[0], fake(logits).shape[-1]) for it in lookups)
 
 
 def _returned_products(graph: fx.Graph) -> set[fx.Node]:
@@ -183,7 +189,7 @@ def _candidate(result: fx.Node, settings: Settings) -> ReturnedHead | None:
     region = layer.region | descendants.region
     if uses.stays(result) or not _is_plain(descendants, returned):
         return None
-    if not region.assume(is_wide(fake(returned).shape[-1], fake(layer.linear.x).shape[-1])):
+    if not (_is_embedded(result) or region.assume(is_wide(fake(returned).shape[-1], fake(layer.linear.x).shape[-1]))):
         return None
     region.nodes |= ancestors(descendants, [returned])
     head = ReturnedHead(returned, (), region, layer, descendants, settings)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ from ..core.calls import call_of
 from ..core.candidate import Builder, Replacement
 from ..core.graph import fake
 from .formulas import Formulas
-from .logits import Logits, Rows, Unsupported, Varies
+from .logits import Logits, Rows, Unsupported, Varies, only_where
 from .matrices import Matrix
 from .op_call import OpCall, text
 from .table import Entry
@@ -41,7 +41,14 @@ class SumsCall(OpCall):
 
     @functools.cached_property
     def rows(self) -> dict[fx.Node, Rows]:
-        return {node: self.descendants.as_rows(node) for node in self.outputs}
+        """A row that one output drops may be active for another, and there its terms are zeros."""
+        found = {node: self.descendants.as_rows(node) for node in self.outputs}
+        return {
+            node: replace(rows, formula=only_where(self.descendants.membership(rows.layout), rows.formula))
+            if rows.layout.drops_rows
+            else rows
+            for node, rows in found.items()
+        }
 
     @functools.cached_property
     def entries(self) -> dict[int, Entry]:
@@ -225,7 +232,7 @@ class SumsCall(OpCall):
             old: results.table[at] if at % 2 else results.table[at].detach() for at, old in enumerate(self._results)
         }
         values = {
-            node: self.value(graph, value, known)
+            node: self.value(graph, self.rows[node], known)
             if isinstance(value := self.descendants.values[node], Rows)
             else self._picked(graph, value, results.picked, fake(node).shape)
             for node in self.outputs

@@ -115,6 +115,8 @@ class Uses:
             rows = descendants.values.get(node := users.pop())
             if not isinstance(rows, Rows) or not is_visible(node) or call_of(node).writes or not rows.differentiable:
                 break
+            if rows.formula.has(ARGMAX, PEAK) or not known_equal(fake(node).numel(), 1):
+                break
             objective = Objective(node, rows.formula, objective.tail | {node})
         return objective
 

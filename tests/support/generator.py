@@ -248,22 +248,28 @@ class Writer:
 
     def loss(self, x, depth, rows):
         classes = self.pick(depth, rows[-1], 7, 19, 40)
+        if self.chance(0.12):
+            return self.chunked_loss(x, depth, rows, classes)
         z = self.linear(x, depth, classes)
+        z = self.with_operand(z, rows, classes) if self.chance(0.25) else z
+        teacher = self.teacher(x, depth, rows, classes) if self.chance(0.35) else None
         for _ in range(self.pick(0, 0, 1, 2)):
             learned = self.chance(0.2)
             z = self.let(f"{z} * {self.given()}.exp()" if learned else self.fill(self.pick(*TRANSFORMS), z))
         z = self.delicate(z) if self.chance(0.7) else z
         if classes > 2 and self.chance(0.1):
             cuts = ("[..., 1:]", "[..., :-1]", f".split([1, {classes - 1}], -1)[1]", f".split({classes - 1}, -1)[0]")
+            teacher = teacher and self.let(teacher + self.pick(*cuts))
             z, classes = self.let(z + self.pick(*cuts)), classes - 1
         y = self.given(*rows, kind="labels", scale=classes)
         if rows[-1] > 1 and self.chance(0.25):
             cuts = ("[..., :-1, :]", f".split({rows[-1] - 1}, -2)[0]", ".tensor_split([1], -2)[1]")
             z, y = self.let(z + self.pick(*cuts)), f"{y}[..., 1:]"
+            teacher = teacher and self.let(teacher + self.pick(*cuts))
         if len(rows) > 1 and rows[0] > 1 and self.chance(0.2):
             cut = self.pick(".chunk(2)[0]", ".chunk(2)[1]", ".unbind()[1]", "[-1]", "[::2]")
-            z, y = self.let(z + cut), y + cut
-        losses = self.row_losses(z, y, classes)
+            z, y, teacher = self.let(z + cut), y + cut, teacher and self.let(teacher + cut)
+        losses = self.divergences(z, teacher, y, classes) if teacher else self.row_losses(z, y, classes)
         for _ in range(self.pick(0, 0, 0, 1)):
             losses = self.let(
                 self.fill(self.pick("{t}.square()", "{t} * (1 - (-{t}).exp())", "{t}.clamp(max=2)"), losses)
@@ -277,10 +283,67 @@ class Writer:
         total = self.let(total.format(t=losses, c=3), calm=True)
         if self.chance(0.2):
             total = self.let(f"{total} + 0.1 * {z}.logsumexp({self.axis(-1)}).square().mean()", calm=True)
+        if self.chance(0.2):
+            others = self.pick(y, y, f"{y}.flip(-1)", f"{y}.clamp(min=1)", f"{y}.masked_fill({y} < 0, 0)")
+            total = self.let(f"{total} + {self.row_losses(z, others, classes)}.mean()", calm=True)
         z = self.delicate(z) if self.chance(0.3) else z
         self.outputs += [total, *[z] * self.chance(0.25), *[f"{z}.amax(-1).detach()"] * self.chance(0.1)]
         metrics = (losses, f"{z}.detach().mean()", f"{z}.mean()", f"{z}.logsumexp(-1).mean()")
         self.outputs += [self.pick(*metrics)] * self.chance(0.2)
+
+    def with_operand(self, z, rows, classes):
+        """A value for each row or each column, or a mask by index."""
+        shape = self.pick((*rows, 1), (rows[-1], 1), (classes,), (1, classes))
+        at = [f"torch.arange({size}, device={z}.device)" for size in (rows[-1], classes)]
+        vector = self.given(*shape, kind="positive") + ".detach()" * self.chance(0.6)
+        masks = f"{at[0]}[:, None] == {at[1]}", f"{at[0]}[:, None] + 2 < {at[1]}", self.given(*shape, kind="mask")
+        identity = f"torch.eye({rows[-1]}, {classes}, device={z}.device, dtype={z}.dtype)"
+        forms = (
+            f"{z} / {vector}",
+            f"{z} + {vector}",
+            f"{z} - 3 * {identity}",
+            f"{z}.masked_fill({self.pick(*masks)}, -2)",
+        )
+        return self.let(self.pick(*forms))
+
+    def teacher(self, x, depth, rows, classes):
+        if self.chance(0.3):
+            z = self.given(*rows, classes)
+        else:
+            z = self.linear(*self.pick((x, depth), (self.given(*rows, 5), 5)), classes)
+        z = self.let(self.fill(self.pick(*TRANSFORMS), z)) if self.chance(0.4) else z
+        return self.let(f"{z}.detach()") if self.chance(0.6) else z
+
+    def divergences(self, z, teacher, y, classes):
+        ours, theirs = (self.let(f"{it}.log_softmax({self.axis(-1)})") for it in (z, teacher))
+        if self.chance(0.2):
+            picks = self.let(f"({y}.abs()[..., None] + torch.arange(3, device={y}.device) // 2) % {classes}", calm=True)
+            ours, theirs = (self.let(f"{it}.gather(-1, {picks})") for it in (ours, theirs))
+            self.outputs += [ours] * self.chance(0.3)
+        first, second = self.pick((ours, theirs), (theirs, ours))
+        mixture = self.pick(f"torch.logaddexp({ours}, {theirs})", f"torch.stack([{ours}, {theirs}]).logsumexp(0)")
+        entries = self.pick(
+            f"F.kl_div({first}, {second}, reduction='none', log_target=True)",
+            f"F.kl_div({ours}, {theirs}.exp(), reduction='none')",
+            f"{first}.exp() * ({first} - {mixture})",
+            f"-{theirs}.exp() * {ours}",
+            f"({first} - {second}).square()",
+        )
+        entries = self.let(entries + f" * ({y} > 1)[..., None]" * self.chance(0.2))
+        return self.let(f"{entries}.{self.pick('sum', 'sum', 'mean')}({self.axis(-1)})")
+
+    def chunked_loss(self, x, depth, rows, classes):
+        w, y = self.given(classes, depth, scale=depth**-0.5), self.given(*rows, kind="labels", scale=classes)
+        axis, of_logits = self.random.randrange(len(rows)), self.chance(0.5)
+        whole, parts = self.let(f"{x} @ {w}.T") if of_logits else x, []
+        for at in range(count := min(rows[axis], self.pick(2, 3))):
+            piece = self.let(f"{whole}.tensor_split({count}, {axis})[{at}]")
+            labels = f"{y}{'.flip(0)' * self.chance(0.1)}.tensor_split({count}, {axis})[{at}]"
+            parts.append(self.row_losses(piece if of_logits else self.let(f"{piece} @ {w}.T"), labels, classes))
+        sums, flat = (", ".join(f"{part}.{how}()" for part in parts) for how in ("sum", "flatten"))
+        self.outputs.append(
+            self.let(self.pick(f"sum([{sums}])", f"torch.stack([{sums}]).mean()", f"torch.cat([{flat}]).sum()"))
+        )
 
     def row_losses(self, z, y, classes):
         index, axis = f"{y}.clamp(min=0)[..., None]", self.axis(-1)
