@@ -96,7 +96,7 @@ class LossCall(OpCall):
     @property
     def saved_inputs(self) -> list[fx.Node]:
         early = self.keeps.input_gradient or (self.objective is not None and not self.has_metrics)
-        return self.saved_operands(self.trains and not early)
+        return [*self.saved_operands(self.trains and not early), *self.linear.copied_factors * self.sums_outside]
 
     def unsupported(self) -> str | None:
         if self.ranks and self.group.columns.slices:

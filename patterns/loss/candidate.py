@@ -25,7 +25,7 @@ from .call import LossCall
 from .descendants import Descendants, still_requires_grad
 from .formulas import Formulas
 from .heads import Layer
-from .logits import LOG_P, PICKED, Group, Logits, Varies
+from .logits import LOG_P, PICKED, Group, Logits, Varies, without_detach
 from .op_call import OpCall
 from .sums_call import SumsCall
 from .uses import Objective, Uses, ancestors, normalised
@@ -38,6 +38,7 @@ def _can_write(descendants: Descendants, group: Group, node: fx.Node) -> bool:
     others = logits.formula.variables - {PRODUCT}
     plain = plain and all(descendants.terms.varies(it) == Varies.NOT for it in others) and logits.picks is None
     plain = plain and logits.columns.scale == 1 and not still_requires_grad(node)
+    plain = plain and (not fake(node).requires_grad or logits.formula == without_detach(logits.formula))
     return whole and plain and logits.columns.key == group.columns.key and _private.known_contiguous(fake(node))
 
 

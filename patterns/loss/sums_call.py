@@ -32,6 +32,7 @@ from .formulas import Formulas
 from .logits import Logits, Rows, Unsupported, Varies, only_where
 from .matrices import Matrix
 from .op_call import OpCall, text
+from .origins import origin
 from .table import Entry
 
 
@@ -163,10 +164,10 @@ class SumsCall(OpCall):
 
     @property
     def saved_inputs(self) -> list[fx.Node]:
-        """A second head's weight and the tiles are too large to copy."""
+        """Of a frozen second head, stock saves nothing. Tiles and parameters are too large to copy."""
         saved = self.saved_operands(recomputes := self.trains and (self.objective is None or self.has_metrics))
-        linear = self.second.linear if self.second and recomputes else None
-        return saved + ([] if linear is None else [linear.x, *filter(None, [linear.bias])])
+        second = self.second.sources if self.second and recomputes else []
+        return saved + [node for node in second if not isinstance(fake(origin(node).base), torch.nn.Parameter)]
 
     @property
     def place(self) -> fx.Node:

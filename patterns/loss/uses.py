@@ -10,7 +10,7 @@ from ...kernels.formula.expr import Expr
 from ...kernels.formula.gradient import is_curved
 from ..core import pointwise
 from ..core.calls import FINAL, STALE, call_of, opaque
-from ..core.graph import aten, fake, is_spare, is_visible, known_equal
+from ..core.graph import aten, fake, is_alias, is_spare, is_visible, known_equal
 from . import sharding
 from .descendants import Descendants
 from .logits import ARGMAX, LOG_P, LOG_SUM, PEAK, PICKED, WEIGHTED, Group, Logits, Rows, results_in
@@ -115,7 +115,7 @@ class Uses:
             rows = descendants.values.get(node := users.pop())
             if not isinstance(rows, Rows) or not is_visible(node) or call_of(node).writes or not rows.differentiable:
                 break
-            if rows.formula.has(ARGMAX, PEAK) or not known_equal(fake(node).numel(), 1):
+            if is_alias(node) or rows.formula.has(ARGMAX, PEAK) or not known_equal(fake(node).numel(), 1):
                 break
             objective = Objective(node, rows.formula, objective.tail | {node})
         return objective

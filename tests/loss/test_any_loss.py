@@ -265,6 +265,19 @@ class TestMatching:
         assert_one(SUMS, done)
         assert "logits written" in done.rewrites[0].detail
 
+    def test_returned_logits_keep_a_detach_within_their_formula(self):
+        done = probe(lambda x, w, b, tx, tw, y: (kl(z := (u := x @ w.T).detach() * u.tanh(), tx @ tw.T), z), *batch())
+        assert not done.rewrites and done.declined
+
+    def test_a_teacher_may_be_edited_before_a_backward_that_computes_it_again(self):
+        x, w, b, tx, tw, y = batch()
+        fn = RECOMPUTED["for each token"]
+        want = torch.autograd.grad(fn(x, w, b, tx, tw, y).sum(), (x, w))
+        losses = torch.compile(fn, backend=(done := Probe()))(x, w, b, tx, tw, y)
+        tx.zero_(), tw.zero_()
+        torch.testing.assert_close(torch.autograd.grad(losses.sum(), (x, w)), want)
+        assert_one(SUMS, done, calls=2)
+
     def test_fp16_waits_for_the_loss_scale(self):
         def scaled(*inputs):
             return kl(inputs[0] @ inputs[1].T, inputs[3] @ inputs[4].T) * 1e-3

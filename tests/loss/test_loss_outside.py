@@ -385,6 +385,12 @@ def test_heads(fn, anew):
     assert all(result.shape[-1] <= DEPTH for result in results)
 
 
+@pytest.mark.parametrize("rows", [V, V + 1], ids=["the vocabulary", "another table"])
+def test_a_narrow_head_is_known_by_its_embedding(rows, anew):
+    table, w, y = normal(rows, 64), normal(V, 64), labels(5, classes=V)
+    assert isinstance(dropping(lambda table, w: F.embedding(y, table) @ w.T)(table, w), DroppedLogits) == (rows == V)
+
+
 def test_beside_a_loss_in_the_graph(anew):
     def both(x, w, b, y):
         return loss(z := model(x, w, b), y), z

@@ -79,6 +79,14 @@ def constant_edited_after_the_loss(x, w, b, y):
     return (losses * mask).sum()
 
 
+def scaled_and_edited_behind_a_view(x, w, b, y):
+    total = 2 * loss(x @ w.T, y)
+    view = total[None]
+    with torch.no_grad():
+        total.mul_(0.5)
+    return view
+
+
 def focal(x, w, b, y):
     losses = up(loss(x @ w.T, y, reduction="none"))
     return ((1 - (-losses).exp()) ** 2 * losses).mean()
@@ -130,6 +138,7 @@ SCALAR = {
         for fn in (
             *(mask_made_after_the_loss, clipped_policy_gradient, entropy_bonus, metrics_first_and_without_grad),
             *(edited_in_place, labels_edited_before_the_loss, focal, indexed_by_a_counter),
+            scaled_and_edited_behind_a_view,
         )
     },
 }
@@ -205,6 +214,13 @@ def test_both_directions_of_a_contrastive_loss(joined, ops, run):
 
     done = run(clip)
     assert [op for op in done.ops if op in (SUMS, FORWARD, BACKWARD, "aten.mm.default")] == ops and not done.declined
+
+
+def test_a_loss_is_followed_to_its_last_multiple():
+    """The gradients then need no scaling, unless that goes on outside the graph."""
+    done = probe(lambda x, w, b, y: 4 * loss(x @ w.T, y, reduction="sum") / (y >= 0).sum(), *head())
+    (call,) = (node for node in done.graphs[0].nodes if str(node.target) == FORWARD)
+    assert "* 4" in call.args[-2] and "/ t" in call.args[-2]
 
 
 def test_a_square_weight_is_not_transposed_by_mistake():
