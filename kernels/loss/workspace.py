@@ -41,11 +41,13 @@ def heights(rows: int, most: int) -> list[int]:
     return [min(height, padded - start) for start in range(0, rows, height)]
 
 
-def stored_rows(rows: int, costs: Costs, weight_bytes: int, budget: int, tile_rows: int, narrow: bool) -> int:
+def stored_rows(
+    rows: int, costs: Costs, weight_bytes: int, budget: int, tile_rows: int, narrow: bool, copies: float = 1
+) -> int:
     """For chunks that store whole rows of logits. Memory that would buy nothing is left alone.
 
     Many chunks need an fp32 gradient of the weight, and are slowed by it. That memory is better spent on fewer,
-    if the gradient can be `narrow`.
+    if the gradient can be `narrow`. The costs are of so many `copies` of the logits.
     """
     few = round_up(ceil_div(rows, NARROW_CHUNKS), ROWS)
     if (
@@ -54,7 +56,7 @@ def stored_rows(rows: int, costs: Costs, weight_bytes: int, budget: int, tile_ro
         and costs.rows_within(budget) < few <= costs.rows_within(budget + 3 * weight_bytes)
     ):
         return few
-    wanted = max(few, costs.rows_within(max(AMPLE, weight_bytes)))
+    wanted = max(few, costs.rows_within(max(int(copies * AMPLE), weight_bytes)))
     height = _evenly(rows, min(wanted, most := costs.rows_within(budget)), ROWS)
     return whole_tiles if (whole_tiles := round_up(height, tile_rows)) <= most else height
 

@@ -49,7 +49,7 @@ def output_wrapper(
     like, shape = fake(returned), graph.numbers(fake(returned).shape)
     if not isinstance(logits, int) and not like.requires_grad:
         return OutputWrapper(logits.reshape(shape))
-    linear = _untransposed(linear)
+    linear = _untransposed(linear) if isinstance(logits, int) else linear  # A link may have been given a copy.
     operands = {"x": linear.x, "weight": linear.weight, "bias": bias}
     inputs = {name: graph.tensor(node) for name, node in operands.items() if node is not None}
     inputs |= {} if head.scalars is None else {"scalars": head.scalars}

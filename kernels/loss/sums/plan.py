@@ -69,7 +69,8 @@ def _heights(heads: Sequence[_Head], budget: int) -> list[int]:
     costs = functools.reduce(Costs.plus, (head.costs(budget) for head in heads))
     summed = sum(it.head.weight.nbytes * it.spec.trained.weight for it in heads)
     narrow = first.head.x.dtype == torch.bfloat16
-    height = workspace.stored_rows(count, costs, summed, budget, first.configs.gradients.rows, narrow)
+    copies = sum(1 / head.pieces for head in heads)
+    height = workspace.stored_rows(count, costs, summed, budget, first.configs.gradients.rows, narrow, copies)
     return [min(height, round_up(count, workspace.ROWS) - start) for start in range(0, count, height)]
 
 
@@ -131,7 +132,9 @@ def _in_triton(plan: PlanBuilder, given: Inputs, spec: Spec, budget: int) -> Ten
 
     first, *others = heads
     trained = [head for head in heads if any(head.spec.trained)]
-    halved = min(heads, key=lambda it: it.head.x.shape[1]) if len(trained) == len(others) == 1 else None
+    is_few = given.rows < 2 * workspace.FEWEST_STORED_ROWS and budget >= workspace.GENEROUS  # Halves would be slow.
+    halves = len(trained) == len(others) == 1 and not is_few
+    halved = min(heads, key=lambda it: it.head.x.shape[1]) if halves else None
     if halved is not None:
         halved.pieces = 2
     holders = [head for head in (trained if halved is None else heads) if head is not halved]  # of the gradients
