@@ -23,7 +23,6 @@ import torch._inductor.config as inductor_config
 from torch import Tensor
 from torch._C._autograd import _get_current_graph_task_keep_graph as backward_keeps_graph  # type: ignore[attr-defined]
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, reset_code, set_code_exec_strategy
-from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import convert_frame, eval_frame, package, pgo, symbolic_convert
 from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
@@ -77,7 +76,6 @@ __all__ = [
     "backward_keeps_graph",
     "compile_threads",
     "counters",
-    "decomposition_table",
     "fresh_cache",
     "inductor_ops",
     "is_match",
@@ -107,6 +105,7 @@ CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
 CHOOSE_ATTENTION = torch.nn.attention._sdpa_kernel
 ASSERT_ON_DEVICE = aten._assert_async.msg
 ASSERTIONS = (torch._check, torch._assert, torch._assert_async, aten._assert_scalar.default, ASSERT_ON_DEVICE)
+LOG_USAGE = torch._C._log_api_usage_once  # Making a module calls it, as does a slice of a `ModuleList`.
 # Where PyTorch's own functions live. None of them hides an `autograd.Function` or a hook.
 FUNCTION_MODULES = frozenset(
     {"torch", "torch.functional", "torch.nn.functional", "torch._tensor", "_operator"}

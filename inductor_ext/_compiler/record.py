@@ -78,6 +78,16 @@ def _as_slices(op: Op, dim: int) -> Iterator[Op]:
             )
 
 
+def _binary_cross_entropy(
+    logits: Tensor, target: Tensor, weight: Tensor | None = None, pos_weight: Tensor | None = None, reduction: int = 1
+) -> Tensor:
+    """ATen has it as one op. Patterns need its pointwise steps apart from its reduction."""
+    log_p = aten.log_sigmoid_forward(logits)[0]
+    losses: Tensor = (1 - target) * logits - (log_p if pos_weight is None else log_p * ((pos_weight - 1) * target + 1))
+    losses = losses if weight is None else losses * weight
+    return losses if reduction == 0 else losses.mean() if reduction == 1 else losses.sum()
+
+
 class _Recorder(_private.TorchDispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
@@ -111,9 +121,9 @@ class _Recorder(_private.TorchDispatchMode):
         if any(tensor.is_meta for tensor in self._inputs) and (kernel := _private.composite_kernel(func)):
             with self:  # On the meta device some arrive whole that a GPU takes apart.
                 return kernel(*args, **(kwargs or {}))
-        if func is aten.binary_cross_entropy_with_logits.default:  # a pointwise formula and a reduction in one
+        if func is aten.binary_cross_entropy_with_logits.default:
             with self:
-                return _private.decomposition_table[func](*args, **(kwargs or {}))
+                return _binary_cross_entropy(*args, **(kwargs or {}))
         result = returned = func(*args, **(kwargs or {}))
         if func is aten.log_sigmoid_forward.default:  # Its second result is scratch memory.
             func, result = aten.log_sigmoid.default, result[0]

@@ -195,7 +195,7 @@ class Trace:
             values = {given: self._values[given] for given in node.all_input_nodes}
             self.returned = {given: cell.aten for given, cell in values.items() if isinstance(cell, _Cell)}
             return None
-        if self._track_modes(node, args) or node.target in _private.ASSERTIONS:
+        if self._track_modes(node, args) or node.target in (*_private.ASSERTIONS, _private.LOG_USAGE):
             return None
         if (nesting := _private.vmap_nesting(node.target)) is not None:
             self._open_vmaps += nesting

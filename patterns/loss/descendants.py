@@ -75,7 +75,8 @@ class Descendants(Context):
         self.values: dict[fx.Node, Any] = {}
         self.refusals: dict[fx.Node, str] = {}
         self._lifter = Lifter(lambda node: True, self._kind_of)  # Each node has a value of its own to go on from.
-        alpha, beta = (self.region.number(product.kwargs.get(name, 1)) or 0 for name in ("alpha", "beta"))
+        coefficients = product.kwargs if product.target is aten.addmm.default else {}
+        alpha, beta = (self.region.number(coefficients.get(name, 1)) or 0 for name in ("alpha", "beta"))
         for node, layout in pieces.items():
             own = axis if node is product else fake(node).ndim - 1
             first = Logits(folded(PRODUCT * float(alpha)), layout, own, Columns(bias, scale=beta / alpha))

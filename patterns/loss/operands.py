@@ -91,8 +91,12 @@ class Operands:
         """`make` gives a tensor of the base's shape."""
         view, shape, axis, layout = entries
 
+        steps = list(view.steps)
+        if steps and isinstance(last := steps[-1], Expand):  # One line of it is enough.
+            steps[-1] = Expand(last.before, [size if (at == axis) != by_row else 1 for at, size in enumerate(shape)])
+
         def line(graph: Builder) -> Tensor:
-            whole = view.apply(graph, make(graph).float()).movedim(axis, -1)
+            whole = View(view.base, tuple(steps)).apply(graph, make(graph).float()).movedim(axis, -1)
             return layout.to_rows(graph, whole[..., 0].reshape(-1)) if by_row else whole[(0,) * (len(shape) - 1)]
 
         is_whole = all(isinstance(step, Expand) or View(view.base, (step,)).keeps_order for step in view.steps)
@@ -119,7 +123,8 @@ class Operands:
         def index(at: int) -> Expr:
             def make(graph: Builder) -> Tensor:
                 counter: Tensor = graph.call(torch.arange, graph.number(shape[at]), device=device)
-                return (counter if at else counter[:, None]).expand(graph.numbers(shape))
+                counter = counter[None] if at else counter[:, None]
+                return counter.expand(graph.numbers(shape)) if entries.view.steps else counter
 
             if all(entries.varies(at)):
                 raise Unsupported("an identity matrix is reshaped")

@@ -83,6 +83,31 @@ def test_rewritten_and_right(name):
     assert done.families == MODELS[name][1]
 
 
+@pytest.mark.every_release
+@pytest.mark.usefixtures("without_kernels")
+def test_distillation_between_two_models():
+    """The student's own loss comes first, and the teacher runs between it and the divergence."""
+
+    class Pair(torch.nn.Module):
+        dtype = torch.float32
+
+        def __init__(self):
+            super().__init__()
+            self.student, self.teacher = build("llama")[0], build("gemma2")[0].eval()
+
+        def forward(self, input_ids, labels):
+            out = self.student(input_ids=input_ids, labels=labels)
+            with torch.no_grad():
+                targets = (self.teacher(input_ids=input_ids).logits / 2).softmax(-1)
+            soft = torch.nn.functional.kl_div((out.logits / 2).log_softmax(-1), targets, reduction="batchmean")
+            return CausalLMOutput(0.5 * out.loss + 0.1 * soft, out.logits)
+
+    pair, done = Pair(), Probe()
+    assert_trains_like_eager(pair, torch.compile(pair, backend=done), build("llama")[1], steps=2)
+    (loss,) = (rewrite.detail for rewrite in done.rewrites if rewrite.family == "logsumexp")
+    assert "in memory" not in loss and loss.endswith("logits written, gradients in the forward")
+
+
 def test_dropped_logits():
     model, batch = build("gemma2")
     out = torch.compile(model, backend=Probe(drop_logits=True))(**batch)

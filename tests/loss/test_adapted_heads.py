@@ -95,6 +95,10 @@ def test_an_adapter_without_a_gradient_is_not_folded():
     assert not any("adapter" in rewrite.detail for rewrite in probe(fn, *head()).rewrites)
 
 
+def test_the_scale_of_an_addition_is_the_adapters_alone():
+    assert_folded(lambda x, w, a, b, y: loss(torch.add(x @ w.T, x @ a.T @ b.T, alpha=3), y), *head())
+
+
 def test_two_adapters_with_dynamic_shapes():
     def fn(x, w, a, b, y):
         return loss(x @ w.T + x @ a.T @ b.T - 0.5 * (x[..., :3] @ b[:, :3].T.square()), y)

@@ -110,6 +110,9 @@ SCALAR = {
     "binary targets": lambda x, w, b, tx, tw, y: F.binary_cross_entropy_with_logits(
         z := up(F.linear(x, w, b)), (stored(tx, tw) > 2).to(z.dtype)
     ),
+    "weighted binary targets": lambda x, w, b, tx, tw, y: F.binary_cross_entropy_with_logits(
+        up(x @ w.T), up(stored(tx, tw)).sigmoid(), up(heat(tx)), reduction="sum", pos_weight=up(tw[:, 0].abs())
+    ),
     **{
         fn.__name__.replace("_", " "): fn
         for fn in (
@@ -199,7 +202,10 @@ def run(request, monkeypatch):
 
 def assert_one(op, done, calls=1):
     assert done.families.count("logsumexp") == 1 and not done.declined, (done.rewrites, done.declined)
-    assert (done.ops.count(op), done.ops.count(SUMS if op == FORWARD else FORWARD)) == (calls, 0), done.rewrites
+    nodes = [node for graph in done.graphs for node in graph.nodes if str(node.target) in (SUMS, FORWARD)]
+    # Inductor does not run an op for the sake of its result's size.
+    read = [it for it in nodes if any("sym_size" not in use.name for result in it.users for use in result.users)]
+    assert [str(node.target) for node in read] == [op] * calls, done.rewrites
 
 
 @each(SCALAR)

@@ -10,9 +10,11 @@ from support.experts import case
 from inductor_ext import ops
 from inductor_ext.kernels.loss.spec import Head, Keeps
 from inductor_ext.kernels.loss.spec import Spec as Statistics
+from inductor_ext.kernels.loss.sums import spec as sums
 from inductor_ext.kernels.mlp.spec import Spec, Up
 from inductor_ext.ops._attention import attention_blocks
 from inductor_ext.ops._loss.statistics import linear_statistics
+from inductor_ext.ops._loss.sums import linear_row_sums
 from inductor_ext.ops._mlp.adapters import Adapter
 from inductor_ext.ops._mlp.mlp import mlp
 from inductor_ext.ops._mlp.projection import Layer
@@ -58,6 +60,16 @@ def losses(depth):
     assert linear_statistics(head, spec, 128 << 20).logits.isfinite().all()
 
 
+def tables(depth):
+    x, w, other = (normal(rows, depth, std=depth**-0.25, dtype=torch.bfloat16) for rows in (131, 4133, 4133))
+    picks = labels(131, 3, classes=4133)
+    differentiate(ops.linear_divergence(x, w, x.detach(), other.detach(), rows=picks[:, 0] > 999, workspace=128 << 20))
+    differentiate(ops.linear_log_probs(x, w, picks[:, 0], temperature=picks[:, 1] / 999 + 1))
+    given = sums.Inputs(x, w[:261], tile=picks[:9, :1] > w.new_ones(261), tile_rows=picks.T[:1] % 9, picks=picks % 261)
+    results = linear_row_sums(given, sums.Spec("logsumexp: u | logsumexp: u * m0 | each 0 3: u - q1"), 1)
+    differentiate(results.picked + results.table[1, :, None])
+
+
 def others():
     differentiate(ops.gate(normal(37, 131), normal(131, 37).T))
     for shape in ((67, 3, 3), (3, 13, 50), (2, 100, 120), (2, 131, 601), (1, 513, 8201)):
@@ -68,6 +80,7 @@ def others():
 # By their depth, kernels are specialised in tall tiles and in ping-pong, specialised in wide tiles, or portable.
 PARTS = {f"{part.__name__}-{depth}": partial(part, depth) for part in (mlps, losses) for depth in (72, 1544, 37)}
 PARTS |= {"experts-72": partial(mixtures, 72), "experts-37": partial(mixtures, 37), "others": others}
+PARTS |= {f"tables-{depth}": partial(tables, depth) for depth in (72, 37)}
 
 if __name__ == "__main__":
     PARTS[sys.argv[1]]()
