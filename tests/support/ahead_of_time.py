@@ -34,7 +34,7 @@ from inductor_ext.ops._mlp import gate, up
 from inductor_ext.ops._mlp.experts import grouped
 
 # Large arguments of the sine and cosine are reduced in float64.
-CALLS = [f"{name}({', '.join(['a', '(a - b)', 'True'][:arity])})" for name, (arity, *_) in SIGNATURES.items()]
+CALLS = [f"{name}({', '.join(['a', '(a - b)', 'True', 'b'][:arity])})" for name, (arity, *_) in SIGNATURES.items()]
 CALLS = [call for call in CALLS if not call.startswith(("sin", "cos"))] + ["a / 3", "int8(int64(a) * int64(-3))"]
 
 
