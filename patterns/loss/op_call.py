@@ -218,7 +218,8 @@ class OpCall(ABC):
     def evaluated(self, graph: Builder, formula: Expr, results: dict[Expr, Tensor]) -> Tensor:
         terms = self.descendants.terms
         known = results | {term: terms[term].make(graph) for term in terms.used_in(formula)}
-        like = graph.full((), 0.0)  # Were it a result, a checkpoint would call the op again for the constants' sake.
+        # Were the constants made like a result, a checkpoint would call the op again for their sake.
+        like = graph.full((), 0.0) if results else next(iter(known.values()))
         return evaluation.in_torch(value_of(formula, list(known)), list(known.values()), like)[0]
 
     def value(self, graph: Builder, rows: Rows, results: dict[Expr, Tensor]) -> Tensor:
