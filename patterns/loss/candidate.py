@@ -22,11 +22,12 @@ from ..core.linear import Linear
 from . import cost, sharding
 from .both_ways import BothWays
 from .call import LossCall
-from .descendants import Descendants, still_requires_grad
+from .descendants import Descendants
 from .formulas import Formulas
 from .heads import Layer
 from .logits import LOG_P, PICKED, Group, Logits, Varies, without_detach
 from .op_call import OpCall
+from .origins import still_requires_grad
 from .sums_call import SumsCall
 from .uses import Objective, Uses, ancestors, normalised
 

@@ -43,15 +43,11 @@ from .logits import (
     without_detach,
 )
 from .operands import Operands
+from .origins import still_requires_grad
 from .reductions import REDUCTIONS
 from .table import reached
 
 Value = Logits | Rows
-
-
-def still_requires_grad(node: fx.Node) -> bool:
-    """What is made under `no_grad` requires a gradient if it is a view of a tensor that does, or that tensor itself."""
-    return is_visible(node) and not call_of(node).modes.grad and fake(node).requires_grad
 
 
 class Descendants(Context):

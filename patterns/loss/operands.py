@@ -21,7 +21,7 @@ from ..core.view import View, broadcast
 from .context import Context
 from .layouts import Layout
 from .logits import Logits, Unsupported, Varies
-from .origins import Alignment, origin, rows_of_vector
+from .origins import Alignment, origin, rows_of_vector, still_requires_grad
 
 EXACT = 24  # bits of an integer that fp32 holds
 
@@ -93,7 +93,8 @@ class Operands:
 
         steps = list(view.steps)
         if steps and isinstance(last := steps[-1], Expand):  # One line of it is enough.
-            steps[-1] = Expand(last.before, [size if (at == axis) != by_row else 1 for at, size in enumerate(shape)])
+            sizes = enumerate(zip(shape, [1] * (len(shape) - len(last.before)) + list(last.before), strict=True))
+            steps[-1] = Expand(last.before, [size if (at == axis) != by_row else own for at, (size, own) in sizes])
 
         def line(graph: Builder) -> Tensor:
             whole = View(view.base, tuple(steps)).apply(graph, make(graph).float()).movedim(axis, -1)
@@ -156,6 +157,8 @@ class Operands:
     def _computed(self, entries: Entries) -> Expr:
         """From what the base is computed from."""
         node = entries.view.base
+        if still_requires_grad(node):
+            raise Unsupported("the logits meet a tensor that was edited or viewed under no_grad")
         if node.target is opaque and call_of(node).node.target is torch.eye:
             return self._identity(entries)
         if (compared := self._comparison(entries)) is not None:

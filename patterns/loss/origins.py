@@ -19,6 +19,11 @@ def is_unwritten(node: fx.Node) -> bool:
     return not is_visible(node) or not _private.was_ever_written(fake(node))
 
 
+def still_requires_grad(node: fx.Node) -> bool:
+    """What is made under `no_grad` requires a gradient if it is a view of a tensor that does, or that tensor itself."""
+    return is_visible(node) and not call_of(node).modes.grad and fake(node).requires_grad
+
+
 def origin(node: fx.Node) -> View:
     """The node as a view of the furthest tensor that the program has, which gives it its values and its gradient."""
     found, passed = View(node), list[fx.Node]()

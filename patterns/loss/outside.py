@@ -27,11 +27,12 @@ from ..core.rule import NoMatch, RulePass, Search
 from ..core.work import Kernel, Work
 from . import cost, estimates, sharding
 from .candidate import in_words, is_cut_off
-from .descendants import Descendants, still_requires_grad
+from .descendants import Descendants
 from .estimates import Loss
 from .heads import Layer, layer_at, sum_after
 from .logits import Logits, Varies
 from .op_call import text
+from .origins import still_requires_grad
 from .paths import is_product, paths_to
 from .returned import is_wide, output_wrapper
 from .uses import Uses, ancestors

@@ -14,7 +14,7 @@ from ..core.candidate import Builder, OutputWrapper
 from ..core.graph import aten, fake, is_visible, source_of
 from ..core.linear import Linear
 from ..core.steps import Slice
-from .descendants import still_requires_grad
+from .origins import still_requires_grad
 
 WIDER = 8  # A head has more columns than so many times its depth. The projections of MLPs and attention have fewer.
 

@@ -179,6 +179,7 @@ STATISTICS = {
     "nan_to_num": lambda x, w, b, tx, tw, y: ((p := banned(x, w, b).detach()).exp() * p).nan_to_num().sum(-1),
     "a mask by index": without_the_diagonal(lambda z, at: z.masked_fill(at[:, None] == at, -math.inf)),
     "an identity": without_the_diagonal(lambda z, at: z - torch.eye(20, device=z.device) * 1e9),
+    "an identity in each sequence": lambda x, w, b, tx, tw, y: loss(up(x @ w.T) - torch.eye(5, V, device=x.device), y),
     "chunks of the logits": lambda x, w, b, tx, tw, y: torch.stack(
         [loss(up(z), t, reduction="sum") for z, t in zip((x @ w.T).chunk(3, 1), y.chunk(3, 1), strict=True)]
     ).sum(),
@@ -283,6 +284,16 @@ class TestMatching:
         tx.zero_(), tw.zero_()
         torch.testing.assert_close(torch.autograd.grad(losses.sum(), (x, w)), want)
         assert_one(SUMS, done, calls=2)
+
+    def test_a_second_head_that_is_edited_without_grad_keeps_its_gradient(self):
+        def fn(x, w, b, tx, tw, y):
+            other = tx @ w[:, :24].T
+            with torch.no_grad():
+                other.mul_(0.5)
+            return kl(x @ w.T, other)
+
+        done = probe(fn, *batch())
+        assert not done.rewrites and done.declined
 
     def test_fp16_waits_for_the_loss_scale(self):
         def scaled(*inputs):
