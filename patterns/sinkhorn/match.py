@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from ...kernels.sinkhorn.spec import Operands, Side, Spec, fits_on_chip
-from ...ops._sinkhorn import normalised, run
+from ...ops._sinkhorn.stored import normalised, run
 from ..core.candidate import Builder, Candidate, Replacement
 from ..core.graph import fake, is_visible, size_hint, summary
 from ..core.judge import Judge

@@ -12,7 +12,7 @@ from inductor_ext.kernels.launch import devices
 from inductor_ext.kernels.sinkhorn.large import plan as large
 from inductor_ext.kernels.sinkhorn.spec import Operands, Side, Spec, fits_on_chip
 from inductor_ext.kernels.specs import decode, encode
-from inductor_ext.ops import _sinkhorn
+from inductor_ext.ops._sinkhorn import stored
 
 LOG, BARE = Side(0.0), Side(1.0)
 FORMS = {
@@ -54,10 +54,10 @@ def written_out(spec, x, first, second, start):
 
 def fused(spec, *tensors, keep=True):
     if not spec.matrix:
-        return _sinkhorn.run(Operands(*tensors), spec, keep)[:2]
+        return stored.run(Operands(*tensors), spec, keep)[:2]
     factored = not fits_on_chip(*tensors[0].shape[-2:])
     learnt = any(marginal is not None and marginal.requires_grad for marginal in tensors[1:3])
-    return _sinkhorn.normalised(Operands(*tensors), spec._replace(factored=factored), keep, learnt)
+    return stored.normalised(Operands(*tensors), spec._replace(factored=factored), keep, learnt)
 
 
 def check(spec, x, first=None, second=None, start=None, then=lambda result: result, **options):

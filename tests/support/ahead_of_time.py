@@ -28,10 +28,11 @@ from inductor_ext.kernels.mlp import spec as mlp
 from inductor_ext.kernels.mlp.experts import spec as experts
 from inductor_ext.kernels.sinkhorn.large import gradient
 from inductor_ext.kernels.sinkhorn.spec import Operands, Side, Spec
-from inductor_ext.ops import _attention, _sinkhorn
+from inductor_ext.ops import _attention
 from inductor_ext.ops._loss import scaled, statistics, sums
 from inductor_ext.ops._mlp import gate, up
 from inductor_ext.ops._mlp.experts import grouped
+from inductor_ext.ops._sinkhorn import stored
 
 # Large arguments of the sine and cosine are reduced in float64.
 CALLS = [f"{name}({', '.join(['a', '(a - b)', 'True', 'b'][:arity])})" for name, (arity, *_) in SIGNATURES.items()]
@@ -198,8 +199,8 @@ def compile_sinkhorn():
         affine = (x[0, 0, 0], x[0]) if spec.softmax else ()
         operands = Operands(x, first, second, None if spec.matrix else second, *affine)
         operands = operands._replace(numbers=torch.zeros(5) if spec.softmax or spec.absolute else None)
-        grads = [*compiled(_sinkhorn.FORWARD, operands, spec, False), None][:2]
-        compiled(_sinkhorn.BACKWARD, (*operands, *grads, None), spec, vectors)
+        grads = [*compiled(stored.FORWARD, operands, spec, False), None][:2]
+        compiled(stored.BACKWARD, (*operands, *grads, None), spec, vectors)
 
 
 def compile_losses(thorough):

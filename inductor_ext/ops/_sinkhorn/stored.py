@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
-from ..kernels.sinkhorn import plan, reference
-from ..kernels.sinkhorn.spec import (
+from ...kernels.sinkhorn import plan, reference
+from ...kernels.sinkhorn.spec import (
     Operands,
     Side,
     Spec,
@@ -17,9 +17,9 @@ from ..kernels.sinkhorn.spec import (
     result_buffers,
     vector_shape,
 )
-from ..kernels.specs import decode, encode
-from ._checks import check_device, check_floating, check_integers, check_numbers, check_shape, check_tensors
-from ._kernel import Kernel
+from ...kernels.specs import decode, encode
+from .._checks import check_device, check_floating, check_integers, check_numbers, check_shape, check_tensors
+from .._kernel import Kernel
 
 
 def _check_broadcast(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:
