@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .spec import Operands, Spec
+from .spec import DAMPINGS, OFFSET, Operands, Spec
 
 
 def _small_numbers(operands: Operands, spec: Spec) -> Sequence[Any]:
@@ -52,7 +52,7 @@ def half_step(x: Tensor, operands: Operands, spec: Spec, step: int) -> Tensor:
 def matrix(operands: Operands, spec: Spec) -> Tensor:
     x = _logits(operands)
     if spec.softmax:
-        x = x.softmax(spec.softmax) + _small_numbers(operands, spec)[-1]
+        x = x.softmax(spec.softmax) + _small_numbers(operands, spec)[OFFSET]
     elif spec.logits:
         x = x.exp()
     for step in range(spec.half_steps):
@@ -63,21 +63,25 @@ def matrix(operands: Operands, spec: Spec) -> Tensor:
 def _vectors(operands: Operands, spec: Spec) -> list[Tensor]:
     x = operands.x.float()
     vectors = [torch.full_like(x.narrow(spec.dim(side), 0, 1), spec.neutral) for side in (0, 1)]
-    levels = [torch.zeros_like(vector) for vector in vectors]
+    levels, sums = [torch.zeros_like(vector) for vector in vectors], list(vectors)
     if operands.start is not None:
         vectors[1] = operands.start.float().unsqueeze(spec.dim(1))
     for step in range(spec.half_steps):
         own, marginal = step % 2, _marginal(operands, spec, step)
+        damping = _small_numbers(operands, spec)[DAMPINGS + own] if spec.damped else 1.0
         if spec.log:
-            vectors[own] = marginal - (x + vectors[1 - own]).logsumexp(spec.dim(step), keepdim=True)
+            sums[own] = (x + vectors[1 - own]).logsumexp(spec.dim(step), keepdim=True)
+            vectors[own] = marginal - damping * sums[own]
         elif spec.carried:
             total = _sum(rescale(x, levels[0] + levels[1]) * vectors[0] * vectors[1], spec, step)
             divisor = _guard(total, operands, spec, step)
             shift = ((vectors[own].frexp().exponent - divisor.frexp().exponent) // 2).float()
             vectors[own], levels[own] = vectors[own] / rescale(divisor, shift) * marginal, levels[own] + shift
         else:
-            vectors[own] = marginal / _guard(_sum(x * vectors[1 - own], spec, step), operands, spec, step)
-    return [vector.squeeze(spec.dim(at)) for at, vector in enumerate(vectors + levels * spec.carried)]
+            sums[own] = _sum(x * vectors[1 - own], spec, step)
+            vectors[own] = marginal / _guard(sums[own], operands, spec, step) ** damping
+    results = vectors + levels * spec.carried if spec.matrix else sums
+    return [vector.squeeze(spec.dim(at)) for at, vector in enumerate(results)]
 
 
 def _results(operands: Operands, spec: Spec) -> list[Tensor]:
@@ -102,4 +106,4 @@ def backward(operands: Operands, grads: Sequence[Tensor], spec: Spec, out: Seque
     with ThreadPoolExecutor(1) as thread:  # Within an op, autograd is switched off for the calling thread.
         for tensor, leaf in zip(out, thread.submit(differentiate).result(), strict=True):
             if tensor is not None:
-                tensor.copy_(leaf.grad)
+                tensor.copy_(0.0 if leaf.grad is None else leaf.grad)  # The last sums do not read the last marginal.

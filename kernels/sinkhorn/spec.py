@@ -10,6 +10,7 @@ from ..launch.plan import Buffer
 from ..sizes import round_up
 
 ON_CHIP = 1 << 14  # entries of a matrix, with both sides rounded up to powers of two
+OFFSET, DAMPINGS = 4, 5  # places among a spec's `small_numbers`
 LINE_PADDING = 16  # A history pads each side to a multiple of this.
 LONGEST_ON_CHIP = 1 << 9  # A thin matrix's vectors take as many registers as its entries.
 
@@ -21,11 +22,16 @@ class Side(NamedTuple):
     eps: float = 0.0
     adds_eps: bool = False  # to the sums
     clamps: bool = False  # the sums at `eps`
+    damping: float = 1.0  # positive. Without `matrix`: `f = m - damping * sums`, or `u = m * guard(sums) ** -damping`.
 
     @property
     def guards(self) -> tuple[float, float]:
         """An addend and a floor, which both may always be applied."""
         return self.eps if self.adds_eps else 0.0, self.eps if self.clamps else -math.inf
+
+    def without_small_numbers(self) -> "Side":
+        """All that is left of the damping is whether there is one."""
+        return self._replace(eps=0.0, damping=0.5 if self.damping != 1 else 1.0)
 
 
 class Spec(NamedTuple):
@@ -35,7 +41,7 @@ class Spec(NamedTuple):
     first: Side
     second: Side
     matrix: bool = True  # The half-steps normalise the matrix. Otherwise they renew potentials or scaling vectors.
-    factored: bool = False  # The results are the vectors, and not the matrix. They have to be without `matrix`.
+    factored: bool = False  # The results are vectors, as `result_buffers` says. They have to be without `matrix`.
     absolute: bool = False  # The sums are of magnitudes.
     exp: bool = False  # The result is exponentiated. This and the rest apply only if it is not `factored`.
     logits: bool = False  # The matrix is exponentiated first.
@@ -52,6 +58,10 @@ class Spec(NamedTuple):
         return self.matrix and not self.log
 
     @property
+    def damped(self) -> bool:
+        return any(side.damping != 1 for side in self.sides)
+
+    @property
     def neutral(self) -> float:
         return 0.0 if self.log else 1.0
 
@@ -62,11 +72,12 @@ class Spec(NamedTuple):
 
     @property
     def small_numbers(self) -> list[float]:
-        """Each side's addend and floor, and the offset. These may come in a tensor instead, and then change freely."""
-        return [*self.first.guards, *self.second.guards, self.offset]
+        """Each side's addend and floor, the offset, and each side's damping. In a tensor, these may change freely."""
+        return [*self.first.guards, *self.second.guards, self.offset, self.first.damping, self.second.damping]
 
     def without_small_numbers(self) -> "Spec":
-        return self._replace(first=self.first._replace(eps=0.0), second=self.second._replace(eps=0.0), offset=0.0)
+        first, second = (side.without_small_numbers() for side in self.sides)
+        return self._replace(first=first, second=second, offset=0.0)
 
     def dim(self, step: int) -> int:
         return self.first_dim if step % 2 == 0 else -3 - self.first_dim
@@ -92,7 +103,7 @@ class Operands(NamedTuple):
 class Upstream(NamedTuple):
     """What else the backward takes."""
 
-    grad: Tensor  # of the matrix, or of the first side's vector
+    grad: Tensor  # of the matrix, or of the first side's vector or sums
     second_grad: Tensor | None
     history: Tensor | None  # Without one, a large matrix's forward is run again.
 
@@ -140,7 +151,11 @@ def history_buffer(matrices: int, rows: int, columns: int, spec: Spec, keep: boo
 
 
 def result_buffers(operands: Operands, spec: Spec, keep: bool) -> list[Buffer]:
-    """The matrix. Or both sides' vectors, then their levels if they are carried, then a history if one is kept."""
+    """The matrix. Or both sides' vectors, then their levels if they are carried, then a history if one is kept.
+
+    Without `matrix`, each side's last sums stand in for its vector: `logsumexp(x + g)`, or `x @ v` before the guard.
+    A vector follows from its sums, but where a marginal is -inf or 0 the sums do not follow from the vector.
+    """
     x = operands.x
     if not spec.factored:
         return [Buffer(x.shape, spec.torch_dtype)]
