@@ -120,6 +120,7 @@ UNSAFE_VIEW = aten._unsafe_view.default
 LOG_SOFTMAX = aten._log_softmax.default
 SOFTMAX = aten._softmax.default
 PRELU = aten._prelu_kernel.default
+EUCLIDEAN_DIST, CDIST = aten._euclidean_dist.default, aten._cdist_forward.default
 GROUPED_MM = aten._grouped_mm.default
 # What the casts, scalings and selections of dropped logits come to below autograd.
 DEFERRABLE = (aten._to_copy, aten._log_softmax, aten.clone, aten.index, aten.tanh)

@@ -27,7 +27,8 @@ def _tensor_reason(candidate: Candidate) -> str | None:
             return "a tensor is empty"
     if not fake(candidate.output).is_floating_point():
         return f"{fake(candidate.output).dtype} is left to stock Inductor"
-    if len({fake(node).device for node in (*candidate.inputs, candidate.output)}) > 1:
+    bound = (node for node in candidate.inputs if fake(node).ndim or not candidate.takes_cpu_scalars)
+    if len({fake(node).device for node in (*bound, candidate.output)}) > 1:
         return "the tensors are on several devices"
     return None
 

@@ -135,6 +135,11 @@ class Candidate(ABC):
         return False
 
     @property
+    def takes_cpu_scalars(self) -> bool:
+        """Whether an input without dimensions may be on the CPU, as PyTorch's own ops allow."""
+        return False
+
+    @property
     def takes_dtensors(self) -> bool:
         return False
 

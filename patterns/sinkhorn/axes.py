@@ -1,6 +1,7 @@
 """A loop's matrices and vectors, as views that keep each axis of their base whole."""
 
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import fx
 from ... import _private
 from ..core.calls import call_of
 from ..core.graph import Symbol, fake, is_cast, is_visible, known_equal, source_of
-from ..core.steps import Axes, Slice, Span
+from ..core.steps import Axes, Slice, Span, Step
 from ..core.view import View, steps_of
 
 _DEEPEST_KEY = 8
@@ -31,12 +32,11 @@ def through(node: fx.Node, axes: Axes) -> Axes | None:
     """A view's or a cast's axes, given its source's. None if an axis of the base is split or sliced."""
     if is_cast(node):  # A narrowing that the user asks for is not to be skipped.
         return axes if not is_visible(node) or fake(node).dtype == torch.float32 else None
-    moved = axes
-    for step in steps_of(node) or ():
-        if isinstance(step, Slice):
-            return None
-        moved = step.moved(moved)
-    return moved if _real_spans(moved) == _real_spans(axes) else None
+    steps = steps_of(node) or ()
+    if any(isinstance(step, Slice) for step in steps):
+        return None
+    after = moved(axes, steps)
+    return after if _real_spans(after) == _real_spans(axes) else None
 
 
 def may_be_view(node: fx.Node) -> bool:
@@ -58,6 +58,15 @@ def aligned(axes: Axes, onto: Axes) -> dict[int, int] | None:
                     return None
                 pairs[mine.axis] = other.axis
     return pairs
+
+
+def without_dim(axes: Axes, dim: int, keep: bool) -> Axes:
+    """Those of a reduction's result."""
+    return *axes[:dim], *([()] if keep else []), *axes[dim + 1 :]
+
+
+def moved(axes: Axes, steps: Iterable[Step]) -> Axes:
+    return functools.reduce(lambda axes, step: step.moved(axes), steps, axes)
 
 
 def is_identity(pairs: dict[int, int] | None) -> bool:

@@ -1,7 +1,10 @@
 """The work of a Sinkhorn loop, stock's and the op's, and whether that pays."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
+
+import torch
 
 from ...kernels.sinkhorn.large.plan import WIDEST, is_better_transposed
 from ...kernels.sinkhorn.spec import Spec, fits_on_chip
@@ -27,10 +30,23 @@ STOCK_LOG, STOCK_LINEAR, STOCK_VECTORS = Times(10.9, 26.5), Times(6.7, 18.9), Ti
 SMALL_ENDS, SMALL_STEP, SMALL_STEP_ACROSS_WARPS = Times(10.5, 38), Times(0.63, 2.9), Times(1.9, 8)
 LARGE_ENDS_LOG, LARGE_ENDS_LINEAR, LARGE_ENDS_VECTORS = Times(34, 100), Times(17, 50), Times(0, 10.5)
 LARGE_STEP, LARGE_STEP_CARRIED = Times(2, 4.4), Times(3.6, 7.6)
+NOT_ON_AMD = "the kernels have not been run on AMD GPUs. Backend(force=True) takes it"
 UNTRIED = 2  # how much slower the kernels are assumed to be on a card other than Hopper
 
 
-def _fused(card: Card, spec: Spec, batch: int, rows: int, columns: int, trains: bool) -> Work:
+def is_small(region: Region, rows: Any, columns: Any) -> bool:
+    """Whether a matrix fits on the chip. Sizes for which the answer differs will recompile."""
+    fits = fits_on_chip(rows, columns)
+    return region.assume(fits) or not region.assume(torch.sym_not(fits))
+
+
+def saved_bytes(entries: Any, sides: Sequence[Any], half_steps: int) -> int:
+    """In training stock holds each half-step's sums, and some matrices too. The op does so only for a large matrix."""
+    lines = [size_hint(side) or 1 for side in sides]
+    return sum((size_hint(entries) or 0) // lines[at % 2] * 4 for at in range(half_steps)) * fits_on_chip(*lines)
+
+
+def fused(card: Card, spec: Spec, batch: int, rows: int, columns: int, trains: bool) -> Work:
     steps, waits = spec.half_steps, 0.0
     if fits_on_chip(rows, columns):
         padded, launches = next_power_of_2(rows) * next_power_of_2(columns), OP_LAUNCHES_SMALL
@@ -51,12 +67,17 @@ def _fused(card: Card, spec: Spec, batch: int, rows: int, columns: int, trains: 
     return Work.of_op(main, *[Kernel(0)] * others).then(*[Work.of_op()] * trains)
 
 
-def estimate(card: Card, spec: Spec, rows: int, columns: int, trains: bool, batch: int) -> Estimate:
+def stock(spec: Spec, entries: int, trains: bool) -> Work:
     step = STOCK_VECTORS if not spec.matrix else STOCK_LOG if spec.log else STOCK_LINEAR
-    launches, entries = int(STOCK_LAUNCHES[trains]), batch * rows * columns
+    launches = int(STOCK_LAUNCHES[trains])
     kernels = [Kernel(entries * step[trains] / launches)] * (launches * spec.half_steps)
-    ours = _fused(card, spec, batch, rows, columns, trains)._replace(peak_bytes=4 * entries)
-    return Estimate(Work.of_inductor(*kernels, peak_bytes=4 * entries), ours, ours, trains)
+    return Work.of_inductor(*kernels, peak_bytes=4 * entries)
+
+
+def estimate(card: Card, spec: Spec, rows: int, columns: int, trains: bool, batch: int) -> Estimate:
+    theirs = stock(spec, batch * rows * columns, trains)
+    ours = fused(card, spec, batch, rows, columns, trains)._replace(peak_bytes=theirs.peak_bytes)
+    return Estimate(theirs, ours, ours, trains)
 
 
 def reason_to_decline(
@@ -66,7 +87,7 @@ def reason_to_decline(
     batch = (size_hint(entries) or rows * columns) // (rows * columns)
     estimator = partial(estimate, judge.card, spec, rows, columns, trains)
     if judge.card.device.amd:
-        return "the kernels have not been run on AMD GPUs. Backend(force=True) takes it"
+        return NOT_ON_AMD
     longer = (spec._replace(half_steps=spec.half_steps * factor) for factor in (2, 4, 8))
     changes = {
         f"with {it.half_steps} half-steps": partial(estimate, judge.card, it, rows, columns, trains) for it in longer

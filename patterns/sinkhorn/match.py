@@ -1,230 +1,81 @@
-"""A loop as a candidate, and the op call that replaces it."""
+"""The rule for Sinkhorn loops. Each is proposed at its last reduction."""
 
-import functools
-import operator
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
-import torch
 from torch import fx
 
-from ...kernels.sinkhorn.spec import Operands, Side, Spec, fits_on_chip
-from ...ops._sinkhorn.stored import normalised, run
-from ..core.candidate import Builder, Candidate, Replacement
-from ..core.graph import fake, is_visible, size_hint, summary
-from ..core.judge import Judge
-from ..core.region import Region
-from ..core.rule import RulePass, Search
-from ..core.steps import Axes, own_axes
-from . import cost
-from .axes import Views, arranged, order_of
-from .half_steps import ANCHORS, UNIT, Factor, HalfSteps
-from .loops import Step, loops
-from .neighbours import Neighbours
-from .scalars import computed, is_symbolic
+from ..core.calls import call_of, name_of
+from ..core.candidate import Candidate
+from ..core.graph import aten
+from ..core.rule import NoMatch, RulePass, Search
+from .alternation import ANCHORS, Reduction, alternations
+from .axes import Views, may_be_view
+from .matrix.candidate import MatrixLoop
+from .matrix.half_steps import HalfSteps
+from .matrix.loops import Step, loops
+from .matrix.neighbours import Neighbours
+from .operations import operation_of
+from .vectors.candidates import StoredLoop
+from .vectors.loops import Cutter, Loop
+from .vectors.matrices import Matrices
+from .vectors.tiled import TiledLoop
 
 SINKHORN = RulePass("sinkhorn", family="sinkhorn")
 
-_FORMS = {  # by (log, normalises)
-    (True, True): "in the log domain",
-    (True, False): "of potentials",
-    (False, True): "",
-    (False, False): "of scaling vectors",
-}
+_WORTH_REPORTING = 4  # reductions in a row
+_ARITHMETIC = ("add", "sub", "mul", "div", "exp", "log")
+Options = Callable[[], Iterator[Candidate | NoMatch]]
 
 
-def _entrance(step: Step, views: Views) -> fx.Node:
-    """The first half-step's matrix, as late in its views as the program has it whole."""
-    matrix, applied = step.sums.matrix, step.formula.applied
-    shared = [node for node in matrix.nodes if applied is not None and node in applied.nodes and is_visible(node)]
-    whole = (node for node in reversed(shared) if all(len(labels) < 2 for labels in views.of(node).axes))
-    return next((node for node in whole if None not in order_of(views.of(node).axes)), matrix.base)
+def _on_the_matrix(steps: list[Step], views: Views) -> Iterator[Candidate]:
+    yield (best := MatrixLoop.of(steps, views, with_neighbours=True))
+    if best.neighbours != Neighbours(best.entrance):
+        yield MatrixLoop.of(steps, views, with_neighbours=False)
 
 
-def _labels(axes: Axes) -> list[int | None]:
-    return [labels[0].axis if labels else None for labels in axes]
+def _on_vectors(loop: Loop) -> Iterator[Candidate]:
+    if loop.points:
+        yield TiledLoop.of(loop, loop.points)
+    if len(loop.steps) > 1:
+        yield StoredLoop.of(loop) if loop.is_uniform else TiledLoop.of(loop, None)
 
 
-@dataclass
-class Sinkhorn(Candidate):
-    absorbs_writes = True
-
-    steps: list[Step]
-    views: Views
-    entrance: fx.Node
-    neighbours: Neighbours
-
-    @classmethod
-    def of(cls, steps: list[Step], views: Views, with_neighbours: bool) -> "Sinkhorn":
-        region, first, entrance = Region(), steps[0].sums, _entrance(steps[0], views)
-        factors = [factor for step in steps[:2] for factor in step.formula.factors]
-        inputs = [factor.view.base for factor in (*factors, first.vector) if factor and factor.view]
-        region.nodes.update(first.vector.view.nodes if first.vector and first.vector.view else ())
-        for at, step in enumerate(steps):
-            region.nodes.update(step.formula.nodes, step.matrix_views)
-            if not first.normalises:
-                region.nodes |= views.repeats(step.sums.matrix.base, first.matrix.base)
-            for factor, model in zip(step.formula.factors, steps[at % 2].formula.factors, strict=True):
-                if factor.view and model.view:
-                    region.nodes.update(factor.view.nodes, views.repeats(factor.view.base, model.view.base))
-        region.nodes -= set(views.of(entrance).nodes)
-        match = cls(steps[-1].formula.node, (entrance, *inputs), region, steps, views, entrance, Neighbours(entrance))
-        plain = first.normalises and UNIT not in (steps[0].axis, steps[1].axis)
-        if with_neighbours and plain and None not in map(size_hint, match._sides) and match._is_small():
-            dims = [_labels(views.of(entrance).axes).index(step.axis) for step in steps[:2]]
-            match.neighbours = neighbours = Neighbours.around(region, entrance, match.output, dims, first.log)
-            match.output, match.inputs = neighbours.exp or match.output, (*neighbours.inputs, *inputs)
-        return match
-
-    @property
-    def outputs(self) -> Sequence[fx.Node]:
-        return (self.output,) if self._normalises else [step.formula.node for step in self.steps[-2:]]
-
-    @property
-    def _normalises(self) -> bool:
-        return self.steps[0].sums.normalises
-
-    @property
-    def _sides(self) -> list[Any]:
-        shape = fake(self.steps[0].sums.matrix.base).shape
-        return [1 if step.axis == UNIT else shape[step.axis] for step in self.steps[:2]]
-
-    def _is_small(self) -> bool:
-        fits = fits_on_chip(*self._sides)
-        return self.region.assume(fits) or not self.region.assume(torch.sym_not(fits))
-
-    @property
-    def _order(self) -> list[int]:
-        """The op's axes. The matrix's own two come last, and each group is in the order of memory."""
-        labels, strides = _labels(self.views.of(self.entrance).axes), fake(self.neighbours.x).stride()
-        pairs = [
-            (label, size_hint(stride) or 0) for label, stride in zip(labels, strides, strict=True) if label is not None
-        ]
-        own = [step.axis for step in self.steps[:2]]
-        pairs.sort(key=lambda pair: (pair[0] in own, -pair[1]))
-        return [label for label, _ in pairs] + [UNIT] * (UNIT in own)
-
-    def unsupported(self) -> str | None:
-        if None in map(size_hint, self._sides):
-            return "the size of the matrices depends on data"
-        return None
-
-    def unprofitable(self, judge: Judge) -> str | None:
-        spec, sides = self._spec(), [size_hint(side) or 1 for side in self._sides]
-        columns, rows = sides if spec.first_dim == -1 else sides[::-1]
-        entries = fake(self.entrance).numel()
-        return cost.reason_to_decline(judge, self.region, spec, entries, rows, columns, self.needs_grad)
-
-    def _vector(self, graph: Builder, factors: Sequence[Factor], step: Step) -> Any:
-        """Factors as one tensor, with the axes that a half-step's sums have."""
-        log, terms = step.sums.log, []
-        for factor in factors:
-            if factor.view is None:
-                term = computed(graph, factor.number)
-            else:
-                met, base = dict(factor.labels), factor.view.base
-                have = [step.labels[met[axis]] if axis in met else None for axis in range(fake(base).ndim)]
-                term = arranged(graph.tensor(base), have, [label for label in self._order if label != step.axis])
-                if len(factors) > 1 or factor.power != 1 or not fake(base).is_floating_point():
-                    term = term.float()
-            if factor.power != 1:
-                term = term * computed(graph, factor.power) if log else 1 / term
-            terms.append(term)
-        return functools.reduce(operator.add if log else operator.mul, terms) if terms else None
-
-    def _spec(self) -> Spec:
-        sums, order = self.steps[0].sums, self._order
-        units = [step.formula.unit for step in self.steps[:2]]
-        first, second = (
-            Side(unit.constant, unit.eps, unit.guard == "add", unit.guard == "clamp_min") for unit in units
-        )
-        first_dim = -1 if order[-1] == self.steps[0].axis else -2
-        factored = not (self._is_small() and sums.normalises)
-        spec = Spec(len(self.steps), first_dim, sums.log, first, second, sums.normalises, factored, sums.absolute)
-        spec = spec._replace(
-            exp=self.neighbours.exp is not None,
-            logits=self.neighbours.logits,
-            dtype=str(fake(self.output).dtype).removeprefix("torch."),
-        )
-        if self.neighbours.softmax is None:
-            return spec
-        softmax = -1 if _labels(self.views.of(self.entrance).axes)[self.neighbours.softmax] == order[-1] else -2
-        return spec._replace(softmax=softmax, offset=self.neighbours.offset)
-
-    def _operands(self, graph: Builder, spec: Spec) -> Operands:
-        sums, neighbours, order = self.steps[0].sums, self.neighbours, self._order
-        labels = _labels(self.views.of(self.entrance).axes)
-        x = arranged(graph.tensor(neighbours.x), labels, order)
-        if sums.scale != 1 or (spec.factored and fake(neighbours.x).dtype != fake(self.output).dtype == torch.float32):
-            x = x.float() if sums.scale == 1 else x.float() * computed(graph, sums.scale)
-        first, second = (self._vector(graph, s.formula.unit.factors, s) for s in self.steps[:2])
-        start = None if sums.vector is None else self._vector(graph, [sums.vector], self.steps[1])
-        scale = None if neighbours.scale is None else graph.tensor(neighbours.scale).reshape(())
-        bias = None
-        if neighbours.bias is not None:
-            long = [bool(axis) for axis in own_axes(fake(neighbours.bias).shape)]
-            have = [
-                label if is_long else None
-                for label, is_long in zip(labels[len(labels) - len(long) :], long, strict=True)
-            ]
-            bias = arranged(graph.tensor(neighbours.bias), have, order)
-        return Operands(x, first, second, start, scale, bias)
-
-    def replace(self, graph: Builder) -> Replacement:
-        spec = self._spec()
-        operands = self._operands(graph, spec)
-        if any(map(is_symbolic, spec.small_numbers)):
-            numbers = torch.stack([graph.full((), 1.0) * computed(graph, number) for number in spec.small_numbers])
-            operands, spec = operands._replace(numbers=numbers), spec.without_small_numbers()
-
-        def as_in(step: Step, result: Any, have: list[int]) -> Any:
-            want = [step.labels[label] for label in order_of(step.formula.axes) if label is not None]
-            return arranged(result, [None if label == UNIT else label for label in have], want)
-
-        if self._normalises:
-            learnt = self.needs_grad and any(fake(node).requires_grad for node in self.inputs[1:])
-            result = normalised(operands, spec, self.needs_grad, learnt)
-            return Replacement({self.output: as_in(self.steps[-1], result, self._order)})
-        vectors, values = run(operands, spec, self.needs_grad), {}
-        for at, step in enumerate(self.steps[-2:], len(self.steps)):
-            vector = as_in(step, vectors[at % 2], [label for label in self._order if label != step.axis])
-            weight = step.formula.weight
-            values[step.formula.node] = vector if weight == -1 else vector * computed(graph, -weight)
-        return Replacement(values)
-
-    @property
-    def saved_inputs(self) -> Sequence[fx.Node]:
-        """Autograd saves the result of an `exp` or a softmax, and not its input. Vectors are no use without it."""
-        exponentiates = self._normalises and (self.steps[0].sums.log or self.neighbours.x is not self.entrance)
-        return [node for node in self.inputs[0 if exponentiates else 1 :] if node is not self.neighbours.scale]
-
-    def saved_bytes(self) -> int:
-        """Stock holds each half-step's sums in fp32, and some matrices too. The op does so only for a large matrix."""
-        sides = [size_hint(side) or 1 for side in self._sides]
-        if not (self.needs_grad and fits_on_chip(*sides)):
-            return 0
-        return sum((size_hint(fake(self.entrance).numel()) or 0) // sides[at % 2] * 4 for at in range(len(self.steps)))
-
-    @property
-    def subject(self) -> fx.Node:
-        return self.entrance
-
-    def describe(self) -> str:
-        form = _FORMS[self.steps[0].sums.log, self._normalises]
-        words = [f"{len(self.steps)} half-steps", form, f"on {summary(self.entrance)}", self.neighbours.describe()]
-        return " ".join(filter(None, words))
+def _missed(run: Sequence[Reduction]) -> Iterator[NoMatch]:
+    """It names the first op in the last iteration that is more than arithmetic, if there is one."""
+    between, pending = {run[-3].node}, [run[-3].node]
+    while pending:
+        pending += (new := [user for user in pending.pop().users if user < run[-1].node and user not in between])
+        between.update(new)
+    ordinary = {*(reduction.node for reduction in run), *filter(may_be_view, between)}
+    others = (node for node in sorted(between - ordinary) if node.target not in (aten.amax.default, aten.max.dim))
+    odd = next((node for node in others if operation_of(node).op not in _ARITHMETIC), None)
+    cause = "a half-step does not follow from one matrix and the sums before it alone, or is also read elsewhere"
+    if odd is not None:
+        cause = f"the op has no half-step with this `{name_of(call_of(odd).node)}` in it"
+    yield NoMatch(f"{len(run)} reductions take turns on rows and columns, but {cause}")
 
 
-def _loops_by_last_sum(graph: fx.Graph) -> tuple[dict[fx.Node, list[Step]], Views]:
-    found = HalfSteps(graph)
-    return {steps[-1].sums.anchor: steps for steps in loops(found)}, found.views
+def _runs(chain: Sequence[Reduction], taken: set[fx.Node]) -> list[list[Reduction]]:
+    return [list(run) for is_taken, run in itertools.groupby(chain, lambda it: it.node in taken) if not is_taken]
+
+
+def _options_by_anchor(graph: fx.Graph) -> dict[fx.Node, Options]:
+    views, found, taken = Views(), dict[fx.Node, Options](), set[fx.Node]()
+    matrices = Matrices(views)
+    for steps in loops(HalfSteps(graph, views)):
+        found[steps[-1].sums.anchor] = partial(_on_the_matrix, steps, views)
+        taken.update(step.sums.anchor for step in steps)
+    for chain in alternations(graph):
+        for loop in [loop for run in _runs(chain, taken) for loop in Cutter(run, views, matrices).loops()]:
+            found[loop.steps[-1].reduction.node] = partial(_on_vectors, loop)
+            taken.update(step.reduction.node for step in loop.steps)
+        found |= {run[-1].node: partial(_missed, run) for run in _runs(chain, taken) if len(run) >= _WORTH_REPORTING}
+    return found
 
 
 @SINKHORN.rule(*ANCHORS)
-def find(search: Search, anchor: fx.Node) -> Iterator[Candidate]:
-    found, views = search.once(_loops_by_last_sum, search.graph)
-    if steps := found.get(anchor):
-        yield (best := Sinkhorn.of(steps, views, with_neighbours=True))
-        if best.neighbours != Neighbours(best.entrance):
-            yield Sinkhorn.of(steps, views, with_neighbours=False)
+def find(search: Search, anchor: fx.Node) -> Iterator[Candidate | NoMatch]:
+    if options := search.once(_options_by_anchor, search.graph).get(anchor):
+        yield from options()

@@ -9,27 +9,9 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DEVICE, Probe, assert_agrees, each, normal, probe
+from support.sinkhorn import inputs, lengths, potentials, repeat, vectors
 
-from inductor_ext.kernels.launch import devices
-
-
-@pytest.fixture(autouse=True, scope="module")
-def without_the_interpreter():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(devices, "INTERPRETED", False)
-        yield
-
-
-def inputs(batch=2, rows=5, columns=7, dtype=torch.float32):
-    sizes = (batch, rows, columns), (batch, rows), (batch, columns)
-    z, a, b = (normal(*size, std=std, grad=False) for size, std in zip(sizes, (2, 0.3, 0.3), strict=True))
-    return [t.to(dtype).requires_grad_() for t in (z, a.exp(), b.exp())]
-
-
-def repeat(step, state, times=3):
-    for _ in range(times):
-        state = step(state)
-    return state
+pytestmark = pytest.mark.usefixtures("without_the_interpreter")
 
 
 def matrix(rows, columns, first=torch.exp):
@@ -38,21 +20,6 @@ def matrix(rows, columns, first=torch.exp):
 
 def log_matrix(rows, columns):
     return matrix(rows, columns, lambda z: z)
-
-
-def vectors(rows, columns, first=torch.exp, start=torch.ones_like):
-    def fn(z, a, b):
-        k, v = first(z), start(b)
-        for _ in range(3):
-            u = rows(k, v, a)
-            v = columns(k, u, b)
-        return u, v
-
-    return fn
-
-
-def potentials(rows, columns):
-    return vectors(rows, columns, lambda z: z, torch.zeros_like)
 
 
 def transposing(z, a, b):
@@ -178,11 +145,6 @@ SIX_HALF_STEPS = {
 }
 
 
-def lengths(done):
-    assert set(done.families) <= {"sinkhorn"}
-    return [int(rewrite.detail.split()[0]) for rewrite in done.rewrites]
-
-
 @each(SIX_HALF_STEPS)
 @pytest.mark.parametrize(("rows", "dynamic"), [(5, False), (5, True), (520, False)])
 def test_spellings(fn, rows, dynamic):
@@ -276,7 +238,7 @@ def a_marginal_changed_in_between(z, a, b):
         (a_used_sum, [4, 5]),
         (a_used_potential, [5, 5]),
         (a_copy_taken_in_between, [4, 4]),
-        (annealed, [4, 6]),
+        (annealed, [10]),
         (
             matrix(
                 lambda p, a: p / p.sum(2, True) * torch.rand_like(a).ceil()[..., None], lambda p, b: p / p.sum(1, True)
@@ -368,10 +330,6 @@ LOOKALIKES = {
     "a clamp from above": matrix(lambda p, a: p / p.sum(2, True).clamp(0.1, 2), lambda p, b: p / p.sum(1, True)),
     "half a step": log_matrix(lambda z, a: z - 0.5 * z.logsumexp(2, True), lambda z, b: z.log_softmax(1)),
     "alpha": log_matrix(lambda z, a: torch.sub(z, z.logsumexp(2, True), alpha=2), lambda z, b: z.log_softmax(1)),
-    "unbalanced": potentials(
-        lambda z, v, a: 0.9 * (a - (z + v[:, None]).logsumexp(2)),
-        lambda z, u, b: 0.9 * (b - (z + u[..., None]).logsumexp(1)),
-    ),
     "potentials on the wrong axis": square(
         potentials(lambda z, v, a: -(z + v[..., None]).logsumexp(2), lambda z, u, b: -(z + u[:, None]).logsumexp(1))
     ),

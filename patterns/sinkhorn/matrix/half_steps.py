@@ -1,34 +1,32 @@
-"""Find every Sinkhorn half-step in a graph, in one pass.
+"""Find every half-step that normalises a matrix, in one pass.
 
 A half-step starts where a matrix's lines are summed. What happens to the sums next is followed as a formula,
 
     constant * product(factor ** power) * guard(sum) ** weight,   or in the log domain
     constant + sum(factor * power) + logsumexp * weight,
 
-until it no longer has that form. Once the weight is negative, the formula renews a vector. Once it has also been
-multiplied with (or added to) the matrix that was summed, it normalises that matrix.
+until it no longer has that form. Once the weight is -1 and the formula has been multiplied with (or added to) the
+matrix that was summed, it normalises that matrix.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import fx
 
-from ... import _private
-from ..core.calls import call_of
-from ..core.graph import Symbol, aten, call, fake, is_visible, known_equal, named, source_of
-from ..core.lift import follow
-from ..core.region import Region
-from ..core.steps import Axes
-from ..core.view import View
-from .axes import Views, aligned, is_identity, may_be_view, order_of, through
-from .operations import operation_of
-from .scalars import Scalar, is_symbolic, rounded, scalar_of, settled
+from .... import _private
+from ...core.calls import call_of
+from ...core.graph import Symbol, aten, call, fake, is_visible, known_equal, named, source_of
+from ...core.lift import follow
+from ...core.region import Region
+from ...core.steps import Axes
+from ...core.view import View
+from ..axes import Views, aligned, is_identity, may_be_view, order_of, through, without_dim
+from ..operations import operation_of
+from ..scalars import LARGEST_ADDEND, Scalar, is_symbolic, scalar_of, settled
 
 LONGEST = 24  # nodes of one half-step
-LARGEST_ADDEND = 1e4  # The numbers of a half-step are added up first, where a large one would have rounded the rest.
-UNIT = -1  # the label of a side of length 1, which only the matrix form may have
+UNIT = -1  # the label of a side of length 1
 
 _X, _DIM, _KEEP = named("x"), [named("dim")], named("keep")
 _REDUCTIONS: dict[Any, _private.PatternExpr] = {
@@ -38,8 +36,6 @@ _REDUCTIONS: dict[Any, _private.PatternExpr] = {
     aten.logsumexp.default: call(aten.logsumexp.default, _X, _DIM, _KEEP),
     _private.LOG_SOFTMAX: call(_private.LOG_SOFTMAX, _X, named("dim"), named("widens")),
 }
-_PRODUCTS = aten.mv.default, aten.mm.default, aten.bmm.default
-ANCHORS = *_REDUCTIONS, *_PRODUCTS
 # With which power each operand enters a product, or with which sign a sum.
 _MULTIPLICATIVE, _ADDITIVE = {"mul": (1, 1), "div": (1, -1)}, {"add": (1, 1), "sub": (1, -1)}
 
@@ -56,17 +52,14 @@ class Factor:
 
 @dataclass(eq=False)
 class Sums:
-    """One reading of a reduction."""
+    """A reduction of a matrix."""
 
     anchor: fx.Node
     matrix: View
     axis: int  # of the matrix's base, as all labels here are
     log: bool
-    normalises: bool  # It is read as a step of the matrix form.
     absolute: bool = False
-    scale: Scalar = 1.0  # of the matrix
-    vector: Factor | None = None  # that weights the sums; in the log domain `power` scales it
-    previous: "Formula | None" = None  # the half-step that made the vector, or the matrix
+    previous: "Formula | None" = None  # the half-step that made the matrix
     stops: list["Formula"] = field(default_factory=list)  # where the half-step could be said to end
 
 
@@ -87,17 +80,11 @@ class Formula:
         return self.nodes[-1]
 
     @property
-    def is_step(self) -> bool:
-        is_negative = self.weight.is_negative if is_symbolic(self.weight) else self.weight < 0
-        return bool(is_negative) and (self.applied is not None) == self.sums.normalises
-
-    @property
     def unit(self) -> "Formula":
-        """A step with its weight scaled to -1, as the op takes it."""
-        unit = self.to_the(-1 / self.weight)
-        if not is_symbolic(unit.constant):
-            return unit
-        return replace(unit, constant=0.0, factors=(*unit.factors, Factor(None, (), 1.0, unit.constant)))
+        """With a symbolic constant as a factor, as the op takes it."""
+        if not is_symbolic(self.constant):
+            return self
+        return replace(self, constant=0.0, factors=(*self.factors, Factor(None, (), 1.0, self.constant)))
 
     def to_the(self, power: Scalar) -> "Formula":
         """In the log domain, times `power`."""
@@ -131,34 +118,29 @@ def _position(formula: Formula) -> int:
     return call_of(formula.sums.anchor).position
 
 
-def _swapped(axes: Axes) -> Axes:
-    return (*axes[:-2], axes[-1], axes[-2])
-
-
 class HalfSteps:
-    def __init__(self, graph: fx.Graph) -> None:
-        self.views = Views()
+    def __init__(self, graph: fx.Graph, views: Views) -> None:
+        self.views = views
         self.sums: list[Sums] = []  # in the graph's order
         self._formulas: dict[fx.Node, list[Formula]] = {}
-        follow((node for op in ANCHORS for node in graph.find_nodes(op="call_function", target=op)), self._visit)
+        follow((node for op in _REDUCTIONS for node in graph.find_nodes(op="call_function", target=op)), self._visit)
 
     def _visit(self, node: fx.Node) -> bool:
         known = [(at, f) for at in node.all_input_nodes for f in self._formulas.get(at, ()) if len(f.nodes) < LONGEST]
         found = [replace(f, nodes=(*f.nodes, node)) for at, old in known if (f := self._next(old, at, node))]
-        if node.target in ANCHORS:
-            begun = list(self._product(node) if node.target in _PRODUCTS else self._reduction(node))
-            self.sums += [formula.sums for formula in begun]
-            found += begun
+        if node.target in _REDUCTIONS and (begun := self._reduction(node)):
+            self.sums.append(begun.sums)
+            found.append(begun)
         self._formulas[node] = found
         for formula in found:
-            if formula.is_step and is_visible(node) and None not in order_of(formula.axes):
+            if formula.applied is not None and is_visible(node) and None not in order_of(formula.axes):
                 formula.sums.stops.append(formula)
         return bool(found)
 
-    def _reduction(self, node: fx.Node) -> Iterator[Formula]:
+    def _reduction(self, node: fx.Node) -> Formula | None:
         given = Region().take(_REDUCTIONS[node.target], node)
         if given is None or not fake(given["x"]).is_floating_point() or fake(given["x"]).ndim < 2:
-            return
+            return None
         view, dim = self.views.of(given["x"]), given["dim"] % fake(given["x"]).ndim
         log = node.target in (aten.logsumexp.default, _private.LOG_SOFTMAX)
         absolute = node.target is aten.linalg_vector_norm.default
@@ -166,80 +148,16 @@ class HalfSteps:
         if node.target is aten.sum.dim_IntList and given["x"].target is aten.abs.default:
             view, absolute, nodes = self.views.of(source_of(given["x"])), True, (given["x"], node)
         if (axis := _line(view.axes, dim)) is None:
-            return
-
-        def begin(sums: Sums, axes: Axes, nodes: tuple[fx.Node, ...]) -> Formula:
-            left = (*axes[:dim], *([()] if given.get("keep") else []), *axes[dim + 1 :])
-            formula = Formula(sums, nodes, left, float(not log))
-            if node.target is aten.mean.dim:
-                size = fake(given["x"]).shape[dim]
-                return self._times(formula, size if isinstance(size, int) else Symbol(size), -1) or formula
-            return formula
-
-        steps = [f for f in self._formulas.get(view.base, ()) if f.applied is not None]
-        whole = Sums(node, view, axis, log, True, absolute, previous=max(steps, key=_position, default=None))
-        if node.target is _private.LOG_SOFTMAX:
-            yield Formula(whole, nodes, view.axes, 0.0, -1.0, applied=view)
-            return
-        yield begin(whole, view.axes, nodes)
-        if not absolute and axis != UNIT:
-            yield begin(Sums(node, view, axis, log, False), view.axes, nodes)
-            for formula in self._weighted(node, given["x"], dim, log):
-                yield begin(formula.sums, formula.axes, formula.nodes)
-
-    def _weighted(self, anchor: fx.Node, inner: fx.Node, dim: int, log: bool) -> Iterator[Formula]:
-        """Readings of `inner` as `matrix * vector`, or as `(matrix + vector) * constant`; with the matrix's axes."""
-        nodes, scale = [anchor], 1.0
-        while len(nodes) < LONGEST and (multiple := _multiple(inner) if log else None):
-            nodes, inner, scale = [inner, *nodes], multiple[0], settled(scale * multiple[1])
-        operands = _operands(inner, log)
-        if len(operands) != 2 or not all(isinstance(at, fx.Node) and (log or power == 1) for at, power in operands):
-            return
-        for (matrix, sign), (vector, power) in (operands, operands[::-1]):
-            view = self.views.of(matrix)
-            if known_equal(fake(matrix).shape, fake(inner).shape) and (
-                sums := self._join(anchor, view, dim, vector, log, scale * power)
-            ):
-                sums.scale = scale * sign
-                yield Formula(sums, (inner, *nodes), view.axes, 0.0)
-
-    def _product(self, node: fx.Node) -> Iterator[Formula]:
-        a, b = node.all_input_nodes[0], node.all_input_nodes[-1]
-        if node.target is aten.mv.default:
-            if sums := self._join(node, self.views.of(a), -1, b, False):
-                yield Formula(sums, (node,), sums.matrix.axes[:-1], 1.0)
-        elif known_equal(fake(b).shape[-1], 1):
-            if sums := self._join(node, self.views.of(a), -1, b, False, swapped=True):
-                yield Formula(sums, (node,), (*sums.matrix.axes[:-1], ()), 1.0)
-        elif known_equal(fake(a).shape[-2], 1) and (
-            sums := self._join(node, self.views.of(b), -2, a, False, swapped=True)
-        ):
-            yield Formula(sums, (node,), (*sums.matrix.axes[:-2], (), sums.matrix.axes[-1]), 1.0)
-
-    def _join(
-        self,
-        anchor: fx.Node,
-        matrix: View,
-        dim: int,
-        vector: fx.Node,
-        log: bool,
-        power: Scalar = 1.0,
-        swapped: bool = False,
-    ) -> Sums | None:
-        def pairs(axes: Axes) -> dict[int, int] | None:
-            return aligned(_swapped(axes) if swapped else axes, matrix.axes)
-
-        axis, view = _line(matrix.axes, dim), self.views.of(vector)
-        if axis is None or axis == UNIT or not fake(vector).is_floating_point():
             return None
-        sums = Sums(anchor, matrix, axis, log, False)
-        if (labels := pairs(view.axes)) is not None and is_visible(view.base):
-            sums.vector = Factor(view, tuple(labels.items()), power)
-        for formula in self._formulas.get(vector, ()):
-            renews = formula.is_step and not formula.sums.normalises and rounded(formula.weight * power) == "-1"
-            if renews and self.views.key(formula.sums.matrix.base) == self.views.key(matrix.base):
-                sums.previous = formula if is_identity(pairs(formula.axes)) else sums.previous
-        return sums if sums.vector else None
+        steps = [f for f in self._formulas.get(view.base, ()) if f.applied is not None]
+        sums = Sums(node, view, axis, log, absolute, max(steps, key=_position, default=None))
+        if node.target is _private.LOG_SOFTMAX:
+            return Formula(sums, nodes, view.axes, 0.0, -1.0, applied=view)
+        formula = Formula(sums, nodes, without_dim(view.axes, dim, given["keep"]), float(not log))
+        if node.target is aten.mean.dim:
+            size = fake(given["x"]).shape[dim]
+            return self._times(formula, size if isinstance(size, int) else Symbol(size), -1)
+        return formula
 
     def _next(self, formula: Formula, at: fx.Node, node: fx.Node) -> Formula | None:
         """`node` as a formula, given that it reads one at `at`."""
@@ -258,7 +176,7 @@ class HalfSteps:
                 return None
             formula = formula.to_the(-1)
         formula = replace(formula, axes=((),) * (fake(node).ndim - len(formula.axes)) + formula.axes)
-        if formula.sums.normalises and formula.applied is None and formula.weight == -1 and power == 1:
+        if formula.applied is None and formula.weight == -1 and power == 1:
             applied = self._applied(formula, other, 2)
             if applied is not None:
                 return applied

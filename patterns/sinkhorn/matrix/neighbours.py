@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import fx
 
-from ... import _private
-from ..core.graph import aten, call, fake, is_hidden_cast, is_visible, known_equal, named, size_hint, source_of
-from ..core.region import Region
-from .operations import operation_of
-from .scalars import Scalar, scalar_of
+from .... import _private
+from ...core.graph import aten, call, fake, is_hidden_cast, is_visible, known_equal, named, size_hint, source_of
+from ...core.region import Region
+from ..operations import operation_of
+from ..scalars import Scalar, scalar_of
 
 _SOFTMAX = call(_private.SOFTMAX, named("x"), named("dim"), named("widens"))
 _SOFTMAXES = call(aten.add.Tensor, _SOFTMAX, named("offset"), alpha=1), _SOFTMAX

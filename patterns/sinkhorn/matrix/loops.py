@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from .axes import Views, order_of
+from ..axes import Views, order_of
+from ..scalars import rounded
 from .half_steps import UNIT, Factor, Formula, HalfSteps, Sums
-from .scalars import rounded
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class _Cutter:
         self._chain, self._views = chain, views
 
     def _labels(self, loop: Sequence[Step], sums: Sums) -> dict[int, int]:
-        if loop and sums.normalises:  # Its matrix is the last result, whose axes may be in another order.
+        if loop:  # Its matrix is the last result, whose axes may be in another order.
             axes, known = loop[-1].formula.axes, loop[-1].labels
             pairs = [
                 (at, known[label.axis]) for at, labels in enumerate(axes) for label in labels if label.axis is not None
@@ -76,16 +76,8 @@ class _Cutter:
             return False
         if len(loop) > 1 and step.kind != loop[-2].kind:
             return False
-        if sums.normalises:
-            whole = all(len(labels) < 2 for labels in last.formula.axes)
-            return whole and _is_private({last.formula.node, *step.matrix_views}, own | step.matrix_views)
-        key = self._views.key
-        if key(sums.matrix.base) != key(first.matrix.base) or rounded(sums.scale) != rounded(first.scale):
-            return False
-        if len(loop) == 1:
-            return first.vector is None or all(label != step.axis for _, label in first.vector.labels)
-        hidden = set(loop[-2].formula.nodes)
-        return _is_private(hidden, hidden | set(last.formula.nodes))
+        whole = all(len(labels) < 2 for labels in last.formula.axes)
+        return whole and _is_private({last.formula.node, *step.matrix_views}, own | step.matrix_views)
 
     def _ending(self, loop: Sequence[Step], sums: Sums, like: Step | None = None) -> Step | None:
         """The earliest stop at which a half-step can end a loop. With `like`, one that has that step's value."""
@@ -111,8 +103,7 @@ class _Cutter:
             if loop and (step := self._ending(loop, sums)):
                 loop.append(step)
             break
-        results = loop[-1:] if self._chain[0].normalises else loop[-2:]
-        return loop[: len(loop) - len(results)] + [self._ending(loop, step.sums, step) or step for step in results]
+        return loop[:-1] + [self._ending(loop, step.sums, step) or step for step in loop[-1:]]
 
     def loops(self) -> Iterator[list[Step]]:
         at = 0
@@ -126,12 +117,4 @@ class _Cutter:
 
 
 def loops(found: HalfSteps) -> list[list[Step]]:
-    """In the graph's order. Where sums can be read in two ways, the longer loop gets them."""
-    candidates = [loop for chain in _chains(found) for loop in _Cutter(chain, found.views).loops()]
-    taken: set[fx.Node] = set()
-    chosen = set()
-    for at, loop in sorted(enumerate(candidates), key=lambda pair: (-len(pair[1]), not pair[1][0].sums.normalises)):
-        if taken.isdisjoint(anchors := [step.sums.anchor for step in loop]):
-            taken.update(anchors)
-            chosen.add(at)
-    return [loop for at, loop in enumerate(candidates) if at in chosen]
+    return [loop for chain in _chains(found) for loop in _Cutter(chain, found.views).loops()]

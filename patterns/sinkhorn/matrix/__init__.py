@@ -1,0 +1,1 @@
+"""Loops that normalise the matrix itself."""

@@ -1,0 +1,1 @@
+"""Loops that renew two vectors and leave the matrix as it is: potentials, or scaling vectors."""
