@@ -2,8 +2,8 @@
 
 The matrix never changes. A half-step sums its lines, weighted by the other side's vector, and renews its own side's:
 
-    log       f = m - logsumexp(x + g)
-    linear    u = m / guard(x @ v)
+    log       f = m - damping * logsumexp(x + g)
+    linear    u = m / guard(x @ v) ** damping
     carried   u = u * m / guard(u * (x @ v)), which is to normalise the matrix u * x * v
 
 A side's adjoint is the gradient with respect to `f`, or to `log(u)`.
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..numerics import LOG2_E, finite_or_zero, log, reciprocal
+from ..numerics import LOG2_E, finite_or_zero, log, power, reciprocal
 from .spec import Operands, Spec
 
 
@@ -34,6 +34,7 @@ class Form(NamedTuple):
     softmax_rows: bool
     exp: bool
     logits: bool
+    damped: bool = False  # on either side
     padded: bool = True  # Some lines are padding.
     checked: bool = False  # The caller discards the result if `range_check` is large, so nothing need guard the range.
     transposed: bool = False  # The rows are adjacent in memory.
@@ -50,13 +51,14 @@ class Form(NamedTuple):
             absolute=spec.absolute,
             adds_eps=any(side.adds_eps for side in spec.sides),
             clamps=any(side.clamps for side in spec.sides),
-            marginal=not constant or operands.first is not None or operands.second is not None,
+            marginal=not constant or spec.damped or operands.first is not None or operands.second is not None,
             per_marginal=learnt and not spec.log,
             matrix=spec.matrix,
             softmax=spec.softmax != 0,
             softmax_rows=spec.softmax == -1,
             exp=spec.exp,
             logits=spec.logits,
+            damped=spec.damped,
         )
 
 
@@ -66,7 +68,7 @@ class State(NamedTuple):
     level: Any
     factor: Any
     ratio: Any  # the factor before the marginal
-    total: Any  # what the guard saw
+    total: Any  # the sums, as the guard saw them
     range_check: Any  # the sum of all magnitudes so far
 
 
@@ -76,6 +78,7 @@ class Constraint(NamedTuple):
     marginal: Any
     eps: Any
     floor: Any
+    damping: Any
     real: Any  # false on padding
 
 
@@ -206,7 +209,7 @@ def next_state(sums: Sums, before: State, side: Constraint, FORM: tl.constexpr) 
     level, factor, ratio, _, range_check = before
     if FORM.log:
         total = unpadded(finite_or_zero(sums.peak) + log(sums.total), side, FORM)
-        level = side.marginal - total
+        level = side.marginal - (side.damping * total if FORM.damped else total)
     else:
         total = sums.total * magnitude(factor, FORM) if FORM.carried else sums.total
         divisor = guard(total, side, FORM)
@@ -216,12 +219,16 @@ def next_state(sums: Sums, before: State, side: Constraint, FORM: tl.constexpr) 
             level = unpadded(level + shift, side, FORM)
         elif FORM.carried:
             ratio = factor * reciprocal(divisor)
+        elif FORM.damped:
+            ratio = exp(-side.damping * log(divisor)) if FORM.checked else power(divisor, -side.damping)
+            # The ratio hides a small sum if the damping is small, and may underflow beside the marginal if it is large.
+            range_check += unpadded(reciprocal(divisor) + side.marginal, side, FORM)
         else:
             ratio = reciprocal(divisor) if FORM.checked else 1 / divisor
         ratio = unpadded(ratio, side, FORM)
         factor = ratio
         if FORM.marginal:
-            exact: tl.constexpr = not FORM.carried and not FORM.checked
+            exact: tl.constexpr = not FORM.carried and not FORM.checked and not FORM.damped
             factor = unpadded(side.marginal / divisor, side, FORM) if exact else ratio * side.marginal
         range_check += tl.abs(factor) + tl.abs(sums.total if FORM.carried else ratio)
     return State(level, factor, ratio, total, range_check)
@@ -245,6 +252,8 @@ def step_backward(
 ) -> StepGradient:
     """`adjoint` is that of the state `after` the half-step."""
     carry, total = tl.zeros_like(adjoint), after.total
+    if FORM.damped:
+        adjoint *= side.damping
     if FORM.log:
         level, grad_sums = -total, -adjoint
     else:

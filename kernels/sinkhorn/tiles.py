@@ -15,10 +15,11 @@ from torch import Tensor
 
 from ..launch.arguments import ALIGNMENT
 from ..numerics import narrow
-from .spec import Operands, Spec
+from .spec import DAMPINGS, OFFSET, Operands, Spec
 
 # The order in which Triton deals out axes that are not contiguous.
 LAST_FIRST = tl.constexpr(not triton.__version__.startswith("3.6."))
+OFFSET_PLACE = tl.constexpr(OFFSET)
 
 
 class Tile(NamedTuple):
@@ -70,6 +71,7 @@ class SideArguments(NamedTuple):
     eps: Any
     floor: Any
     numbers: Any  # where the last two are loaded from instead
+    damping: Any  # With `numbers`, where it is loaded from.
 
 
 class Sizes(NamedTuple):
@@ -112,10 +114,23 @@ def vector_operand(x: Tensor | None) -> Vectors | None:
     return None if x is None else Vectors(x, *x.stride())
 
 
+def small_number(operands: Operands, spec: Spec, place: int) -> Tensor | float:
+    return spec.small_numbers[place] if operands.numbers is None else operands.numbers[place:]
+
+
 def side_operands(operands: Operands, spec: Spec) -> Pair:
-    given = (None, None) if operands.numbers is None else (operands.numbers, operands.numbers[2:])
-    sides = zip((operands.first, operands.second), spec.sides, given, strict=True)
-    return Pair(*(SideArguments(vector_operand(m), side.constant, *side.guards, numbers) for m, side, numbers in sides))
+    def arguments(at: int, marginal: Tensor | None) -> SideArguments:
+        side, numbers = spec.sides[at], None if operands.numbers is None else operands.numbers[2 * at :]
+        damping = small_number(operands, spec, DAMPINGS + at)
+        return SideArguments(vector_operand(marginal), side.constant, *side.guards, numbers, damping)
+
+    return Pair(arguments(0, operands.first), arguments(1, operands.second))
+
+
+@triton.jit
+def number_of(number: "tl.tensor | float", side: SideArguments) -> tl.tensor:
+    """The value of a `small_number`."""
+    return number if side.numbers is None else tl.load(number)
 
 
 @triton.jit
@@ -125,7 +140,7 @@ def guards_of(side: SideArguments) -> tl.tuple:
 
 @triton.jit
 def offset_of(sides: Pair, offset: float) -> tl.tensor:
-    return offset if sides.first.numbers is None else tl.load(sides.first.numbers + 4)
+    return offset if sides.first.numbers is None else tl.load(sides.first.numbers + OFFSET_PLACE)
 
 
 @triton.jit

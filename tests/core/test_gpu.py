@@ -132,7 +132,7 @@ def test_one_sinkhorn_matrix_of_over_2_31_elements(shape):
     small, times = normal(5, 8, dtype=BF16), [-(-size // side) for size, side in zip(shape, (5, 8), strict=True)]
     z = small.detach().repeat(times).requires_grad_()
     spec = Spec(4, -1, True, Side(0.0), Side(0.0), matrix=False, factored=True)
-    v = stored.run(Operands(z), spec, True)[1]
+    v = -stored.run(Operands(z), spec, True)[1]
     upstream = normal(8, grad=False)
     (grad,) = torch.autograd.grad(v, z, upstream.repeat(times[1]))
     want = torch.zeros(8, device="cuda")

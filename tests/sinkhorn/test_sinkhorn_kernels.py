@@ -22,6 +22,8 @@ FORMS = {
     "L1 matrix": Spec(6, -1, False, Side(1.0, 1e-12, clamps=True), Side(0.5, 0.1, adds_eps=True), absolute=True),
     "potentials": Spec(6, -1, True, Side(0.3), LOG, matrix=False, factored=True),
     "scaling vectors": Spec(7, -2, False, Side(0.2, 0.01, adds_eps=True), Side(1.0, 0.7, clamps=True), False, True),
+    "damped potentials": Spec(7, -2, True, Side(0.3, damping=0.9), Side(0.0, damping=0.6), False, True),
+    "damped vectors": Spec(6, -1, False, Side(0.2, 0.01, adds_eps=True), Side(1.0, 0.7, False, True, 0.8), False, True),
 }
 # With three SMs: in one thread, in one warp, in several; streamed by a group, alone, and transposed.
 SHAPES = [(40, 4, 4), (3, 5, 19), (2, 37, 53), (1, 600, 40), (4, 6, 530), (1, 3, 8300)]
@@ -33,6 +35,7 @@ def slow_if(is_slow, *values, **options):
 
 def written_out(spec, x, first, second, start):
     vectors = [None, None if start is None else start.unsqueeze(spec.dim(1))]
+    sums = [None, None]
     for step in range(spec.half_steps):
         own, dim = step % 2, spec.dim(step)
         side, other, given = spec.sides[own], vectors[1 - own], (first, second)[own]
@@ -40,16 +43,17 @@ def written_out(spec, x, first, second, start):
         if spec.log and spec.matrix:
             x = x.log_softmax(dim) + m + side.constant
         elif spec.log:
-            vectors[own] = m + side.constant - (x if other is None else x + other).logsumexp(dim, keepdim=True)
+            sums[own] = (x if other is None else x + other).logsumexp(dim, keepdim=True)
+            vectors[own] = m + side.constant - side.damping * sums[own]
         else:
             terms = x if other is None else x * other
-            total = (terms.abs() if spec.absolute else terms).sum(dim, keepdim=True)
+            total = sums[own] = (terms.abs() if spec.absolute else terms).sum(dim, keepdim=True)
             total = total.clamp_min(side.eps) if side.clamps else total + side.eps
             if spec.matrix:
                 x = x / total * m * side.constant
             else:
-                vectors[own] = m * side.constant / total
-    return x if spec.matrix else [vector.squeeze(spec.dim(side)) for side, vector in enumerate(vectors)]
+                vectors[own] = m * side.constant / total**side.damping
+    return x if spec.matrix else [total.squeeze(spec.dim(side)) for side, total in enumerate(sums)]
 
 
 def fused(spec, *tensors, keep=True):
@@ -134,7 +138,7 @@ BOTH_SIZES = pytest.mark.parametrize("shape", [(5, 7, 7), (1, 520, 12)], ids=str
 
 
 @BOTH_SIZES
-@pytest.mark.parametrize("form", ["log matrix", "potentials"])
+@pytest.mark.parametrize("form", ["log matrix", "potentials", "damped potentials"])
 @pytest.mark.parametrize("std", [30, 200])
 def test_forbidden_pairs_and_logits_in_the_hundreds(form, shape, std):
     spec = FORMS[form]._replace(half_steps=12)
@@ -153,18 +157,60 @@ def test_a_marginal_that_is_all_but_zero(form, shape, mass):
 
 
 @BOTH_SIZES
-def test_a_marginal_of_minus_infinity(shape):
-    x, first, second, start = problem(FORMS["potentials"], shape, True)
-    first.data[:, 1], second.data[:, 2] = -torch.inf, -torch.inf
-    check(FORMS["potentials"], x, first, second, start, then=lambda vectors: [v.exp() for v in vectors])
+@pytest.mark.parametrize(
+    ("form", "mask"),
+    [
+        ("potentials", -torch.inf),
+        ("potentials", -1e9),
+        ("damped potentials", -torch.inf),
+        ("damped potentials", -1e9),
+        ("scaling vectors", 0.0),
+        ("damped vectors", 0.0),
+    ],
+)
+def test_masked_lines_have_sums_and_gradients(form, mask, shape):
+    x, *vectors = problem(FORMS[form], shape, True, std=2.0 if mask != -1e9 else 40.0)
+    for vector, lines in zip(vectors, ([0, 1], [0, 2], [0, 2, 3]), strict=True):
+        vector.data[:, lines] = mask
+    check(FORMS[form], x, *vectors)
+    assert all(total.isfinite().all() for total in fused(FORMS[form], x, *vectors))
 
 
 @BOTH_SIZES
-@pytest.mark.parametrize("form", ["guarded matrix", "scaling vectors"])
-def test_a_marginal_of_zero_has_a_gradient(form, shape):
-    x, first, second, *start = problem(FORMS[form], shape, True)
+@pytest.mark.parametrize(("damping", "shift"), [(0.5, -30.0), (0.5, 150.0), (0.99, -300.0), (1.5, 0.0)])
+def test_damped_lines_whose_mass_is_far_from_their_marginal(damping, shift, shape):
+    """Without damping, a line's shift would cancel."""
+    spec = Spec(9, -1, True, *[Side(0.0, damping=damping)] * 2, matrix=False, factored=True)
+    (x,) = problem(spec, shape, False)
+    x.data[:, 1] += shift
+    x.data[:, :, 2] += shift
+    check(spec, x)
+
+
+@BOTH_SIZES
+@pytest.mark.parametrize("form", ["damped potentials", "damped vectors"])
+def test_dampings_in_a_tensor(form, shape):
+    spec, numbers = FORMS[form]._replace(half_steps=3), torch.tensor(FORMS[form].small_numbers, device=DEVICE)
+
+    def from_tensor(*given):
+        return fused(spec.without_small_numbers(), *given, None, None, numbers)
+
+    assert_agrees(from_tensor, partial(written_out, spec), *problem(spec, shape, True))
+
+
+@BOTH_SIZES
+@pytest.mark.parametrize("form", ["potentials", "damped vectors"])
+def test_the_sums_of_one_iteration(form, shape):
+    spec = FORMS[form]._replace(half_steps=2)
+    x, first, second, start = problem(spec, shape, True)
+    check(spec, x, first, second.detach(), start)
+
+
+@BOTH_SIZES
+def test_a_marginal_of_zero_has_a_gradient(shape):
+    x, first, second = problem(FORMS["guarded matrix"], shape, True)
     first.data[:, 1], second.data[:, 2] = 0, 0
-    check(FORMS[form], x, first, second, *start)
+    check(FORMS["guarded matrix"], x, first, second)
 
 
 @BOTH_SIZES

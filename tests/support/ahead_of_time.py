@@ -198,7 +198,9 @@ def compile_sinkhorn():
         first, second = (x.sum(spec.dim(side)) if vectors else None for side in (0, 1))
         affine = (x[0, 0, 0], x[0]) if spec.softmax else ()
         operands = Operands(x, first, second, None if spec.matrix else second, *affine)
-        operands = operands._replace(numbers=torch.zeros(5) if spec.softmax or spec.absolute else None)
+        operands = operands._replace(
+            numbers=torch.zeros(len(spec.small_numbers)) if spec.softmax or spec.absolute else None
+        )
         grads = [*compiled(stored.FORWARD, operands, spec, False), None][:2]
         compiled(stored.BACKWARD, (*operands, *grads, None), spec, vectors)
 

@@ -51,6 +51,9 @@ def _check_forward(operands: Operands, spec: Spec, keep: bool) -> None:
     _check(operands, spec)
     if spec.half_steps < 2:
         raise ValueError(f"sinkhorn: the operator takes at least two half-steps, not {spec.half_steps}")
+    if not all(side.damping > 0 for side in spec.sides) or (spec.damped and spec.matrix):
+        dampings = [side.damping for side in spec.sides]
+        raise ValueError(f"sinkhorn: dampings must be positive, and 1 if the matrix is normalised, not {dampings}")
     if not spec.factored and not fits_on_chip(*operands.x.shape[-2:]):
         raise ValueError(f"sinkhorn: the result for shape {list(operands.x.shape)} has to be factored")
 

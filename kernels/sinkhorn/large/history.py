@@ -5,7 +5,8 @@ rows from slot k to k + 1, and then the columns. If the columns go first, the ro
 
 The planes of the states' history are a `State`'s level, factor, ratio and total, as far as the form has them. Its first
 plane ends with one more number: the iteration from which sums can skip their maximum. The gradients' history has the
-`StepGradient` of the half-step that led to a slot, and then the slot's adjoint.
+`StepGradient` of the half-step that led to a slot, and then the slot's adjoint. The upstream gradient is the carry of
+the slot after the last: a part of the last adjoint or, where the results are sums, of their gradient.
 """
 
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from ...numerics import INF
 from .. import steps
 from ..spec import LINE_PADDING, Spec
 from ..steps import Constraint, State, StepGradient
-from ..tiles import SideArguments, Sizes, guards_of, load_vector
+from ..tiles import SideArguments, Sizes, guards_of, load_vector, number_of
 
 PADDING = tl.constexpr(LINE_PADDING)
 ROWS, COLUMNS = map(tl.constexpr, range(2))  # the sides
@@ -154,7 +155,9 @@ def constraint_of(
         given = load_vector(side.marginal, matrix, inner, line, real)
         marginal = marginal + given if FORM.log else marginal * given
     eps, floor = guards_of(side)
-    return Constraint(tl.expand_dims(marginal, AXIS), eps, floor, tl.expand_dims(real, AXIS))
+    return Constraint(
+        tl.expand_dims(marginal, AXIS), eps, floor, number_of(side.damping, side), tl.expand_dims(real, AXIS)
+    )
 
 
 @triton.jit(do_not_specialize=["iterations"])
@@ -184,7 +187,7 @@ def sinkhorn_begin(
             values = load_vector(vectors[side], matrix, inner, line, lines.real)
         if BACKWARD:
             last = iterations.last_row if side == ROWS else iterations.last_column
-            if not FORM.log:
+            if FORM.carried:
                 state = load_state(states, last, lines, 0, FORM)
                 values *= (state.ratio if FORM.per_marginal else state.factor).reshape(BLOCK)
             zeros = tl.zeros_like(values)  # A half-step after the last hands on the gradient, and adds nothing.

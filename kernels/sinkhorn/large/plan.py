@@ -153,12 +153,14 @@ def _new_history(plan: PlanBuilder, x: Tensor, spec: Spec, keep: bool) -> Tensor
 
 
 def forward(plan: PlanBuilder, operands: Operands, out: Sequence[Tensor], spec: Spec, kept: Tensor | None) -> None:
-    """`out` has the first and the second side's vectors and, if carried, their levels. `kept` is a history to fill."""
+    """`out` has the first and the second side's vectors and, if carried, their levels. Or their sums."""
     operands, spec = _oriented(operands, spec)
     x, (_, *last), axes = operands.x, Iterations.of(spec), _by_axis(spec, 0, 1)
     states = History.of(_new_history(plan, x, spec, keep=False) if kept is None else kept)
     _pass(plan, operands, spec, Histories(states, states), (None, operands.start), Form.of(spec, operands, None))
     planes = [LEVEL.value] * 2 if spec.log else [FACTOR.value] * 2 + [LEVEL.value] * 2
+    if not spec.matrix:
+        planes = [states.planes.value - 1] * 2  # A state's total is its last plane.
     wanted = zip(out, axes * 2, planes, strict=False)
     _read_out(
         plan, states, [_reading(v, x, axis, plane, range(last[axis], last[axis] + 1)) for v, axis, plane in wanted]

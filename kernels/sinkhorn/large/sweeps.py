@@ -8,7 +8,8 @@ Iterations go over a strip in opposite directions. The tile that one ends with s
 those before it are the likeliest to be in the L2 cache. Rows too WIDE for a tile are read twice, a chunk at a time.
 
 With SKIP_MAX a sum takes one exponential an entry, at the levels that it finds. In the log domain no half-step moves a
-potential further than the one before it did, so that is safe from the first iteration that follows small moves.
+potential further than the one before it did, so that is safe from the first iteration that follows small moves. With
+a damping of at most 1 that still holds. A line's mass is then not its marginal, and may yet drift by one such move.
 """
 
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ import triton.language as tl
 
 from ...numerics import INF
 from .. import steps
-from ..steps import Scaling, Sums
+from ..steps import Scaling, State, StepGradient, Sums
 from ..tiles import Matrices, Sizes, addresses, folded, places
 from . import history
 from .history import COLUMNS, PADDING, ROWS, Histories, Iterations
@@ -167,27 +168,45 @@ def load_context(
 
 
 @triton.jit
+def postpone_skipping(problem: Problem, slot: int, state: State, context: Context, FORM: tl.constexpr) -> None:
+    """Unless the half-step that led to `state` allows SKIP_MAX."""
+    side = context.side
+    if FORM.damped:
+        small = tl.abs(state.level + state.total) < tl.where(side.damping <= 1, SMALL_MARGINAL, 0.0)
+    else:
+        small = tl.abs(side.marginal) < SMALL_MARGINAL
+    if len(context.lines.place.shape) == 1:  # The columns move last.
+        small &= tl.abs(state.level - context.before.level) < (SMALL_MOVE / 2 if FORM.damped else SMALL_MOVE)
+    tl.store(history.skips_max_from(problem.states) + tl.zeros(small.shape, tl.int32), slot + 1.0, side.real & ~small)
+
+
+@triton.jit
 def finish_step(
-    problem: Problem, slot: int, sums: Sums, context: Context, BACKWARD: tl.constexpr, FORM: tl.constexpr
+    problem: Problem,
+    slot: int,
+    sums: Sums,
+    context: Context,
+    BACKWARD: tl.constexpr,
+    FORM: tl.constexpr,
+    SKIP_MAX: tl.constexpr = False,
 ) -> Scaling:
     """Fill a slot from its lines' whole sums. Returns what the other side reads of it."""
     lines, side, before, after, carry = context
     if BACKWARD:
-        adjoint = carry + steps.to_adjoint(after, FORM) * sums.total
+        adjoint = steps.to_adjoint(after, FORM) * sums.total
+        if FORM.matrix:
+            adjoint += carry
         grad = steps.step_backward(adjoint, before, after, side, FORM)
+        if not FORM.matrix:
+            grad = StepGradient(grad.level, grad.factor + carry, grad.carry)
         history.store_gradient(problem.gradients, slot, lines, grad, adjoint)
         scaling = Scaling(grad.level, grad.factor)
     else:
         state = steps.next_state(sums, before, side, FORM)
         history.store_state(problem.states, slot, lines, state, FORM)
         scaling = Scaling(state.level, state.factor)
-        if FORM.log:
-            small = tl.abs(side.marginal) < SMALL_MARGINAL
-            if len(lines.place.shape) == 1:  # The columns move last.
-                small &= tl.abs(state.level - before.level) < SMALL_MOVE
-            tl.store(
-                history.skips_max_from(problem.states) + tl.zeros(small.shape, tl.int32), slot + 1.0, side.real & ~small
-            )
+        if FORM.log and not SKIP_MAX:  # Others of the group may have yet to read that they skip.
+            postpone_skipping(problem, slot, state, context, FORM)
     return scaling
 
 
@@ -234,7 +253,7 @@ def tile_without_max(
         total = steps.raised(total, after.level - taken_at, FORM)
         factor = finish_step(problem, iteration + 1, Sums(total, total), context, BACKWARD, FORM).factor
     else:
-        level, factor = finish_step(problem, iteration + 1, Sums(-taken_at, total), context, BACKWARD, FORM)
+        level, factor = finish_step(problem, iteration + 1, Sums(-taken_at, total), context, BACKWARD, FORM, True)
         factor = steps.raised(steps.magnitude(factor, FORM), level - taken_at, FORM)
     return tl.sum(x * factor, 1, keep_dims=True)
 

@@ -1,6 +1,9 @@
 """The gradient of Sinkhorn on small matrices, for which nothing but the inputs is saved.
 
 A program reruns the forward, checkpoints the vectors every few half-steps, and replays a segment at a time, last first.
+
+Where the results are sums, the last state is not among them. The forward is then rerun one half-step short, and both
+results are sums of the states that it ends with.
 """
 
 from typing import Any, NamedTuple
@@ -8,8 +11,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ...numerics import reciprocal
 from .. import steps
-from ..steps import State
+from ..steps import Constraint, State, StepGradient
 from ..tiles import Pair, Sizes, Vectors, offset_of
 from .forward import advance, beginning, half_step, in_form, out_of_range, quick_problem, scaled
 from .io import Batch, Logits, constraints_of, logits, padded_with, prepare, read, read_vector, write, write_vector
@@ -128,7 +132,7 @@ def unwind(
     x: tl.tensor,
     states: Pair,
     constraints: Pair,
-    seeds: Pair,
+    seeds: tl.tuple,
     scratch: tl.tensor,
     segments: int,
     STEPS: tl.constexpr,
@@ -137,9 +141,9 @@ def unwind(
     FORM: tl.constexpr,
 ) -> tl.tuple:
     """The gradient of the matrix through the half-steps, and the sides' adjoints at the start."""
-    first, second = seeds
+    dx, first, second = seeds
     adjoints = Pair(Adjoints(first, tl.zeros_like(first)), Adjoints(second, tl.zeros_like(second)))
-    dx, adjoints = segment_backward(x, states, constraints, tl.zeros_like(x), adjoints, STEPS.last, AXIS, FORM)
+    dx, adjoints = segment_backward(x, states, constraints, dx, adjoints, STEPS.last, AXIS, FORM)
     for done in range(segments):
         segment = segments - 1 - done
         saved = Pair(restore(scratch, segment, AXIS, TILE, FORM), restore(scratch, segment, 3 - AXIS, TILE, FORM))
@@ -148,7 +152,54 @@ def unwind(
 
 
 @triton.jit
-def seeds_of(
+def with_sums(x: tl.tensor, last: Pair, constraints: Pair, AXIS: tl.constexpr, FORM: tl.constexpr) -> Pair:
+    """The states that hold the results: `last`, or those that each side would take next."""
+    if not FORM.matrix:
+        first = half_step(x, last.first, last.second, constraints.first, AXIS, FORM)
+        last = Pair(first, half_step(x, last.second, last.first, constraints.second, 3 - AXIS, FORM))
+    return last
+
+
+@triton.jit
+def _through_sums(
+    grad: tl.tensor,
+    x: tl.tensor,
+    summed: State,
+    other: State,
+    side: Constraint,
+    AXIS: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """From the gradient of a side's sums to the matrix's, and to the other side's adjoint."""
+    if FORM.checked:  # The result is their logarithm.
+        grad = steps.unpadded(grad * reciprocal(summed.total), side, FORM)
+    step = StepGradient(-summed.total if FORM.log else summed.level, grad, grad)
+    adjoint = steps.to_adjoint(other, FORM) * steps.factor_gradient(x, other.level, step, 3 - AXIS, FORM)
+    return steps.matrix_gradient(x, other, step, FORM), adjoint
+
+
+@triton.jit
+def seeds_of_sums(
+    upstream: Pair,
+    x: tl.tensor,
+    last: Pair,
+    summed: Pair,
+    constraints: Pair,
+    where: Batch,
+    AXIS: tl.constexpr,
+    TILE: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """The matrix's gradient so far, and the adjoints of the last states."""
+    grad = read_vector(upstream.first, 0.0, where, AXIS, TILE)
+    dx, second = _through_sums(grad, x, summed.first, last.second, constraints.first, AXIS, FORM)
+    grad = read_vector(upstream.second, 0.0, where, 3 - AXIS, TILE)
+    more, first = _through_sums(grad, x, summed.second, last.first, constraints.second, 3 - AXIS, FORM)
+    return dx + more, first, second
+
+
+@triton.jit
+def seeds_of_matrix(
     upstream: Pair,
     x: tl.tensor,
     last: Pair,
@@ -156,14 +207,9 @@ def seeds_of(
     AXIS: tl.constexpr,
     TILE: tl.constexpr,
     FORM: tl.constexpr,
-) -> Pair:
-    """The adjoints of the last states."""
-    if not FORM.matrix:
-        first, second = (
-            read_vector(upstream.first, 0.0, where, AXIS, TILE),
-            read_vector(upstream.second, 0.0, where, 3 - AXIS, TILE),
-        )
-    elif FORM.log:
+) -> tl.tuple:
+    """The same. The `direct_gradient` is added last."""
+    if FORM.log:
         g = direct_gradient(upstream, x, last, where, TILE, FORM)
         first, second = tl.sum(g, AXIS, keep_dims=True), tl.sum(g, 3 - AXIS, keep_dims=True)
     else:
@@ -174,10 +220,9 @@ def seeds_of(
             tl.sum(g * last.second.factor, AXIS, keep_dims=True),
             tl.sum(g * last.first.factor, 3 - AXIS, keep_dims=True),
         )
-    if not FORM.log:
         first *= last.first.ratio if FORM.per_marginal else last.first.factor
         second *= last.second.ratio if FORM.per_marginal else last.second.factor
-    return Pair(first, second)
+    return tl.zeros_like(x), first, second
 
 
 @triton.jit
@@ -252,23 +297,31 @@ def sinkhorn_backward(
         where = Batch(tl.cast(block, tl.int32) * TILE.matrices, batch, inner, sizes.rows, sizes.columns * TILE.run)
         constraints = constraints_of(sides, where, AXIS, TILE, FORM)
         begun = read_vector(start, 0.0 if FORM.log else 1.0, where, 3 - AXIS, TILE)
-        x, begun, shifts = prepare(
+        x, begun, constraints, shifts = prepare(
             logits(given, constraints, where, TILE, FORM), offset_of(sides, offset), begun, constraints, AXIS, FORM
         )
         problem = given, sides, constraints, shifts
         quick_x, quick_start, quick_constraints = quick_problem(x, begun, constraints, FORM)
         states = beginning(quick_start, constraints, QUICK)
         states, last = rerun(quick_x, states, quick_constraints, scratch, segments, STEPS, AXIS, TILE, QUICK)
-        if QUICK.checked and out_of_range(last, FORM):
+        summed = with_sums(quick_x, last, quick_constraints, AXIS, QUICK)
+        if QUICK.checked and out_of_range(summed, FORM):
             states, last = rerun(
                 x, beginning(begun, constraints, FORM), constraints, scratch, segments, STEPS, AXIS, TILE, FORM
             )
-            seeds = seeds_of(upstream, x, last, where, AXIS, TILE, FORM)
+            if FORM.matrix:
+                seeds = seeds_of_matrix(upstream, x, last, where, AXIS, TILE, FORM)
+            else:
+                summed = with_sums(x, last, constraints, AXIS, FORM)
+                seeds = seeds_of_sums(upstream, x, last, summed, constraints, where, AXIS, TILE, FORM)
             dx, adjoints = unwind(x, states, constraints, seeds, scratch, segments, STEPS, AXIS, TILE, FORM)
             write_gradients(out, dx, adjoints, upstream, last, problem, where, AXIS, TILE, FORM)
         else:
-            last = in_form(last, constraints, FORM)
-            seeds = seeds_of(upstream, x, last, where, AXIS, TILE, FORM if FORM.log else QUICK)
+            if FORM.matrix:
+                last = in_form(last, constraints, FORM)
+                seeds = seeds_of_matrix(upstream, x, last, where, AXIS, TILE, FORM if FORM.log else QUICK)
+            else:
+                seeds = seeds_of_sums(upstream, quick_x, last, summed, quick_constraints, where, AXIS, TILE, QUICK)
             dx, adjoints = unwind(
                 quick_x, states, quick_constraints, seeds, scratch, segments, STEPS, AXIS, TILE, QUICK
             )

@@ -11,7 +11,7 @@ from ...numerics import log
 from .. import steps
 from ..steps import Constraint, State
 from ..tiles import Pair, Sizes, Vectors, offset_of
-from .io import Batch, Logits, constraints_of, logits, prepare, read_vector, write, write_vector
+from .io import Batch, Logits, constraints_of, logits, prepare, read_vector, with_marginal, write, write_vector
 
 # exp(x) is at most 1, and lost below 2**-126. Times vectors of 2**40, what is lost stays far below rounding.
 LOG_RANGE = tl.constexpr(2.0**40)
@@ -26,7 +26,7 @@ def beginning(start: tl.tensor, constraints: Pair, FORM: tl.constexpr) -> Pair:
 
 @triton.jit
 def _exponentiated(side: Constraint) -> Constraint:
-    return Constraint(steps.exp(side.marginal), side.eps, side.floor, side.real)
+    return with_marginal(side, steps.exp(side.marginal))
 
 
 @triton.jit
@@ -46,7 +46,9 @@ def out_of_range(states: Pair, FORM: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _potential(state: State, side: Constraint, FORM: tl.constexpr) -> State:
-    return steps.initial(steps.unpadded(side.marginal - log(state.total), side, FORM), FORM)
+    total = log(state.total)
+    level = steps.unpadded(side.marginal - (side.damping * total if FORM.damped else total), side, FORM)
+    return State(level, tl.zeros_like(level) + 1, state.ratio, total, state.range_check)
 
 
 @triton.jit
@@ -119,7 +121,7 @@ def sinkhorn_forward(
     where = Batch(tl.program_id(0) * TILE.matrices, batch, inner, sizes.rows, sizes.columns * TILE.run)
     constraints = constraints_of(sides, where, AXIS, TILE, FORM)
     begun = read_vector(start, 0.0 if FORM.log else 1.0, where, 3 - AXIS, TILE)
-    x, begun, shifts = prepare(
+    x, begun, constraints, shifts = prepare(
         logits(given, constraints, where, TILE, FORM), offset_of(sides, offset), begun, constraints, AXIS, FORM
     )
     quick_x, quick_start, quick_constraints = quick_problem(x, begun, constraints, FORM)
@@ -144,10 +146,9 @@ def finish(
     FORM: tl.constexpr,
     STATES: tl.constexpr,
 ) -> None:
-    """`out` has the matrix and nothing else, or both sides' vectors."""
+    """`out` has the matrix and nothing else, or both sides' sums."""
     if FORM.matrix:
         write(out.first, scaled(x, states, STATES), where, TILE, FORM)
     else:
-        first, second = states
-        write_vector(out.first, (first.level if FORM.log else first.factor) - shifts.first, where, AXIS, TILE)
-        write_vector(out.second, (second.level if FORM.log else second.factor) - shifts.second, where, 3 - AXIS, TILE)
+        write_vector(out.first, states.first.total + shifts.first, where, AXIS, TILE)
+        write_vector(out.second, states.second.total + shifts.second, where, 3 - AXIS, TILE)

@@ -19,6 +19,7 @@ from ..tiles import (
     folded,
     guards_of,
     load_vector,
+    number_of,
     places,
     store_tile,
 )
@@ -101,7 +102,7 @@ def constraint_of(
         marginal = marginal + side.constant if FORM.log else marginal * side.constant
     eps, floor = guards_of(side)
     _, _, real = lines(where, AXIS, TILE)
-    return Constraint(marginal, eps, floor, tl.expand_dims(real, AXIS))
+    return Constraint(marginal, eps, floor, number_of(side.damping, side), tl.expand_dims(real, AXIS))
 
 
 @triton.jit
@@ -134,10 +135,21 @@ def logits(given: Logits, constraints: Pair, where: Batch, TILE: tl.constexpr, F
 
 
 @triton.jit
+def with_marginal(side: Constraint, marginal: tl.tensor) -> Constraint:
+    return Constraint(marginal, side.eps, side.floor, side.damping, side.real)
+
+
+@triton.jit
+def _shifted(side: Constraint, shift: tl.tensor) -> Constraint:
+    """A potential has to rise by what its line was lowered. Damped, the sums give it only a part of that."""
+    return with_marginal(side, side.marginal + (1 - side.damping) * shift)
+
+
+@triton.jit
 def prepare(
     x: tl.tensor, offset: float, start: tl.tensor, constraints: Pair, AXIS: tl.constexpr, FORM: tl.constexpr
 ) -> tl.tuple:
-    """The matrix, the start that goes with it, and each side's shift. Shifted logits peak at 0 in every line."""
+    """The matrix, the start and constraints that go with it, and the shifts, which leave every line's peak at 0."""
     x = padded_with(x + offset if FORM.softmax else x, -INF if FORM.log else 0.0, constraints, FORM)
     first, second = 0.0, 0.0
     if FORM.log:
@@ -145,4 +157,6 @@ def prepare(
         x = less_maximum(x, first)
         second = finite_or_zero(tl.max(x, 3 - AXIS, keep_dims=True))
         x, start = x - second, start + second
-    return x, start, Pair(first, second)
+        if FORM.damped:
+            constraints = Pair(_shifted(constraints.first, first), _shifted(constraints.second, second))
+    return x, start, constraints, Pair(first, second)

@@ -50,7 +50,7 @@ def _arguments(device: Device, operands: Operands, spec: Spec, tile: Tile, form:
 
 
 def forward(plan: PlanBuilder, operands: Operands, out: Sequence[Tensor], spec: Spec) -> None:
-    """`out` is the matrix, or the first and the second side's vectors."""
+    """`out` is the matrix, or the first and the second side's sums."""
     x, tile = operands.x, tile_for(plan.device, operands.x)
     plan.launch(
         sinkhorn_forward,
@@ -64,7 +64,7 @@ def forward(plan: PlanBuilder, operands: Operands, out: Sequence[Tensor], spec: 
 def backward(plan: PlanBuilder, operands: Operands, grads: Sequence[Tensor], spec: Spec, out: Operands) -> None:
     """`out.x` is the gradient of `x * scale + bias`."""
     x, device, form = operands.x, plan.device, Form.of(spec, operands, out)
-    tile = tile_for(device, x)
+    tile, spec = tile_for(device, x), spec._replace(half_steps=spec.half_steps - (not spec.matrix))
     segment = 4 if tile.rows * tile.runs * tile.run <= 32 else 2  # Each of its states takes registers.
     blocks = ceil_div(x.shape[0] * x.shape[1], tile.matrices)
     programs = min(blocks, device.sm_count * max(16 * device.lanes // tile.threads, 1))
