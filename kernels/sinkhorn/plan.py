@@ -11,7 +11,7 @@ from ..launch.plan import PlanBuilder, Tensors
 from . import reference
 from .large import plan as large
 from .small import plan as small
-from .spec import Operands, Spec, Upstream, balanced, gradient_buffers, is_large, result_buffers, vector_shape
+from .spec import Operands, Results, Spec, Upstream, balanced, gradient_buffers, is_large, result_buffers, vector_shape
 
 
 def _expanded(operands: Operands, spec: Spec) -> Operands:
@@ -47,18 +47,20 @@ def _batched(plan: PlanBuilder, operands: Operands, more: Tensors) -> tuple[Oper
 
 def forward(plan: PlanBuilder, operands: Operands, spec: Spec, keep: bool) -> Tensors:
     x, results = operands.x, plan.allocate(result_buffers(operands, spec, keep))
-    *vectors, history = results if keep and is_large(x, spec) else (*results, None)
-    plan.zero(*(results if x.numel() == 0 else [history]))  # A history has places that no step writes.
+    vectors, counts, history = Results.of(results, x, spec, keep)
     if x.numel() == 0:
+        plan.zero(*results)
         return results
+    if not spec.stops:  # A history has places that no step writes or reads. That of a generous bound is mostly such.
+        plan.zero(history)
     operands = _expanded(operands, spec)
     spec = balanced(spec, operands)
     if not plan.device.runs_triton:
-        plan.call(reference.forward, operands, spec, tuple(vectors))
+        plan.call(reference.forward, operands, spec, tuple(vectors), counts)
     elif is_large(x, spec):
-        large.forward(plan, *_batched(plan, operands, vectors), spec, history)
+        large.forward(plan, *_batched(plan, operands, vectors), spec, history, counts)
     else:
-        small.forward(plan, *_batched(plan, operands, vectors), spec)
+        small.forward(plan, *_batched(plan, operands, vectors), spec, counts)
     return results
 
 
@@ -68,14 +70,14 @@ def backward(plan: PlanBuilder, operands: Operands, upstream: Upstream, spec: Sp
         plan.zero(*results)
         return results
     operands, grads = _expanded(operands, spec), upstream[: 1 + spec.factored]
-    spec = balanced(spec, operands)
+    spec, counts = balanced(spec, operands), plan.contiguous(upstream.counts)
     if not plan.device.runs_triton:
-        plan.call(reference.backward, operands, grads, spec, results)
+        plan.call(reference.backward, operands, grads, spec, results, counts)
         return results
     operands, tensors = _batched(plan, operands, [*grads, *results])
     given, out = tensors[: len(grads)], Operands(*tensors[len(grads) :])
     if is_large(x, spec):
-        large.backward(plan, operands, given, spec, out, plan.contiguous(upstream.history))
+        large.backward(plan, operands, given, spec, out, plan.contiguous(upstream.history), counts)
     else:
-        small.backward(plan, operands, given, spec, out)
+        small.backward(plan, operands, given, spec, out, counts)
     return results

@@ -1,6 +1,7 @@
 """What the Sinkhorn ops compute, and the tensors that they compute it from."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from ..launch.plan import Buffer
 from ..sizes import round_up
 
 ON_CHIP = 1 << 14  # entries of a matrix, with both sides rounded up to powers of two
-OFFSET, DAMPINGS = 4, 5  # places among a spec's `small_numbers`
+OFFSET, DAMPINGS, TOLERANCE = 4, 5, 7  # places among a spec's `small_numbers`
 LINE_PADDING = 16  # A history pads each side to a multiple of this.
 LONGEST_ON_CHIP = 1 << 9  # A thin matrix's vectors take as many registers as its entries.
 
@@ -48,6 +49,10 @@ class Spec(NamedTuple):
     softmax: int = 0  # if not 0, the axis of a softmax that comes first
     offset: float = 0.0  # added to that softmax
     dtype: str = "float32"  # of a resulting matrix
+    # With `matrix`: each stops after the first iteration that leaves the first side's sums within the tolerance of its
+    # marginal, in the Euclidean norm. If `half_steps` is odd, the results are those before that iteration's last step.
+    stops: bool = False
+    tolerance: float = 0.0
 
     @property
     def sides(self) -> tuple[Side, Side]:
@@ -72,12 +77,13 @@ class Spec(NamedTuple):
 
     @property
     def small_numbers(self) -> list[float]:
-        """Each side's addend and floor, the offset, and each side's damping. In a tensor, these may change freely."""
-        return [*self.first.guards, *self.second.guards, self.offset, self.first.damping, self.second.damping]
+        """Addends and floors, the offset, dampings and the tolerance. In a tensor instead, these may change freely."""
+        first, second = self.sides
+        return [*first.guards, *second.guards, self.offset, first.damping, second.damping, self.tolerance]
 
     def without_small_numbers(self) -> "Spec":
         first, second = (side.without_small_numbers() for side in self.sides)
-        return self._replace(first=first, second=second, offset=0.0)
+        return self._replace(first=first, second=second, offset=0.0, tolerance=0.0)
 
     def dim(self, step: int) -> int:
         return self.first_dim if step % 2 == 0 else -3 - self.first_dim
@@ -106,6 +112,21 @@ class Upstream(NamedTuple):
     grad: Tensor  # of the matrix, or of the first side's vector or sums
     second_grad: Tensor | None
     history: Tensor | None  # Without one, a large matrix's forward is run again.
+    counts: Tensor | None = None  # the half-steps that each matrix took, if it stops
+
+
+class Results(NamedTuple):
+    """The forward's, by their kind."""
+
+    values: Sequence[Tensor]  # the matrix or the vectors
+    counts: Tensor | None
+    history: Tensor | None
+
+    @staticmethod
+    def of(results: Sequence[Tensor], x: Tensor, spec: Spec, keep: bool) -> "Results":
+        values = 1 if not spec.factored else 4 if spec.carried else 2
+        history = results[-1] if keep and is_large(x, spec) else None
+        return Results(results[:values], results[values] if spec.stops else None, history)
 
 
 def fits_on_chip(rows: Any, columns: Any) -> Any:
@@ -122,8 +143,9 @@ def balanced(spec: Spec, operands: Operands) -> Spec:
     """Unless both sides ask for the same total, one vector grows with every iteration, and the other shrinks.
 
     A normalised matrix does not depend on the constant of the side that goes last but one, so that is made to fit.
+    When it stops does depend on it.
     """
-    free = spec.matrix and not any(side.adds_eps or side.clamps for side in spec.sides)
+    free = spec.matrix and not spec.stops and not any(side.adds_eps or side.clamps for side in spec.sides)
     if not free or operands.first is not None or operands.second is not None:
         return spec
     last = (spec.half_steps - 1) % 2
@@ -145,21 +167,25 @@ def vector_shape(x: Tensor, spec: Spec, side: int) -> tuple[int, ...]:
 
 
 def history_buffer(matrices: int, rows: int, columns: int, spec: Spec, keep: bool) -> Buffer:
-    """As `large/history.py` describes it. Without `keep`, two slots take turns."""
+    """As `large/history.py` describes it. Without `keep`, two slots take turns, or three to look ahead."""
     length = sum(round_up(lines, LINE_PADDING) for lines in (rows, columns, 1))
-    return Buffer((matrices, spec.half_steps // 2 + 2 if keep else 2, 2 if spec.log else 4, length), torch.float32)
+    slots = spec.half_steps // 2 + 2 if keep else 2 + spec.stops
+    return Buffer((matrices, slots, 2 if spec.log else 4, length), torch.float32)
 
 
 def result_buffers(operands: Operands, spec: Spec, keep: bool) -> list[Buffer]:
-    """The matrix. Or both sides' vectors, then their levels if they are carried, then a history if one is kept.
+    """The matrix. Or both sides' vectors, then their levels if they are carried. Then counts and a history, if any.
 
     Without `matrix`, each side's last sums stand in for its vector: `logsumexp(x + g)`, or `x @ v` before the guard.
     A vector follows from its sums, but where a marginal is -inf or 0 the sums do not follow from the vector.
     """
     x = operands.x
-    if not spec.factored:
-        return [Buffer(x.shape, spec.torch_dtype)]
-    buffers = [Buffer(vector_shape(x, spec, side), torch.float32) for side in range(4 if spec.carried else 2)]
+    if spec.factored:
+        buffers = [Buffer(vector_shape(x, spec, side), torch.float32) for side in range(4 if spec.carried else 2)]
+    else:
+        buffers = [Buffer(x.shape, spec.torch_dtype)]
+    if spec.stops:
+        buffers.append(Buffer(x.shape[:-2], torch.int32))
     if keep and is_large(x, spec):
         buffers.append(history_buffer(math.prod(x.shape[:-2]), x.shape[-2], x.shape[-1], spec, keep))
     return buffers

@@ -35,6 +35,7 @@ class Form(NamedTuple):
     exp: bool
     logits: bool
     damped: bool = False  # on either side
+    stops: bool = False
     padded: bool = True  # Some lines are padding.
     checked: bool = False  # The caller discards the result if `range_check` is large, so nothing need guard the range.
     transposed: bool = False  # The rows are adjacent in memory.
@@ -59,6 +60,7 @@ class Form(NamedTuple):
             exp=spec.exp,
             logits=spec.logits,
             damped=spec.damped,
+            stops=spec.stops,
         )
 
 
@@ -232,6 +234,16 @@ def next_state(sums: Sums, before: State, side: Constraint, FORM: tl.constexpr) 
             factor = unpadded(side.marginal / divisor, side, FORM) if exact else ratio * side.marginal
         range_check += tl.abs(factor) + tl.abs(sums.total if FORM.carried else ratio)
     return State(level, factor, ratio, total, range_check)
+
+
+@triton.jit
+def squared_excess(before: State, after: State, side: Constraint, FORM: tl.constexpr) -> tl.tensor:
+    """Of each line's sum over its marginal, as the half-step from `before` to `after` found the normalised matrix."""
+    if FORM.log:
+        excess = exp(side.marginal) * (exp(after.total - before.total) - 1)
+    else:
+        excess = (after.total if FORM.carried else after.total * before.factor) - side.marginal
+    return unpadded(excess * excess, side, FORM)
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..launch.arguments import ALIGNMENT
 from ..numerics import narrow
-from .spec import DAMPINGS, OFFSET, Operands, Spec
+from .spec import DAMPINGS, OFFSET, TOLERANCE, Operands, Spec
 
 # The order in which Triton deals out axes that are not contiguous.
 LAST_FIRST = tl.constexpr(not triton.__version__.startswith("3.6."))
@@ -74,6 +74,11 @@ class SideArguments(NamedTuple):
     damping: Any  # With `numbers`, where it is loaded from.
 
 
+class Stop(NamedTuple):
+    counts: Any  # of each matrix's half-steps
+    tolerance: Any  # a `small_number`
+
+
 class Sizes(NamedTuple):
     rows: Any
     columns: Any
@@ -125,6 +130,10 @@ def side_operands(operands: Operands, spec: Spec) -> Pair:
         return SideArguments(vector_operand(marginal), side.constant, *side.guards, numbers, damping)
 
     return Pair(arguments(0, operands.first), arguments(1, operands.second))
+
+
+def stop_operand(operands: Operands, spec: Spec, counts: Tensor | None) -> Stop | None:
+    return None if counts is None else Stop(counts, small_number(operands, spec, TOLERANCE))
 
 
 @triton.jit

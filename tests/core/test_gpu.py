@@ -379,6 +379,8 @@ def test_no_op_waits_for_the_gpu():
         (ops.linear_cross_entropy(h, w, y) + ops.linear_cross_entropy(h, w, y, **options)[0].sum()).backward()
         ops.linear_cross_entropy(x.half(), w.half(), y).backward()
         ops.sinkhorn(w @ w.T, 5, log=True).sum().backward()
+        for z in (w @ w.T, x.view(64, 4, 4)):
+            ops.sinkhorn(z, 2000, log=True, tolerance=1e-3).sum().backward()
         experts(*of_experts).sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")

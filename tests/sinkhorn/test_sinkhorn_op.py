@@ -166,7 +166,7 @@ def test_opcheck(dtype, factored, device):
     history = results[-1] if factored else None
     torch.library.opcheck(
         torch.ops.inductor_ext.sinkhorn_backward.default,
-        (*operands[:-2], results[0], results[1] if factored else None, history, spec, True),
+        (*operands[:-2], results[0], results[1] if factored else None, history, None, spec, True),
     )
     torch.library.opcheck(torch.ops.inductor_ext.sinkhorn.default, (x.requires_grad_(), *operands[1:]))
 

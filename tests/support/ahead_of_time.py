@@ -27,7 +27,7 @@ from inductor_ext.kernels.loss.sums import spec as table
 from inductor_ext.kernels.mlp import spec as mlp
 from inductor_ext.kernels.mlp.experts import spec as experts
 from inductor_ext.kernels.sinkhorn.large import gradient
-from inductor_ext.kernels.sinkhorn.spec import Operands, Side, Spec
+from inductor_ext.kernels.sinkhorn.spec import Operands, Results, Side, Spec
 from inductor_ext.ops import _attention
 from inductor_ext.ops._loss import scaled, statistics, sums
 from inductor_ext.ops._mlp import gate, up
@@ -185,6 +185,7 @@ def compile_experts(thorough):
 
 def compile_sinkhorn():
     log, guarded = Side(0.0), (Side(1.0, 1e-6, adds_eps=True), Side(0.5, 1e-6, clamps=True))
+    damped = log._replace(damping=0.9)
     for shape, dtype, spec, vectors in [
         ((64, 4, 4), torch.float32, Spec(39, -2, False, *guarded, softmax=-1, offset=1e-6), False),
         ((3, 13, 5), torch.bfloat16, Spec(7, -1, True, log, log, matrix=False, factored=True), True),
@@ -192,6 +193,9 @@ def compile_sinkhorn():
         ((4, 1025, 1025), torch.float32, Spec(200, -1, True, log, log, matrix=False, factored=True), True),
         ((1, 40, 9000), torch.float16, Spec(7, -2, False, *guarded, factored=True, absolute=True), True),
         ((1, 520, 9000), torch.float32, Spec(6, -2, False, *guarded, matrix=False, factored=True), False),
+        ((3, 20, 12), torch.float32, Spec(40, -2, True, damped, damped, matrix=False, factored=True), False),
+        ((64, 8, 8), torch.float32, Spec(2000, -1, True, log, log, stops=True), True),
+        ((1, 600, 500), torch.float32, Spec(8, -2, True, log, log, factored=True, stops=True), False),
     ]:
         x = torch.zeros(shape, dtype=dtype)
         x = x.mT.contiguous().mT if spec.exp else x
@@ -201,8 +205,8 @@ def compile_sinkhorn():
         operands = operands._replace(
             numbers=torch.zeros(len(spec.small_numbers)) if spec.softmax or spec.absolute else None
         )
-        grads = [*compiled(stored.FORWARD, operands, spec, False), None][:2]
-        compiled(stored.BACKWARD, (*operands, *grads, None), spec, vectors)
+        values, counts, _ = Results.of(compiled(stored.FORWARD, operands, spec, False), x, spec, False)
+        compiled(stored.BACKWARD, (*operands, *[*values, None][:2], None, counts), spec, vectors)
 
 
 def compile_losses(thorough):

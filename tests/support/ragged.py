@@ -74,6 +74,7 @@ def others():
     differentiate(ops.gate(normal(37, 131), normal(131, 37).T))
     for shape in ((67, 3, 3), (3, 13, 50), (2, 100, 120), (2, 131, 601), (1, 513, 8201)):
         differentiate(ops.sinkhorn(normal(*shape), 5, log=True))
+        differentiate(ops.sinkhorn(normal(*shape), 8, first_dim=-1 - shape[0] % 2, log=True, tolerance=0.1))
     assert attention_blocks(normal(2, 1, 131, 8300, grad=False) > 0)[0].any()
 
 

@@ -1,15 +1,14 @@
-"""`inductor_ext::sinkhorn`, its backward, and the functions over them."""
+"""`inductor_ext::sinkhorn`, its backward, and the normalised matrix from their results."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from ...kernels.sinkhorn import plan, reference
 from ...kernels.sinkhorn.spec import (
     Operands,
-    Side,
+    Results,
     Spec,
     Upstream,
     fits_on_chip,
@@ -18,7 +17,7 @@ from ...kernels.sinkhorn.spec import (
     vector_shape,
 )
 from ...kernels.specs import decode, encode
-from .._checks import check_device, check_floating, check_integers, check_numbers, check_shape, check_tensors
+from .._checks import check_device, check_floating, check_optional, check_shape, check_tensors
 from .._kernel import Kernel
 
 
@@ -30,7 +29,7 @@ def _check_broadcast(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -
         raise ValueError(f"sinkhorn: {name} must broadcast to shape {list(shape)}, but has shape {list(tensor.shape)}")
 
 
-def _check(operands: Operands, spec: Spec) -> None:
+def check_operands(operands: Operands, spec: Spec) -> None:
     x = operands.x
     if x.ndim < 2:
         raise ValueError(f"sinkhorn: x must have at least two dimensions, not shape {list(x.shape)}")
@@ -48,12 +47,14 @@ def _check(operands: Operands, spec: Spec) -> None:
 
 
 def _check_forward(operands: Operands, spec: Spec, keep: bool) -> None:
-    _check(operands, spec)
+    check_operands(operands, spec)
     if spec.half_steps < 2:
         raise ValueError(f"sinkhorn: the operator takes at least two half-steps, not {spec.half_steps}")
     if not all(side.damping > 0 for side in spec.sides) or (spec.damped and spec.matrix):
         dampings = [side.damping for side in spec.sides]
         raise ValueError(f"sinkhorn: dampings must be positive, and 1 if the matrix is normalised, not {dampings}")
+    if spec.stops and not (spec.matrix and (spec.factored or spec.half_steps % 2 == 0)):
+        raise ValueError("sinkhorn: only a normalised matrix can stop, and only a factored one within an iteration")
     if not spec.factored and not fits_on_chip(*operands.x.shape[-2:]):
         raise ValueError(f"sinkhorn: the result for shape {list(operands.x.shape)} has to be factored")
 
@@ -66,6 +67,9 @@ def _check_backward(operands: Operands, upstream: Upstream, spec: Spec, vectors:
         check_shape("sinkhorn", "grad", grad, tuple(shape))  # type: ignore[arg-type]
     if upstream.history is not None:
         check_shape("sinkhorn", "history", upstream.history, tuple(buffers[-1].shape))
+    if spec.stops:
+        check_tensors("sinkhorn", counts=upstream.counts)
+        check_optional("sinkhorn", "counts", upstream.counts, torch.int32, *operands.x.shape[:-2])
 
 
 FORWARD = Kernel("sinkhorn", [Operands], _check_forward, result_buffers, plan.forward)
@@ -110,10 +114,11 @@ def _backward(
     grad: Tensor,
     second_grad: Tensor | None,
     history: Tensor | None,
+    counts: Tensor | None,
     spec: str,
     vectors: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    tensors = x, first, second, start, scale, bias, numbers, grad, second_grad, history
+    tensors = x, first, second, start, scale, bias, numbers, grad, second_grad, history, counts
     return BACKWARD.run(tensors, decode(Spec, spec), vectors)  # type: ignore[no-any-return]
 
 
@@ -124,16 +129,23 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    *operands, ctx.spec, _ = inputs
-    ctx.factored = decode(Spec, ctx.spec).factored
-    ctx.mark_non_differentiable(*output[1 + ctx.factored :])
-    ctx.save_for_backward(*operands, output[-1] if len(output) in (3, 5) else None)
+    *operands, ctx.spec, keep = inputs
+    spec = decode(Spec, ctx.spec)
+    _, counts, history = Results.of(output, operands[0], spec, keep)
+    ctx.mark_non_differentiable(*output[1 + spec.factored :])
+    ctx.set_materialize_grads(False)  # Else the history would get a gradient of zeros.
+    ctx.save_for_backward(*operands, history, counts)
 
 
-def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
-    *given, history = ctx.saved_tensors
+def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+    *given, history, counts = ctx.saved_tensors
     operands, needed = Operands(*given), Operands(*ctx.needs_input_grad[: len(given)])
-    upstream = Upstream(grads[0], grads[1] if ctx.factored else None, history)
+    spec = decode(Spec, ctx.spec)
+    first, *second = (
+        operands.x.new_zeros(shape, dtype=dtype) if grad is None else grad
+        for grad, (shape, dtype) in zip(grads[: 1 + spec.factored], result_buffers(operands, spec, False), strict=False)
+    )
+    upstream = Upstream(first, second[0] if second else None, history, counts)
     dx, *others = _backward(*operands, *upstream, ctx.spec, any(wanted for _, wanted in needed.vectors))
     results = [
         dx if operands.scale is None else dx * operands.scale,
@@ -165,13 +177,21 @@ def _peak(x: Tensor, dim: int) -> Tensor:
 
 def normalised(operands: Operands, spec: Spec, keep: bool, learnt_marginals: bool = False) -> Tensor:
     """The resulting matrix, factored or not. Takes FX proxies too. Inductor fuses the ends with what is near."""
+    return normalised_and_counted(operands, spec, keep, learnt_marginals)[0]
+
+
+def normalised_and_counted(operands: Operands, spec: Spec, keep: bool, learnt_marginals: bool) -> tuple[Tensor, Any]:
+    """With the half-steps that each matrix took if it stops, or else None."""
     if spec.factored and learnt_marginals and spec.half_steps > 2:
         # The last half-step cancels much of the gradient. A marginal's is more exact if that precedes the long sums.
         last = spec.half_steps - 1
-        result = normalised(operands, spec._replace(half_steps=last, dtype="float32"), keep)
-        return reference.half_step(result, operands, spec, last).to(spec.torch_dtype)
+        result, counts = normalised_and_counted(operands, spec._replace(half_steps=last, dtype="float32"), keep, False)
+        return reference.half_step(result, operands, spec, last).to(
+            spec.torch_dtype
+        ), counts + 1 if spec.stops else None
     if not spec.factored:
-        return run(operands, spec, keep)[0]
+        found = run(operands, spec, keep)
+        return found[0], found[1] if spec.stops else None
     x, start, (a, b) = operands.x, None, map(spec.dim, (0, 1))
     if spec.log:  # As `log_softmax` does, so that potentials are not lost beside a mask of -1e9.
         x = x.float() - _peak(x, a)
@@ -183,71 +203,4 @@ def normalised(operands: Operands, spec: Spec, keep: bool, learnt_marginals: boo
     else:
         result = reference.rescale(x, found[2].unsqueeze(a) + found[3].unsqueeze(b))
         result = result * found[0].unsqueeze(a) * found[1].unsqueeze(b)
-    return result.to(spec.torch_dtype)
-
-
-def _changes(given: Any) -> bool:
-    """Whether `torch.compile` has made a number symbolic. In the spec, each of its values would recompile."""
-    return torch.compiler.is_compiling() and isinstance(given, int | float) and not has_static_value(given)
-
-
-def _as_tensor(number: Any, like: Tensor) -> Tensor:
-    result: Tensor = like.new_ones((), dtype=torch.float32) * number
-    return result
-
-
-def sinkhorn(
-    x: Tensor,
-    half_steps: int,
-    *,
-    first_dim: int = -1,
-    log: bool = False,
-    eps: float = 0.0,
-    row_sums: Tensor | float | None = None,
-    column_sums: Tensor | float | None = None,
-) -> Tensor:
-    """Normalise `x` along its last two axes in turn. The gradient is that of the steps taken.
-
-    Args:
-        half_steps: the number of normalisations; an iteration is two.
-        first_dim: the axis that the first one sums over, -1 or -2.
-        log: each step is `x.log_softmax(dim) + sums`. Otherwise it is `x / (x.sum(dim, keepdim=True) + eps) * sums`.
-        row_sums: `sums` for dim -1: a number, or a tensor that broadcasts to `x.sum(-1)`. With `log`, a logarithm.
-        column_sums: the same for dim -2.
-    """
-    check_tensors("sinkhorn", x=x)
-    check_integers("sinkhorn", half_steps=half_steps, first_dim=first_dim)
-    check_numbers("sinkhorn", eps=eps)
-    for name, given in (("row_sums", row_sums), ("column_sums", column_sums)):
-        if given is not None and not isinstance(given, Tensor):
-            check_numbers("sinkhorn", **{name: given})
-    if half_steps < 0:
-        raise ValueError(f"sinkhorn: half_steps must not be negative, but is {half_steps}")
-    if first_dim not in (-1, -2):
-        raise ValueError(f"sinkhorn: first_dim must be -1 or -2, not {first_dim}")
-    if log and eps != 0:
-        raise ValueError("sinkhorn: eps guards a division, and the log domain has none")
-    sums = [_as_tensor(given, x) if _changes(given) else given for given in (row_sums, column_sums)]
-    sums = sums if first_dim == -1 else sums[::-1]
-    constants = [float(not log) if given is None or isinstance(given, Tensor) else float(given) for given in sums]
-    first, second = (
-        Side(constant, eps if _changes(eps) else float(eps), adds_eps=bool(eps != 0)) for constant in constants
-    )
-    if torch.compiler.is_compiling():  # With dynamic shapes these may be symbols.
-        half_steps, first_dim = guard_scalar(half_steps), guard_scalar(first_dim)  # type: ignore[assignment]
-    spec = Spec(half_steps, first_dim, bool(log), first, second, dtype=str(x.dtype).removeprefix("torch."))
-    operands = Operands(x, *(given if isinstance(given, Tensor) else None for given in sums))
-    if _changes(eps):
-        numbers = torch.stack([_as_tensor(number, x) for number in spec.small_numbers])
-        operands, spec = operands._replace(numbers=numbers), spec.without_small_numbers()
-    _check(operands, spec)
-    if half_steps < 2 or x.numel() == 0:
-        return reference.matrix(operands, spec).clone(memory_format=torch.contiguous_format)
-    learnt = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in operands]
-    if fits_on_chip(*x.shape[-2:]):
-        return normalised(operands, spec, any(learnt))
-    spec, transposed = spec._replace(factored=True), x.stride(-2) < x.stride(-1)  # Rows are read fastest.
-    if transposed:
-        operands, spec = operands._replace(x=x.mT), spec._replace(first_dim=spec.dim(1))
-    result = normalised(operands, spec, any(learnt), any(learnt[1:]))
-    return (result.mT if transposed else result).contiguous()
+    return result.to(spec.torch_dtype), found[4 if spec.carried else 2] if spec.stops else None

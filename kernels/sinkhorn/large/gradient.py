@@ -58,6 +58,7 @@ def sinkhorn_gradient(
     matrices: Matrices,
     out: Matrices,
     histories: Histories,
+    counts: "tl.tensor | None",
     inner: int,
     sizes: Sizes,
     begin: int,
@@ -68,6 +69,8 @@ def sinkhorn_gradient(
     across = tl.cdiv(sizes.columns, BLOCK.columns)
     blocks = tl.cdiv(sizes.rows, BLOCK.rows) * across
     matrix, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    if FORM.stops:
+        end = begin + tl.load(counts + matrix)
     row = block // across * BLOCK.rows + tl.arange(0, BLOCK.rows)[:, None]
     column = block % across * BLOCK.columns + tl.arange(0, BLOCK.columns)[None, :]
     rows, columns = lines_of(row, sizes, ROWS), lines_of(column, sizes, COLUMNS)

@@ -60,7 +60,7 @@ class Iterations(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """One side's plane, added up over some slots and scaled."""
+    """One side's plane, added up over some slots and scaled. Where a matrix stops, they end with its last."""
 
     out: Any
     plane: Any
@@ -69,6 +69,13 @@ class Reading(NamedTuple):
     begin: Any
     end: Any
     scale: Any
+    ahead: Any  # After `count` half-steps, the side is in slot `(count + ahead) // 2`.
+
+
+@triton.jit
+def iterations_of(count: tl.tensor, lead: int) -> Iterations:
+    """As `Iterations.of`, for a matrix that stopped."""
+    return Iterations(lead, (count + lead + 1) // 2, (count + lead) // 2)
 
 
 @triton.jit
@@ -165,6 +172,7 @@ def sinkhorn_begin(
     histories: Histories,
     vectors: tl.tuple,
     arrivals: tl.tensor,
+    counts: "tl.tensor | None",
     inner: int,
     sizes: Sizes,
     iterations: Iterations,
@@ -180,6 +188,10 @@ def sinkhorn_begin(
     tl.store(arrivals + matrix, 0)
     if not BACKWARD:
         tl.store(skips_max_from(states), iterations.lead + 1.0)
+        if FORM.stops:
+            tl.store(counts + matrix, iterations.last_row + iterations.last_column - iterations.lead)
+    elif FORM.stops:
+        iterations = iterations_of(tl.load(counts + matrix), iterations.lead)
     for side in tl.static_range(2):
         lines = lines_of(line, sizes, side)
         values = tl.full((BLOCK,), 0.0 if FORM.log else 1.0, tl.float32)
@@ -200,12 +212,24 @@ def sinkhorn_begin(
 
 
 @triton.jit(do_not_specialize=["readings", "blocks"])
-def sinkhorn_read_out(history: History, readings: tl.tuple, blocks: int, BLOCK: tl.constexpr) -> None:
+def sinkhorn_read_out(
+    history: History,
+    readings: tl.tuple,
+    counts: "tl.tensor | None",
+    blocks: int,
+    BLOCK: tl.constexpr,
+    LAST: tl.constexpr,
+) -> None:
+    """With LAST, each reading is of its side's last slot."""
     matrix = tl.program_id(0) // blocks
     line = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     own = of_matrix(history, matrix)
     for i in tl.static_range(len(readings)):
-        out, plane, place, lines, begin, end, scale = readings[i]
+        out, plane, place, lines, begin, end, scale, ahead = readings[i]
+        if counts is not None:
+            end = tl.minimum(end, (tl.load(counts + matrix) + ahead) // 2 + 1)
+            if LAST:
+                begin = end - 1
         total = tl.full((BLOCK,), 0.0, tl.float32)
         for slot in range(begin, end):
             total += tl.load(entry(own, tl.cast(slot, tl.int32), plane, place + line), line < lines)

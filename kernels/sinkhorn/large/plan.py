@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from ...launch.devices import Device
 from ...launch.plan import PlanBuilder, Tensors
 from ...sizes import ceil_div, next_power_of_2, round_up
-from ..spec import LINE_PADDING, Operands, Spec, history_buffer
+from ..spec import LINE_PADDING, TOLERANCE, Operands, Spec, history_buffer
 from ..steps import Form
-from ..tiles import Matrices, Sizes, Tile, longest_run, matrix_operand, side_operands, vector_operand
+from ..tiles import Matrices, Sizes, Tile, longest_run, matrix_operand, side_operands, small_number, vector_operand
 from .gradient import Block, sinkhorn_gradient
 from .history import (
     ADJOINT,
@@ -25,6 +26,7 @@ from .history import (
     sinkhorn_begin,
     sinkhorn_read_out,
 )
+from .stop import Check
 from .sweeps import Parts, Shape, sinkhorn_sweeps
 
 T = TypeVar("T")
@@ -82,7 +84,13 @@ def _by_axis(spec: Spec, *pair: T) -> tuple[T, ...]:
 
 
 def _pass(
-    plan: PlanBuilder, operands: Operands, spec: Spec, histories: Histories, vectors: Tensors, form: Form
+    plan: PlanBuilder,
+    operands: Operands,
+    spec: Spec,
+    histories: Histories,
+    vectors: Tensors,
+    form: Form,
+    counts: Tensor | None,
 ) -> None:
     """The forward from the sides' starts, or with two histories the backward from their gradients."""
     x, iterations, backward = operands.x, Iterations.of(spec), histories.states is not histories.gradients
@@ -94,6 +102,7 @@ def _pass(
         sinkhorn_begin,
         batch * blocks,
         vectors=_by_axis(spec, *map(vector_operand, vectors)),
+        counts=counts,
         sizes=Sizes(rows, columns),
         blocks=blocks,
         BLOCK=BLOCK,
@@ -101,8 +110,12 @@ def _pass(
         FORM=form,
         **shared,
     )
-    members = next_power_of_2(group)
+    members, check = next_power_of_2(group), None
+    if counts is not None:
+        tolerance, first = small_number(operands, spec, TOLERANCE), tl.constexpr(iterations.lead)
+        check = Check(counts, tolerance, plan.empty((batch, group), torch.float32), first)
     shared |= {
+        "check": check,
         "matrices": matrix_operand(x.mT if transposed else x, tile),
         "sides": _by_axis(spec, *side_operands(operands, spec)),
         "parts": plan.empty((batch, group, 2, round_up(columns, LINE_PADDING)), torch.float32),
@@ -124,9 +137,9 @@ def _pass(
         plan.launch(sinkhorn_sweeps, batch * group, begin=0, end=count, SWEEP=True, COMBINE=True, **shared)
         return
     for at in range(count):  # The end of a launch is the barrier.
-        for sweeps in (True, False):
+        for phase in range(3 if spec.stops and not backward else 2):
             plan.launch(
-                sinkhorn_sweeps, batch * group, begin=at, end=at + 1, SWEEP=sweeps, COMBINE=not sweeps, **shared
+                sinkhorn_sweeps, batch * group, begin=at, end=at + 1, SWEEP=phase == 0, COMBINE=phase == 1, **shared
             )
 
 
@@ -136,55 +149,76 @@ def _oriented(operands: Operands, spec: Spec) -> tuple[Operands, Spec]:
     return operands._replace(x=operands.x.mT), spec._replace(first_dim=spec.dim(1))
 
 
-def _reading(out: Tensor | None, x: Tensor, axis: int, plane: int, slots: range, scale: float = 1.0) -> Reading:
+def _reading(
+    out: Tensor | None, x: Tensor, lead: int, axis: int, plane: int, slots: range, scale: float = 1.0
+) -> Reading:
     """`axis` is 0 for the rows and 1 for the columns."""
     place = axis * round_up(x.shape[2], LINE_PADDING)
-    return Reading(out, plane, place, x.shape[2 + axis], slots.start, slots.stop, scale)
+    return Reading(out, plane, place, x.shape[2 + axis], slots.start, slots.stop, scale, lead + 1 - axis)
 
 
-def _read_out(plan: PlanBuilder, history: History, readings: Sequence[Reading]) -> None:
+def _read_out(
+    plan: PlanBuilder, history: History, readings: Sequence[Reading], counts: Tensor | None, last: bool
+) -> None:
     wanted = tuple(reading for reading in readings if reading.out is not None)
     blocks = ceil_div(max((reading.lines for reading in wanted), default=0), BLOCK)
-    plan.launch(sinkhorn_read_out, len(history.data) * blocks, history, wanted, blocks, BLOCK)
+    plan.launch(
+        sinkhorn_read_out,
+        len(history.data) * blocks,
+        history,
+        wanted,
+        counts,
+        blocks,
+        BLOCK,
+        last and counts is not None,
+    )
 
 
 def _new_history(plan: PlanBuilder, x: Tensor, spec: Spec, keep: bool) -> Tensor:
     return plan.empty(*history_buffer(x.shape[0] * x.shape[1], x.shape[2], x.shape[3], spec, keep))
 
 
-def forward(plan: PlanBuilder, operands: Operands, out: Sequence[Tensor], spec: Spec, kept: Tensor | None) -> None:
+def forward(
+    plan: PlanBuilder, operands: Operands, out: Sequence[Tensor], spec: Spec, kept: Tensor | None, counts: Tensor | None
+) -> None:
     """`out` has the first and the second side's vectors and, if carried, their levels. Or their sums."""
     operands, spec = _oriented(operands, spec)
-    x, (_, *last), axes = operands.x, Iterations.of(spec), _by_axis(spec, 0, 1)
+    x, (lead, *last), axes = operands.x, Iterations.of(spec), _by_axis(spec, 0, 1)
     states = History.of(_new_history(plan, x, spec, keep=False) if kept is None else kept)
-    _pass(plan, operands, spec, Histories(states, states), (None, operands.start), Form.of(spec, operands, None))
+    form = Form.of(spec, operands, None)
+    _pass(plan, operands, spec, Histories(states, states), (None, operands.start), form, counts)
     planes = [LEVEL.value] * 2 if spec.log else [FACTOR.value] * 2 + [LEVEL.value] * 2
     if not spec.matrix:
         planes = [states.planes.value - 1] * 2  # A state's total is its last plane.
     wanted = zip(out, axes * 2, planes, strict=False)
-    _read_out(
-        plan, states, [_reading(v, x, axis, plane, range(last[axis], last[axis] + 1)) for v, axis, plane in wanted]
-    )
+    readings = [_reading(v, x, lead, axis, plane, range(last[axis], last[axis] + 1)) for v, axis, plane in wanted]
+    _read_out(plan, states, readings, counts, last=True)
 
 
 def backward(
-    plan: PlanBuilder, operands: Operands, grads: Sequence[Tensor], spec: Spec, out: Operands, kept: Tensor | None
+    plan: PlanBuilder,
+    operands: Operands,
+    grads: Sequence[Tensor],
+    spec: Spec,
+    out: Operands,
+    kept: Tensor | None,
+    counts: Tensor | None,
 ) -> None:
-    if kept is None:
+    if kept is None:  # To the bound: with other strides, rounding could make it stop sooner.
         plan.zero(kept := _new_history(plan, operands.x, spec, keep=True))
-        forward(plan, operands, [], spec, kept)
+        forward(plan, operands, [], spec._replace(stops=False), kept, None)
     dx = out.x.mT if is_better_transposed(*operands.x.shape[-2:]) else out.x
     operands, spec = _oriented(operands, spec)
     x, form, (lead, *last) = operands.x, Form.of(spec, operands, out), Iterations.of(spec)
     (_, inner, rows, columns), (batch, slots, _, length) = x.shape, kept.shape
     gradients = History.of(plan.empty((batch, slots + 1, GRADIENT_PLANES.value, length), torch.float32))
     histories = Histories(History.of(kept), gradients)
-    _pass(plan, operands, spec, histories, grads, form)
+    _pass(plan, operands, spec, histories, grads, form, counts)
     block = Block(rows=64, columns=min(max(next_power_of_2(columns), 16), 64), steps=16)
     plan.launch(
         sinkhorn_gradient,
         batch * ceil_div(rows, block.rows) * ceil_div(columns, block.columns),
-        *(Matrices(x, *x.stride()), Matrices(dx, *dx.stride()), histories, inner, Sizes(rows, columns)),
+        *(Matrices(x, *x.stride()), Matrices(dx, *dx.stride()), histories, counts, inner, Sizes(rows, columns)),
         begin=lead,
         end=lead + spec.half_steps,
         BLOCK=block,
@@ -194,9 +228,16 @@ def backward(
     axes, starts = _by_axis(spec, 0, 1), (lead, 0)
     readings = [
         _reading(
-            grad, x, axis, ADJOINT.value, range(starts[axis] + 1, last[axis] + 1), 1.0 if spec.log else side.constant
+            grad,
+            x,
+            lead,
+            axis,
+            ADJOINT.value,
+            range(starts[axis] + 1, last[axis] + 1),
+            1.0 if spec.log else side.constant,
         )
         for grad, axis, side in zip((out.first, out.second), axes, spec.sides, strict=True)
     ]
     start = starts[axes[1]]
-    _read_out(plan, gradients, [*readings, _reading(out.start, x, axes[1], ADJOINT.value, range(start, start + 1))])
+    readings.append(_reading(out.start, x, lead, axes[1], ADJOINT.value, range(start, start + 1)))
+    _read_out(plan, gradients, readings, counts, last=False)

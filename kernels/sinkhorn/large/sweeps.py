@@ -21,7 +21,7 @@ from ...numerics import INF
 from .. import steps
 from ..steps import Scaling, State, StepGradient, Sums
 from ..tiles import Matrices, Sizes, addresses, folded, places
-from . import history
+from . import history, stop
 from .history import COLUMNS, PADDING, ROWS, Histories, Iterations
 
 # With moves and log marginals below these, what underflows without a maximum is below 1e-11 of a sum.
@@ -365,6 +365,7 @@ def sinkhorn_sweeps(
     histories: Histories,
     parts: tl.tensor,
     arrivals: tl.tensor,
+    check: "stop.Check | None",
     inner: int,
     sizes: Sizes,
     iterations: Iterations,
@@ -381,7 +382,10 @@ def sinkhorn_sweeps(
     BACKWARD: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
-    """Iterations `begin` to `end`, in the order of the pass. With only SWEEP or COMBINE, there is no barrier."""
+    """Iterations `begin` to `end`, in the order of the pass. With only SWEEP or COMBINE, there is no barrier.
+
+    With neither, all that is left is to see whether the matrix stops.
+    """
     matrix, member = tl.program_id(0) // group, tl.program_id(0) % group
     states, gradients = history.of_matrix(histories.states, matrix), history.of_matrix(histories.gradients, matrix)
     sizes = Sizes(
@@ -392,10 +396,14 @@ def sinkhorn_sweeps(
     part = 2 * tl.cdiv(sizes.columns, PADDING) * PADDING
     parts += matrix.to(tl.int64) * group * part
     lead, last_row, last_column = iterations
+    if FORM.stops:
+        _, last_row, last_column = history.iterations_of(tl.load(check.counts + matrix), lead)
+        end = tl.minimum(end, last_column + 1 if BACKWARD else last_row)
     start = tl.minimum(last_column - begin, last_row - 1) if BACKWARD else begin
     x = read(problem, first_tile(start, strip), 0, SHAPE, TILE, FORM)
     skip_from, skips_max = tl.load(history.skips_max_from(states), cache_modifier=".cg"), False
-    for taken in range(begin, end):
+    taken = begin
+    while taken < end:
         iteration = last_column - taken if BACKWARD else taken
         with_rows = (iteration >= lead) | BACKWARD
         if SWEEP and iteration < last_row:
@@ -419,5 +427,10 @@ def sinkhorn_sweeps(
         if COMBINE and (BACKWARD or iteration < last_column):
             count = tl.where(iteration < last_row, group, 0)
             combine(problem, iteration + 1 - BACKWARD, parts, count, skips_max, member, group, PARTS, BACKWARD, FORM)
+        if FORM.stops and not BACKWARD and COMBINE and stop.is_checked(iteration, iterations):
+            stop.measure(problem, check, iteration, member, group, PARTS, FORM)
         if SWEEP and COMBINE:
             barrier(arrivals + matrix, 2 * (taken - begin) + 2, group)
+        taken += 1
+        if FORM.stops and not BACKWARD and SWEEP == COMBINE and stop.is_checked(iteration, iterations):
+            taken = tl.where(stop.has_converged(problem, check, iteration, iterations, group, PARTS), end, taken)

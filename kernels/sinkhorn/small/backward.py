@@ -15,13 +15,21 @@ from ...numerics import reciprocal
 from .. import steps
 from ..steps import Constraint, State, StepGradient
 from ..tiles import Pair, Sizes, Vectors, offset_of
-from .forward import advance, beginning, half_step, in_form, out_of_range, quick_problem, scaled
-from .io import Batch, Logits, constraints_of, logits, padded_with, prepare, read, read_vector, write, write_vector
-
-
-class Segments(NamedTuple):
-    whole: int  # half-steps between two checkpoints. It is even, so that every segment starts on the same side.
-    last: int  # and after the last one
+from .checkpoints import Tape, rerun, saved_before, states_at
+from .forward import beginning, half_step, if_taken, in_form, out_of_range, quick_problem, scaled
+from .io import (
+    Batch,
+    Logits,
+    constraints_of,
+    logits,
+    padded_with,
+    prepare,
+    read,
+    read_counts,
+    read_vector,
+    write,
+    write_vector,
+)
 
 
 class Adjoints(NamedTuple):
@@ -43,88 +51,28 @@ def segment_backward(
     constraints: Pair,
     dx: tl.tensor,
     adjoints: Pair,
+    left: tl.tensor,
     STEPS: tl.constexpr,
     AXIS: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tuple:
-    """From STEPS half-steps after `states` back to them."""
+    """From STEPS half-steps after `states` back to them. Where matrices stop, each took only `left` of them."""
     if STEPS > 0:
         own, other = states
         after = half_step(x, own, other, constraints.first, AXIS, FORM)
         turned, swapped = Pair(constraints.second, constraints.first), Pair(adjoints.second, adjoints.first)
-        dx, swapped = segment_backward(x, Pair(other, after), turned, dx, swapped, STEPS - 1, 3 - AXIS, FORM)
+        later = Pair(other, if_taken(left > 0, after, own, FORM))
+        dx, swapped = segment_backward(x, later, turned, dx, swapped, left - 1, STEPS - 1, 3 - AXIS, FORM)
         theirs, mine = swapped
         grad = steps.step_backward(mine.current, own, after, constraints.first, FORM)
+        used = mine.current
+        if FORM.stops:  # A half-step that was not taken hands on the adjoint, and adds nothing.
+            grad = StepGradient(grad.level, tl.where(left > 0, grad.factor, 0.0), tl.where(left > 0, grad.carry, used))
+            used = tl.where(left > 0, used, 0.0)
         dx += steps.matrix_gradient(x, other, grad, FORM)
         gathered = steps.to_adjoint(other, FORM) * steps.factor_gradient(x, other.level, grad, 3 - AXIS, FORM)
-        adjoints = Pair(
-            Adjoints(grad.carry, mine.total + mine.current), Adjoints(theirs.current + gathered, theirs.total)
-        )
+        adjoints = Pair(Adjoints(grad.carry, mine.total + used), Adjoints(theirs.current + gathered, theirs.total))
     return dx, adjoints
-
-
-@triton.constexpr_function
-def saved_before(plane: int, log: bool, ranged: bool, per_marginal: bool) -> int:
-    """How many of a state's level, factor and ratio, before this one, later steps or their gradients depend on."""
-    return sum((log or ranged, not log, per_marginal)[:plane])
-
-
-@triton.jit
-def _checkpoint(
-    scratch: tl.tensor, segment: int, PLANE: tl.constexpr, AXIS: tl.constexpr, TILE: tl.constexpr, FORM: tl.constexpr
-) -> tl.tensor:
-    count: tl.constexpr = TILE.height if AXIS == 2 else TILE.width
-    PLANES: tl.constexpr = saved_before(3, FORM.log, FORM.ranged, FORM.per_marginal)
-    planes = segment * PLANES + saved_before(PLANE, FORM.log, FORM.ranged, FORM.per_marginal)
-    scratch += planes * (TILE.matrices * (TILE.height + TILE.width))
-    scratch += 0 if AXIS == 2 else TILE.matrices * TILE.height
-    return scratch + tl.arange(0, TILE.matrices)[:, None] * count + tl.arange(0, count)[None, :]
-
-
-@triton.jit
-def save(
-    scratch: tl.tensor, segment: int, state: State, AXIS: tl.constexpr, TILE: tl.constexpr, FORM: tl.constexpr
-) -> None:
-    if FORM.log or FORM.ranged:
-        tl.store(_checkpoint(scratch, segment, 0, AXIS, TILE, FORM), tl.sum(state.level, AXIS))
-    if not FORM.log:
-        tl.store(_checkpoint(scratch, segment, 1, AXIS, TILE, FORM), tl.sum(state.factor, AXIS))
-    if FORM.per_marginal:
-        tl.store(_checkpoint(scratch, segment, 2, AXIS, TILE, FORM), tl.sum(state.ratio, AXIS))
-
-
-@triton.jit
-def _load_if(SAVED: tl.constexpr, pointers: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    return tl.expand_dims(tl.load(pointers) if SAVED else tl.zeros(pointers.shape, tl.float32), AXIS)
-
-
-@triton.jit
-def restore(scratch: tl.tensor, segment: int, AXIS: tl.constexpr, TILE: tl.constexpr, FORM: tl.constexpr) -> State:
-    level = _load_if(FORM.log or FORM.ranged, _checkpoint(scratch, segment, 0, AXIS, TILE, FORM), AXIS)
-    factor = _load_if(not FORM.log, _checkpoint(scratch, segment, 1, AXIS, TILE, FORM), AXIS)
-    ratio = _load_if(FORM.per_marginal, _checkpoint(scratch, segment, 2, AXIS, TILE, FORM), AXIS)
-    return State(level, factor, ratio, tl.zeros_like(level), tl.zeros_like(level))
-
-
-@triton.jit
-def rerun(
-    x: tl.tensor,
-    states: Pair,
-    constraints: Pair,
-    scratch: tl.tensor,
-    segments: int,
-    STEPS: tl.constexpr,
-    AXIS: tl.constexpr,
-    TILE: tl.constexpr,
-    FORM: tl.constexpr,
-) -> tl.tuple:
-    """The states after the whole segments, and at the end."""
-    for segment in range(segments):
-        save(scratch, segment, states.first, AXIS, TILE, FORM)
-        save(scratch, segment, states.second, 3 - AXIS, TILE, FORM)
-        states = advance(x, states, constraints, STEPS.whole // 2, False, AXIS, FORM)
-    tl.debug_barrier()  # A thread may restore what another one saved.
-    return states, advance(x, states, constraints, STEPS.last // 2, STEPS.last % 2 == 1, AXIS, FORM)
 
 
 @triton.jit
@@ -133,8 +81,7 @@ def unwind(
     states: Pair,
     constraints: Pair,
     seeds: tl.tuple,
-    scratch: tl.tensor,
-    segments: int,
+    tape: Tape,
     STEPS: tl.constexpr,
     AXIS: tl.constexpr,
     TILE: tl.constexpr,
@@ -143,11 +90,12 @@ def unwind(
     """The gradient of the matrix through the half-steps, and the sides' adjoints at the start."""
     dx, first, second = seeds
     adjoints = Pair(Adjoints(first, tl.zeros_like(first)), Adjoints(second, tl.zeros_like(second)))
-    dx, adjoints = segment_backward(x, states, constraints, dx, adjoints, STEPS.last, AXIS, FORM)
-    for done in range(segments):
-        segment = segments - 1 - done
-        saved = Pair(restore(scratch, segment, AXIS, TILE, FORM), restore(scratch, segment, 3 - AXIS, TILE, FORM))
-        dx, adjoints = segment_backward(x, saved, constraints, dx, adjoints, STEPS.whole, AXIS, FORM)
+    dx, adjoints = segment_backward(x, states, constraints, dx, adjoints, 0, STEPS.last, AXIS, FORM)
+    for done in range(tape.segments):
+        segment = tape.segments - 1 - done
+        saved = states_at(x, constraints, tape, segment, STEPS, AXIS, TILE, FORM)
+        left = tape.counts - segment * STEPS.whole
+        dx, adjoints = segment_backward(x, saved, constraints, dx, adjoints, left, STEPS.whole, AXIS, FORM)
     return dx * steps.sign(x) if FORM.absolute else dx, adjoints
 
 
@@ -269,14 +217,17 @@ def write_gradients(
     write_vector(out.start, adjoints.second.current, where, 3 - AXIS, TILE)
 
 
-@triton.jit(do_not_specialize=["batch", "pairs"])
+@triton.jit(do_not_specialize=["batch", "pairs", "slots", "ring"])
 def sinkhorn_backward(
     given: Logits,
     sides: Pair,
     start: "Vectors | None",
     upstream: Pair,
     out: Gradients,
+    counts: "tl.tensor | None",
     scratch: tl.tensor,
+    slots: int,
+    ring: int,
     batch: int,
     inner: int,
     sizes: Sizes,
@@ -291,8 +242,7 @@ def sinkhorn_backward(
     """Persistent, so that the scratch does not grow with the batch."""
     given, sides, upstream, out = given, sides, upstream, out  # as in the forward
     PLANES: tl.constexpr = saved_before(3, FORM.log, FORM.ranged, FORM.per_marginal)
-    segments = pairs // (STEPS.whole // 2)
-    scratch += tl.program_id(0).to(tl.int64) * segments * (PLANES * TILE.matrices * (TILE.height + TILE.width))
+    scratch += tl.program_id(0).to(tl.int64) * slots * (PLANES * TILE.matrices * (TILE.height + TILE.width))
     for block in range(tl.program_id(0), tl.cdiv(batch, TILE.matrices), tl.num_programs(0)):
         where = Batch(tl.cast(block, tl.int32) * TILE.matrices, batch, inner, sizes.rows, sizes.columns * TILE.run)
         constraints = constraints_of(sides, where, AXIS, TILE, FORM)
@@ -300,21 +250,24 @@ def sinkhorn_backward(
         x, begun, constraints, shifts = prepare(
             logits(given, constraints, where, TILE, FORM), offset_of(sides, offset), begun, constraints, AXIS, FORM
         )
+        if FORM.stops:
+            taken = read_counts(counts, where, TILE)
+            tape = Tape(scratch, tl.cdiv(tl.max(tl.sum(tl.sum(taken, 2), 1), 0), STEPS.whole), ring, taken)
+        else:
+            tape = Tape(scratch, pairs // (STEPS.whole // 2), ring, 0)
         problem = given, sides, constraints, shifts
         quick_x, quick_start, quick_constraints = quick_problem(x, begun, constraints, FORM)
         states = beginning(quick_start, constraints, QUICK)
-        states, last = rerun(quick_x, states, quick_constraints, scratch, segments, STEPS, AXIS, TILE, QUICK)
+        states, last = rerun(quick_x, states, quick_constraints, tape, STEPS, AXIS, TILE, QUICK)
         summed = with_sums(quick_x, last, quick_constraints, AXIS, QUICK)
         if QUICK.checked and out_of_range(summed, FORM):
-            states, last = rerun(
-                x, beginning(begun, constraints, FORM), constraints, scratch, segments, STEPS, AXIS, TILE, FORM
-            )
+            states, last = rerun(x, beginning(begun, constraints, FORM), constraints, tape, STEPS, AXIS, TILE, FORM)
             if FORM.matrix:
                 seeds = seeds_of_matrix(upstream, x, last, where, AXIS, TILE, FORM)
             else:
                 summed = with_sums(x, last, constraints, AXIS, FORM)
                 seeds = seeds_of_sums(upstream, x, last, summed, constraints, where, AXIS, TILE, FORM)
-            dx, adjoints = unwind(x, states, constraints, seeds, scratch, segments, STEPS, AXIS, TILE, FORM)
+            dx, adjoints = unwind(x, states, constraints, seeds, tape, STEPS, AXIS, TILE, FORM)
             write_gradients(out, dx, adjoints, upstream, last, problem, where, AXIS, TILE, FORM)
         else:
             if FORM.matrix:
@@ -322,9 +275,7 @@ def sinkhorn_backward(
                 seeds = seeds_of_matrix(upstream, x, last, where, AXIS, TILE, FORM if FORM.log else QUICK)
             else:
                 seeds = seeds_of_sums(upstream, quick_x, last, summed, quick_constraints, where, AXIS, TILE, QUICK)
-            dx, adjoints = unwind(
-                quick_x, states, quick_constraints, seeds, scratch, segments, STEPS, AXIS, TILE, QUICK
-            )
+            dx, adjoints = unwind(quick_x, states, quick_constraints, seeds, tape, STEPS, AXIS, TILE, QUICK)
             if FORM.log:
                 dx *= quick_x
             write_gradients(out, dx, adjoints, upstream, last, problem, where, AXIS, TILE, FORM if FORM.log else QUICK)

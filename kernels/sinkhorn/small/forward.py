@@ -2,6 +2,8 @@
 
 A program first takes the steps in the QUICK form: in the linear domain, one multiply-add an entry, with nothing to
 guard the range. If a vector is so far out of range that this could be inexact, it takes them again in FORM.
+
+A matrix that has stopped keeps its states while the others of its tile go on.
 """
 
 import triton
@@ -10,8 +12,19 @@ import triton.language as tl
 from ...numerics import log
 from .. import steps
 from ..steps import Constraint, State
-from ..tiles import Pair, Sizes, Vectors, offset_of
-from .io import Batch, Logits, constraints_of, logits, prepare, read_vector, with_marginal, write, write_vector
+from ..tiles import Pair, Sizes, Stop, Vectors, number_of, offset_of
+from .io import (
+    Batch,
+    Logits,
+    constraints_of,
+    logits,
+    prepare,
+    read_vector,
+    with_marginal,
+    write,
+    write_counts,
+    write_vector,
+)
 
 # exp(x) is at most 1, and lost below 2**-126. Times vectors of 2**40, what is lost stays far below rounding.
 LOG_RANGE = tl.constexpr(2.0**40)
@@ -68,22 +81,76 @@ def half_step(
 
 
 @triton.jit
+def if_taken(taken: tl.tensor, after: State, before: State, FORM: tl.constexpr) -> State:
+    if FORM.stops:
+        after = State(
+            tl.where(taken, after.level, before.level),
+            tl.where(taken, after.factor, before.factor),
+            tl.where(taken, after.ratio, before.ratio),
+            tl.where(taken, after.total, before.total),
+            tl.where(taken, after.range_check, before.range_check),
+        )
+    return after
+
+
+@triton.jit
 def advance(
     x: tl.tensor,
     states: Pair,
     constraints: Pair,
     pairs: int,
+    left: tl.tensor,
     ODD: tl.constexpr,
     AXIS: tl.constexpr,
     FORM: tl.constexpr,
 ) -> Pair:
+    """Where matrices stop, each has `left` half-steps to take."""
     own, other = states
-    for _pair in range(pairs):
-        own = half_step(x, own, other, constraints.first, AXIS, FORM)
-        other = half_step(x, other, own, constraints.second, 3 - AXIS, FORM)
+    for pair in range(pairs):
+        own = if_taken(2 * pair < left, half_step(x, own, other, constraints.first, AXIS, FORM), own, FORM)
+        other = if_taken(2 * pair < left, half_step(x, other, own, constraints.second, 3 - AXIS, FORM), other, FORM)
     if ODD:
         own = half_step(x, own, other, constraints.first, AXIS, FORM)
     return Pair(own, other)
+
+
+@triton.jit
+def converge(
+    x: tl.tensor, states: Pair, constraints: Pair, pairs: int, tolerance: float, AXIS: tl.constexpr, FORM: tl.constexpr
+) -> tl.tuple:
+    """The last states, and the counts. The sums that show an iteration to be the last are those of the next one."""
+    own, other = states
+    counts, pair = tl.zeros((x.shape[0], 1, 1), tl.int32), 0
+    while pair < pairs:
+        ahead = half_step(x, own, other, constraints.first, AXIS, FORM)
+        violation = tl.sqrt(tl.sum(steps.squared_excess(own, ahead, constraints.first, FORM), 3 - AXIS, keep_dims=True))
+        # After a NaN the quick form's result is discarded.
+        goes_on = violation > tolerance if FORM.checked else ~(violation <= tolerance)
+        taken = (counts == 0) | ((counts == 2 * pair) & goes_on)
+        own = if_taken(taken, ahead, own, FORM)
+        other = if_taken(taken, half_step(x, other, own, constraints.second, 3 - AXIS, FORM), other, FORM)
+        counts += tl.where(taken, 2, 0)
+        pair = tl.where(tl.max(tl.sum(tl.sum(counts, 2), 1), 0) > 2 * pair, pair + 1, pairs)
+    return Pair(own, other), counts
+
+
+@triton.jit
+def solve(
+    x: tl.tensor,
+    start: tl.tensor,
+    constraints: Pair,
+    pairs: int,
+    tolerance: float,
+    ODD: tl.constexpr,
+    AXIS: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    states = beginning(start, constraints, FORM)
+    if FORM.stops:
+        states, counts = converge(x, states, constraints, pairs, tolerance, AXIS, FORM)
+    else:
+        states, counts = advance(x, states, constraints, pairs, 0, ODD, AXIS, FORM), 0
+    return states, counts
 
 
 @triton.jit
@@ -106,6 +173,7 @@ def sinkhorn_forward(
     sides: Pair,
     start: "Vectors | None",
     out: Pair,
+    stop: "Stop | None",
     batch: int,
     inner: int,
     sizes: Sizes,
@@ -125,13 +193,16 @@ def sinkhorn_forward(
         logits(given, constraints, where, TILE, FORM), offset_of(sides, offset), begun, constraints, AXIS, FORM
     )
     quick_x, quick_start, quick_constraints = quick_problem(x, begun, constraints, FORM)
-    states = advance(quick_x, beginning(quick_start, constraints, QUICK), quick_constraints, pairs, ODD, AXIS, QUICK)
+    tolerance = number_of(stop.tolerance, sides.first) if FORM.stops else 0.0
+    states, counts = solve(quick_x, quick_start, quick_constraints, pairs, tolerance, ODD, AXIS, QUICK)
     if QUICK.checked and out_of_range(states, FORM):
-        states = advance(x, beginning(begun, constraints, FORM), constraints, pairs, ODD, AXIS, FORM)
+        states, counts = solve(x, begun, constraints, pairs, tolerance, ODD, AXIS, FORM)
         finish(out, x, states, shifts, where, AXIS, TILE, FORM, FORM)
     else:
         states = in_form(states, constraints, FORM)
         finish(out, x, states, shifts, where, AXIS, TILE, FORM, FORM if FORM.log else QUICK)
+    if FORM.stops:
+        write_counts(stop.counts, counts, where, TILE)
 
 
 @triton.jit

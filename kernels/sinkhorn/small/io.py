@@ -94,6 +94,17 @@ def write_vector(
 
 
 @triton.jit
+def read_counts(counts: tl.tensor, where: Batch, TILE: tl.constexpr) -> tl.tensor:
+    return tl.load(counts + tl.minimum(where.first + tl.arange(0, TILE.matrices), where.size - 1))[:, None, None]
+
+
+@triton.jit
+def write_counts(counts: tl.tensor, values: tl.tensor, where: Batch, TILE: tl.constexpr) -> None:
+    matrix = where.first + tl.arange(0, TILE.matrices)
+    tl.store(counts + matrix, tl.sum(tl.sum(values, 2), 1), matrix < where.size)
+
+
+@triton.jit
 def constraint_of(
     side: SideArguments, where: Batch, AXIS: tl.constexpr, TILE: tl.constexpr, FORM: tl.constexpr
 ) -> Constraint:
