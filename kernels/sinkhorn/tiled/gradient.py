@@ -81,6 +81,7 @@ def sinkhorn_source_gradient(
     FORM: tl.constexpr,
 ) -> None:
     """A program takes a `CHUNK` of the features. But for a stored matrix's, the results are [batch * parts, ...]."""
+    own, other = own, other  # Else Triton 3.6 loses the constants in nested tuples.
     program, chunk = tl.program_id(0) // chunks, tl.program_id(0) % chunks
     matrix, rows, begin, end = part_of(own, other, parts, program, TILE)
     held, real = hold(own, loop, matrix, rows, FORM, tl.constexpr(TILE.variant)), rows < own.count

@@ -80,6 +80,7 @@ def sinkhorn_prepare(
     BLOCK: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
+    side, chain = side, chain  # Else Triton 3.6 loses the constants in nested tuples.
     blocks = side.padded // BLOCK
     matrix, lines = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     real = lines < side.count

@@ -162,6 +162,7 @@ def sinkhorn_half_step(
     FORM: tl.constexpr,
 ) -> None:
     """The own side is the one that the half-step sums, or for the `ADJOINT` the one whose vector it read."""
+    own, other, chain = own, other, chain  # Else Triton 3.6 loses the constants in nested tuples.
     matrix, rows, begin, end = part_of(own, other, parts, tl.program_id(0), TILE)
     held, real = hold(own, loop, matrix, rows, FORM, tl.constexpr(TILE.variant)), rows < own.count
     top, total = _sum_part(own, other, loop, held, (step, begin, end), ADJOINT, RAGGED, TILE, FORM)
