@@ -132,7 +132,7 @@ def test_one_sinkhorn_matrix_of_over_2_31_elements(shape):
     small, times = normal(5, 8, dtype=BF16), [-(-size // side) for size, side in zip(shape, (5, 8), strict=True)]
     z = small.detach().repeat(times).requires_grad_()
     spec = Spec(4, -1, True, Side(0.0), Side(0.0), matrix=False, factored=True)
-    v = stored.run(Operands(z), spec, True)[1]
+    v = -stored.run(Operands(z), spec, True)[1]
     upstream = normal(8, grad=False)
     (grad,) = torch.autograd.grad(v, z, upstream.repeat(times[1]))
     want = torch.zeros(8, device="cuda")
@@ -379,6 +379,8 @@ def test_no_op_waits_for_the_gpu():
         (ops.linear_cross_entropy(h, w, y) + ops.linear_cross_entropy(h, w, y, **options)[0].sum()).backward()
         ops.linear_cross_entropy(x.half(), w.half(), y).backward()
         ops.sinkhorn(w @ w.T, 5, log=True).sum().backward()
+        for z in (w @ w.T, x.view(64, 4, 4)):
+            ops.sinkhorn(z, 2000, log=True, tolerance=1e-3).sum().backward()
         experts(*of_experts).sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
