@@ -19,6 +19,7 @@ from support import DEVICE, FLOOR, FORCED, Probe, error, results, without_codege
 from support.attention import flex_anywhere
 from support.conditioning import Jitter, nudged
 from support.generated_attention import AttentionWriter
+from support.generated_transport import TransportWriter
 from support.generator import NAMES, Writer, argument_for
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -101,7 +102,7 @@ def _inputs(writer, seed, dtype, device):
 def programs_for(seed):
     """Those of a seed's programs that eager gets roughly right. Each comes with eager's and float64's."""
     for attempt in itertools.count():
-        writer = (AttentionWriter if seed % 7 == 3 else Writer)(f"{seed} {attempt}")
+        writer = {3: AttentionWriter, 5: TransportWriter}.get(seed % 7, Writer)(f"{seed} {attempt}")
         source, precision = writer.source(), writer.pick(*[torch.float32] * 6, torch.bfloat16, torch.float16)
         autocast = precision != torch.float32 and writer.chance(0.4)
         inputs = _inputs(writer, seed, dtype := torch.float32 if autocast else precision, DEVICE)
@@ -236,7 +237,9 @@ def main():
     parser.add_argument("first", type=int)
     parser.add_argument("count", type=int)
     parser.add_argument("--stage", choices=STAGES, help="how far to compile every program; by default the seed decides")
-    parser.add_argument("--step", type=int, default=1, help="between seeds; from 3, a step of 7 gives attention alone")
+    parser.add_argument(
+        "--step", type=int, default=1, help="between seeds; 7 gives attention alone from 3, transport from 5"
+    )
     arguments, tally = parser.parse_args(), Counter()
     warnings.simplefilter("ignore")
     for done, seed in enumerate(itertools.islice(itertools.count(arguments.first, arguments.step), arguments.count), 1):
