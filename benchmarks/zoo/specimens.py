@@ -19,13 +19,29 @@ class Specimen(NamedTuple):
     loss_of: Callable[[Any], Tensor]  # given what the model returns
 
 
-def _language_model(auto: str, model_type: str) -> Specimen:
+AUTO_CLASSES = {"causal": "AutoModelForCausalLM", "masked": "AutoModelForMaskedLM"}
+
+
+def builder(auto: str, model_type: str, small: bool) -> tuple[Callable[..., Any], Any]:
+    """What makes a language model of a configuration, and that configuration."""
     import transformers
 
     transformers.logging.set_verbosity_error()
-    build, config = getattr(transformers, auto).from_config, small_config(model_type)
+    config = small_config(model_type) if small else transformers.AutoConfig.for_model(model_type, use_cache=False)
     if hasattr(config, "is_decoder"):
-        config.is_decoder = auto == "AutoModelForCausalLM"
+        config.is_decoder = auto == AUTO_CLASSES["causal"]
+    return getattr(transformers, auto).from_config, config
+
+
+def arguments_for(model: nn.Module, ids: Tensor) -> dict[str, Tensor]:
+    arguments = {"input_ids": ids, "labels": ids.masked_fill(ids % 5 == 0, -100)}
+    if "decoder_input_ids" in inspect.signature(model.forward).parameters:
+        arguments["decoder_input_ids"] = ids
+    return arguments
+
+
+def _language_model(auto: str, model_type: str) -> Specimen:
+    build, config = builder(auto, model_type, small=True)
     with torch.device("meta"):
         if (size := sum(parameter.numel() for parameter in build(config).parameters())) > LARGEST:
             raise ValueError(f"the small configuration still has {size} parameters")
@@ -33,10 +49,7 @@ def _language_model(auto: str, model_type: str) -> Specimen:
     if "grouped_mm" in (part._experts_implementation for part in (model.config, model.config.get_text_config())):
         model.set_experts_implementation("batched_mm")  # PyTorch cannot compile the other's backward on the CPU.
     ids = torch.randint(TOKENS.start, TOKENS.stop, (BATCH, LENGTH))
-    arguments = {"input_ids": ids, "labels": ids.masked_fill(ids % 5 == 0, -100)}
-    if "decoder_input_ids" in inspect.signature(model.forward).parameters:
-        arguments["decoder_input_ids"] = ids
-    return Specimen(model, arguments, lambda out: out.loss)
+    return Specimen(model, arguments_for(model, ids), lambda out: out.loss)
 
 
 def _block(model: nn.Module) -> Specimen:
@@ -61,10 +74,8 @@ def specimens() -> dict[str, Callable[[], Specimen]]:
     from transformers.models.auto import modeling_auto as auto
 
     found: dict[str, Callable[[], Specimen]] = {}
-    for group, kind, names in (
-        ("causal", "AutoModelForCausalLM", auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
-        ("masked", "AutoModelForMaskedLM", auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
-    ):
+    mappings = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    for (group, kind), names in zip(AUTO_CLASSES.items(), mappings, strict=True):
         found |= {f"{group}/{name}": functools.partial(_language_model, kind, name) for name in sorted(names)}
     for name in ("gelu", "gelu-approximate", "geglu", "geglu-approximate", "swiglu", "linear-silu"):
         found[f"diffusers/{name}"] = functools.partial(_diffusers, "FeedForward", activation_fn=name)

@@ -19,6 +19,7 @@ from inductor_ext.patterns.attention.calls import Sparse
 from inductor_ext.patterns.core import cards
 
 from .census import ALONE, ATTENTION, KINDS, Census, Pattern, patterns_in
+from .defaults import Counts
 from .specimens import Specimen
 
 COMPILERS = ("aot_eager_decomp_partition", "inductor")  # The first is Inductor up to its code generation.
@@ -44,6 +45,7 @@ class Outcome:
     note: str = ""
     error: float | None = None
     findings: list[Finding] = field(default_factory=list)
+    defaults: Counts | None = None
 
 
 class _Observer:

@@ -6,9 +6,11 @@ import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
 
 import torch
 
+from .defaults import defaults_of
 from .specimens import specimens
 from .trial import Outcome, trial
 
@@ -16,7 +18,7 @@ from .trial import Outcome, trial
 def _in_a_worker(name: str, compiler: str) -> Outcome:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    return trial(name, specimens()[name], compiler)
+    return replace(trial(name, specimens()[name], compiler), defaults=defaults_of(name))
 
 
 def side_by_side(names: Sequence[str], compiler: str, jobs: int) -> Iterator[Outcome]:
