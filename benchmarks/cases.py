@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import adapters, attention, deepseek, experts, gates, heads, models, sinkhorn, sums, sweeps
+from . import adapters, attention, deepseek, experts, gates, heads, models, sinkhorn, sums, sweeps, transport
 from .workload import Workload
 
 BOTH = ("forward", "train")
@@ -35,6 +35,8 @@ KINDS: dict[str, tuple[Callable[..., Workload], tuple[str, ...]]] = {
     "potentials": (sinkhorn.potentials, BOTH),
     "vectors": (sinkhorn.scaling_vectors, BOTH),
     "assignment": (sinkhorn.assignment, BOTH),
+    "clouds": (transport.clouds, BOTH),
+    "costs": (transport.costs, BOTH),
     "deepseek": (deepseek.layer, ("train",)),
     "model": (models.model, ("train",)),
 }
@@ -95,6 +97,14 @@ NAMED = {
     "sinkhorn/log-256x256": "log:128,256,256",
     "sinkhorn/thin-65536": "assignment:1,65536,256",
     "sinkhorn/vectors-4096": "vectors:1,4096,4096",
+    "transport/clouds-64": "clouds:16384,64",
+    "transport/clouds-3": "clouds:16384,3,differences",
+    "transport/clouds-512": "clouds:8192,512",
+    "transport/clouds-small": "clouds:4096,16",
+    "transport/clouds-annealed": "clouds:16384,3,annealed",
+    "transport/unbalanced": "costs:1,4096,4096,unbalanced",
+    "transport/annealed": "costs:1,8192,8192,annealed",
+    "transport/masked": "costs:16,2048,2048,masked",
     "gate/gelu": "gate:8192,9216",
     "logsumexp/llama3-8b": "logsumexp:8192,4096,128256",
     "logsumexp/qwen-0.5b": "logsumexp:8192,896,151936",

@@ -88,6 +88,21 @@ def _loss_of(model: nn.Module) -> Function:
     return forward
 
 
+def _under_liger(net: Any) -> nn.Module | None:
+    """A twin with the same parameters, if Liger is installed and has patches for it."""
+    if not installed("liger_kernel"):
+        return None
+    from liger_kernel.transformers import monkey_patch
+
+    if net.config.model_type not in monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN:
+        return None
+    twin = copy.deepcopy(net, {id(parameter): parameter for parameter in net.parameters()})
+    patched = twin.get_base_model() if hasattr(twin, "get_base_model") else twin
+    # Liger patches RoPE for the whole process, which would reach the other contenders.
+    monkey_patch._apply_liger_kernel_to_instance(model=patched, rope=False)
+    return twin
+
+
 def model(name: str, sequences: int = 4, length: int = 2048, ignored: float = 0) -> Workload:
     net = build(name)
     ids, labels = hub.batch(net.config, sequences, length, ignored).values()
@@ -99,15 +114,7 @@ def model(name: str, sequences: int = 4, length: int = 2048, ignored: float = 0)
         parts = (Workload(_loss_of(wide), row, parameters=list(wide.parameters())) for row in rows)
         return [result / sequences for result in total(part.run(part.plain, train) for part in parts)]
 
-    peers: dict[str, Function] = {}
-    if installed("liger_kernel"):
-        from liger_kernel.transformers import monkey_patch
-
-        if net.config.model_type in monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN:
-            twin = copy.deepcopy(net, {id(parameter): parameter for parameter in net.parameters()})
-            # Liger patches RoPE for the whole process, which would reach the other contenders.
-            monkey_patch._apply_liger_kernel_to_instance(model=twin, rope=False)
-            peers["liger"] = _loss_of(twin)
+    peers = {"liger": _loss_of(twin)} if (twin := _under_liger(net)) else {}
     parameters = list(net.parameters())
     inputs = ids, labels
     return Workload(_loss_of(net), inputs, peers=peers, exact=exact, parameters=parameters, settings=("dropped",))
@@ -145,6 +152,7 @@ def fine_tuning(name: str, layers: int, sequences: int, length: int, form: str) 
         return replace(workload, parameters=list(wide.parameters()), autocast=False).run(step_of(wide), train)
 
     workload = Workload(step_of(net), (ids, labels, layout), exact=exact, parameters=list(net.parameters()))
+    workload.peers = {"liger": step_of(twin)} if (twin := _under_liger(net)) else {}
     workload.autocast = bool(forms & {"mixed", "lora"})
     workload.lengths = [length * percent // 100 for percent in (100, 79, 91, 61)] * ("ragged" in forms)
     return workload

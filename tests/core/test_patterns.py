@@ -170,11 +170,8 @@ UNRELATED = {
     "activation times a number": lambda z: F.gelu(z) * 2,
     "attention": lambda z: (z @ z.mT).softmax(-1) @ z,
     "logsumexp of no product": lambda z: z.logsumexp(-1),
-    "detached sums": lambda z: loop(lambda p, d: p / p.sum(d, keepdim=True).detach(), z.exp(), 6),
-    "sums of another tensor": lambda z: loop(lambda p, d: p / (p + 1).sum(d, keepdim=True), z.exp(), 6),
     "axis put back elsewhere": lambda z: loop(lambda p, d: p / p.sum(d).unsqueeze(-3 - d), z.exp(), 6),
     "sums over two axes": lambda z: loop(lambda p, d: p / p.sum((0, d), keepdim=True), z.exp(), 6),
-    "scaled logsumexp": lambda z: loop(lambda p, d: torch.sub(p, p.logsumexp(d, True), alpha=0.5), z, 6),
     "one axis only": lambda z: loop(F.log_softmax, z, 6, (-1, 2)),
 }
 
@@ -183,6 +180,20 @@ UNRELATED = {
 def test_lookalikes_are_left_alone(fn):
     done = probe(fn, normal(3, 4, 4, std=2))
     assert (done.rewrites, done.declined) == ([], [])
+
+
+NEARLY_LOOPS = {
+    "detached sums": lambda z: loop(lambda p, d: p / p.sum(d, keepdim=True).detach(), z.exp(), 6),
+    "sums of another tensor": lambda z: loop(lambda p, d: p / (p + 1).sum(d, keepdim=True), z.exp(), 6),
+    "scaled logsumexp": lambda z: loop(lambda p, d: torch.sub(p, p.logsumexp(d, True), alpha=0.5), z, 6),
+}
+
+
+@each(NEARLY_LOOPS)
+def test_what_is_nearly_a_loop_is_reported(fn):
+    done = probe(fn, normal(3, 4, 4, std=2))
+    assert not done.rewrites
+    assert [declined.reason.startswith("6 reductions take turns") for declined in done.declined] == [True]
 
 
 @pytest.mark.parametrize(
