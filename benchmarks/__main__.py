@@ -27,7 +27,7 @@ PACKAGES: tuple[str, ...] = (
     "trl",
     "peft",
 )
-PACKAGES += ("quack-kernels", "sonic-moe")
+PACKAGES += ("quack-kernels", "sonic-moe", "flash-sinkhorn")
 COLUMNS = {
     "wall_ms": ".3f",
     "device_ms": ".4f",

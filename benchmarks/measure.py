@@ -33,7 +33,18 @@ SETTINGS: dict[str, dict[str, Any]] = {  # arguments of `torch.compile`, for the
     "dropped": {"backend": inductor_ext.Backend(drop_logits=True)},
     "recomputed": {"backend": inductor_ext.Backend(recompute_mlp=True)},
 }
-PEERS = ("liger", "liger-16", "liger-mlp", "cce", "hyper-connections", "trl", "quack", "sonic", "torch")
+PEERS: tuple[str, ...] = (
+    "liger",
+    "liger-16",
+    "liger-mlp",
+    "cce",
+    "hyper-connections",
+    "trl",
+    "quack",
+    "sonic",
+    "torch",
+)
+PEERS += ("flash", "flash-tf32")
 CONTENDERS = ("eager", *BACKENDS, *SETTINGS, "floor", *PEERS)
 TURN_SECONDS = 0.02
 CASE_SECONDS, FEWEST_ROUNDS = 3, 7  # A slow case, whose turns scatter less, gets fewer rounds and profiles.

@@ -17,6 +17,7 @@ from .work import Work
 
 TIE = 0.02  # of a pattern's time on the GPU, and of the whole graph's with a slow host. Within it, memory decides.
 WORTH_RECOMPILING = 0.05  # of the whole graph's time
+CROWDED = 4  # Stock holds up to three tensors of a matrix's size, so a quarter of the card's memory is too much.
 SETTLED_SECONDS, SETTLED_LAUNCHES = 0.1, 200  # Beyond either, a greater size no longer changes a verdict.
 
 

@@ -14,7 +14,7 @@ from ..core import cards, work
 from ..core.cards import Card
 from ..core.cost import is_aligned, rows_of
 from ..core.graph import aten, fake, size_hint, source_of
-from ..core.judge import Estimate, Judge, Size
+from ..core.judge import CROWDED, Estimate, Judge, Size
 from ..core.low_rank import depth_of
 from ..core.region import Region
 from ..core.work import Kernel, Work
@@ -26,7 +26,6 @@ from .logits import Logits, Varies
 from .op_call import OpCall
 from .sums_call import SumsCall
 
-CROWDED = 4  # Stock holds up to three tensors of the logits' size, so a quarter of the card's memory is too much.
 PLANNING = 2e-3  # seconds for a new number of rows. If data decides it, the GPU has nothing to do meanwhile.
 USUAL = 0.6  # the share of the rows that is active, where some may not be
 

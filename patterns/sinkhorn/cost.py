@@ -67,15 +67,15 @@ def fused(card: Card, spec: Spec, batch: int, rows: int, columns: int, trains: b
     return Work.of_op(main, *[Kernel(0)] * others).then(*[Work.of_op()] * trains)
 
 
-def stock(spec: Spec, entries: int, trains: bool) -> Work:
-    step = STOCK_VECTORS if not spec.matrix else STOCK_LOG if spec.log else STOCK_LINEAR
+def stock(step: Times, half_steps: int, entries: int, trains: bool) -> Work:
     launches = int(STOCK_LAUNCHES[trains])
-    kernels = [Kernel(entries * step[trains] / launches)] * (launches * spec.half_steps)
+    kernels = [Kernel(entries * step[trains] / launches)] * (launches * half_steps)
     return Work.of_inductor(*kernels, peak_bytes=4 * entries)
 
 
 def estimate(card: Card, spec: Spec, rows: int, columns: int, trains: bool, batch: int) -> Estimate:
-    theirs = stock(spec, batch * rows * columns, trains)
+    step = STOCK_VECTORS if not spec.matrix else STOCK_LOG if spec.log else STOCK_LINEAR
+    theirs = stock(step, spec.half_steps, batch * rows * columns, trains)
     ours = fused(card, spec, batch, rows, columns, trains)._replace(peak_bytes=theirs.peak_bytes)
     return Estimate(theirs, ours, ours, trains)
 

@@ -10,14 +10,14 @@ import torch
 from torch import fx
 
 from ....kernels.formula.expr import Expr
-from ....kernels.sinkhorn.tiled.spec import Operands, Spec, formula_text
+from ....kernels.sinkhorn.tiled.spec import Operands, Spec, Wanted, formula_text
 from ....ops._sinkhorn.tiled import run
 from ...core.calls import call_of
 from ...core.candidate import Builder, Replacement
 from ...core.graph import aten, fake, is_alias, known_equal, size_hint
 from ...core.judge import Judge
 from ...core.pointwise import reads_only_the_shape
-from ..scalars import Scalar, computed, is_learnt, is_symbolic, lone_entry, settled
+from ..scalars import Scalar, computed, is_learnt, is_symbolic, lone_entry, rounded, settled
 from . import tiled_cost
 from .candidates import StoredLoop, VectorLoop
 from .loops import Loop
@@ -102,16 +102,15 @@ class TiledLoop(VectorLoop):
         return super().unsupported()
 
     def unprofitable(self, judge: Judge) -> str | None:
-        loop, trained = self.loop, [False, False]
-        if self.points and self._trains_matrix:
-            trained = [fake(cloud.node).requires_grad for cloud in self.points.pairing.clouds]
+        loop, clouds = self.loop, self.points.pairing.clouds if self.points else [self.loop.steps[0].matrix]
+        trained = [self._trains_matrix and fake(it.node).requires_grad for it in clouds]
         problem = tiled_cost.Problem(
             self.spec,
             StoredLoop.of(loop).spec if loop.is_uniform and len(loop.steps) > 1 else None,
             size_hint(math.prod(self.sizes(loop.batch))) or 1,
-            size_hint(self._features) or 1,
-            self.needs_grad,
-            (trained[0] or (self._trains_matrix and not self.points), trained[1]),
+            size_hint(self._features) or 0,
+            Wanted(*trained, row_marginals=self.needs_grad),
+            len({rounded(step.matrix.weight) for step in loop.steps}) > 1,
             self._matrix_stays,
         )
         return tiled_cost.reason_to_decline(judge, self.region, problem, *self.sizes(loop.sides))
