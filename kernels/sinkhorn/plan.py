@@ -10,6 +10,7 @@ from torch import Tensor
 from ..launch.plan import PlanBuilder, Tensors
 from . import reference
 from .large import plan as large
+from .large.backward import backward as large_backward
 from .small import plan as small
 from .spec import Operands, Results, Spec, Upstream, balanced, gradient_buffers, is_large, result_buffers, vector_shape
 
@@ -77,7 +78,7 @@ def backward(plan: PlanBuilder, operands: Operands, upstream: Upstream, spec: Sp
     operands, tensors = _batched(plan, operands, [*grads, *results])
     given, out = tensors[: len(grads)], Operands(*tensors[len(grads) :])
     if is_large(x, spec):
-        large.backward(plan, operands, given, spec, out, plan.contiguous(upstream.history), counts)
+        large_backward(plan, operands, given, spec, out, plan.contiguous(upstream.history), counts)
     else:
         small.backward(plan, operands, given, spec, out, counts)
     return results

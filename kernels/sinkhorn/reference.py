@@ -141,4 +141,4 @@ def backward(
     with ThreadPoolExecutor(1) as thread:  # Within an op, autograd is switched off for the calling thread.
         for tensor, leaf in zip(out, thread.submit(differentiate).result(), strict=True):
             if tensor is not None:
-                tensor.copy_(0.0 if leaf.grad is None else leaf.grad)  # The last sums do not read the last marginal.
+                tensor.copy_(torch.zeros(()) if leaf.grad is None else leaf.grad)  # A last marginal has no reader.

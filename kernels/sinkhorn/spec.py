@@ -12,6 +12,7 @@ from ..sizes import round_up
 
 ON_CHIP = 1 << 14  # entries of a matrix, with both sides rounded up to powers of two
 OFFSET, DAMPINGS, TOLERANCE = 4, 5, 7  # places among a spec's `small_numbers`
+HISTORY_BUDGET = 256 << 20  # bytes, for matrices that stop. Their bound may be far above the steps that they take.
 LINE_PADDING = 16  # A history pads each side to a multiple of this.
 LONGEST_ON_CHIP = 1 << 9  # A thin matrix's vectors take as many registers as its entries.
 
@@ -171,6 +172,12 @@ def history_buffer(matrices: int, rows: int, columns: int, spec: Spec, keep: boo
     length = sum(round_up(lines, LINE_PADDING) for lines in (rows, columns, 1))
     slots = spec.half_steps // 2 + 2 if keep else 2 + spec.stops
     return Buffer((matrices, slots, 2 if spec.log else 4, length), torch.float32)
+
+
+def histories_in_budget(x: Tensor, spec: Spec) -> Any:
+    """How many matrices' histories may exist at once, where they stop. As much memory as `x` in fp32 is always fine."""
+    each = math.prod(history_buffer(1, x.shape[-2], x.shape[-1], spec, True).shape)
+    return max(HISTORY_BUDGET // 4, x.numel()) // each
 
 
 def result_buffers(operands: Operands, spec: Spec, keep: bool) -> list[Buffer]:

@@ -1,17 +1,31 @@
 """Stopping on convergence, against the same half-steps in float64 and against POT."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from support import DEVICE, assert_agrees, normal, results
 
 from inductor_ext import ops
-from inductor_ext.kernels.launch.plan import plan_for
+from inductor_ext.kernels.launch import plan as plans
+from inductor_ext.kernels.sinkhorn import spec as specs
 from inductor_ext.kernels.sinkhorn.large import plan as large
 from inductor_ext.kernels.sinkhorn.small import plan as small
 from inductor_ext.kernels.sinkhorn.spec import Operands, Side, Spec
 from inductor_ext.ops._sinkhorn import stored
+
+
+@pytest.fixture(autouse=True)
+def poisoned_memory(monkeypatch):
+    """What follows the stop in a history is never written, and so must never be read."""
+    empty = torch.empty
+
+    def poisoned(*shape, **options):
+        tensor = empty(*shape, **options)
+        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+    monkeypatch.setattr(plans, "torch", SimpleNamespace(empty=poisoned, cuda=torch.cuda))
 
 
 def iterates(x, rows, columns, first_dim=-1, log=False, eps=0.0):
@@ -111,11 +125,14 @@ def test_the_first_iteration_and_the_bound(shape, first_dim, tolerance, taken):
     assert (check(inputs, 5, tolerance, first_dim=first_dim, eps=1e-3) == taken).all()
 
 
-@pytest.mark.parametrize("learnt", [False, True])
-def test_without_a_history(learnt, monkeypatch):
-    run = stored.run
-    monkeypatch.setattr(stored, "run", lambda operands, spec, _: run(operands, spec, False))
-    assert check(problem((2, 520, 3), False, learnt=learnt), 10, 1e-2).min() < 10
+@pytest.mark.parametrize(("batch", "learnt"), [((3,), False), ((1, 2), True)])
+def test_histories_beyond_the_budget_are_not_kept(batch, learnt, monkeypatch):
+    monkeypatch.setattr(specs, "HISTORY_BUDGET", 140000)  # two histories
+    inputs, sizes = problem((*batch, 520, 3), False, learnt=learnt), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+        solve(*inputs, 12 + 8 * learnt, 1e-2)
+    assert max(sizes) == inputs[0].numel()
+    assert check(inputs, 12 + 8 * learnt, 1e-2).min() < 10
 
 
 @pytest.mark.slow
@@ -216,7 +233,7 @@ def test_checkpoints_grow_as_the_root_of_the_bound():
     def workspace(bound):
         x, counts = torch.zeros(64, 4, 4, device=DEVICE), torch.zeros(64, dtype=torch.int32, device=DEVICE)
         spec = Spec(bound, -1, True, Side(0.0), Side(0.0), stops=True)
-        return plan_for(stored.BACKWARD.plan, (*Operands(x), x, None, None, counts), spec, False).workspace_bytes
+        return plans.plan_for(stored.BACKWARD.plan, (*Operands(x), x, None, None, counts), spec, False).workspace_bytes
 
     assert 0 < workspace(200000) < 11 * workspace(2000)
 

@@ -1,5 +1,6 @@
 """`ops.sinkhorn`, which normalises a stored matrix."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from ...kernels.sinkhorn import reference
-from ...kernels.sinkhorn.spec import Operands, Side, Spec, fits_on_chip
+from ...kernels.sinkhorn.spec import Operands, Side, Spec, fits_on_chip, histories_in_budget
 from .._checks import check_integers, check_numbers, check_shape, check_tensors
 from .stored import check_operands, normalised_and_counted
 
@@ -46,7 +47,10 @@ def _normalise(operands: Operands, spec: Spec) -> tuple[Tensor, Tensor | None]:
     spec, transposed = spec._replace(factored=True), x.stride(-2) < x.stride(-1)  # Rows are read fastest.
     if transposed:
         operands, spec = operands._replace(x=x.mT), spec._replace(first_dim=spec.dim(1))
-    result, counts = normalised_and_counted(operands, spec, any(learnt), any(learnt[1:]))
+    keep = any(learnt)
+    if keep and spec.stops and histories_in_budget(x, spec) < math.prod(x.shape[:-2]):
+        keep = False
+    result, counts = normalised_and_counted(operands, spec, keep, any(learnt[1:]))
     return (result.mT if transposed else result).contiguous(), counts
 
 

@@ -188,7 +188,7 @@ def sinkhorn_begin(
     tl.store(arrivals + matrix, 0)
     if not BACKWARD:
         tl.store(skips_max_from(states), iterations.lead + 1.0)
-        if FORM.stops:
+        if counts is not None:
             tl.store(counts + matrix, iterations.last_row + iterations.last_column - iterations.lead)
     elif FORM.stops:
         iterations = iterations_of(tl.load(counts + matrix), iterations.lead)

@@ -1,4 +1,4 @@
-"""Plans for large matrices."""
+"""The plan of the forward on large matrices, and the launches that their backward shares."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
@@ -12,12 +12,9 @@ from ...launch.plan import PlanBuilder, Tensors
 from ...sizes import ceil_div, next_power_of_2, round_up
 from ..spec import LINE_PADDING, TOLERANCE, Operands, Spec, history_buffer
 from ..steps import Form
-from ..tiles import Matrices, Sizes, Tile, longest_run, matrix_operand, side_operands, small_number, vector_operand
-from .gradient import Block, sinkhorn_gradient
+from ..tiles import Sizes, Tile, longest_run, matrix_operand, side_operands, small_number, vector_operand
 from .history import (
-    ADJOINT,
     FACTOR,
-    GRADIENT_PLANES,
     LEVEL,
     Histories,
     History,
@@ -78,12 +75,12 @@ def _tiling(device: Device, x: Tensor) -> Tiling:
     return Tiling(shape, tile, transposed, ceil_div(count, tiles), tiles)
 
 
-def _by_axis(spec: Spec, *pair: T) -> tuple[T, ...]:
+def by_axis(spec: Spec, *pair: T) -> tuple[T, ...]:
     """From the first side and the second to the rows and the columns, or back."""
     return pair if spec.first_dim == -1 else pair[::-1]
 
 
-def _pass(
+def sweep_through(
     plan: PlanBuilder,
     operands: Operands,
     spec: Spec,
@@ -91,8 +88,12 @@ def _pass(
     vectors: Tensors,
     form: Form,
     counts: Tensor | None,
+    checks: bool = False,
 ) -> None:
-    """The forward from the sides' starts, or with two histories the backward from their gradients."""
+    """The forward from the sides' starts, or with two histories the backward from their gradients.
+
+    If it `checks` for convergence it writes the counts, and otherwise it reads them.
+    """
     x, iterations, backward = operands.x, Iterations.of(spec), histories.states is not histories.gradients
     outer, inner, rows, columns = x.shape
     batch, (shape, tile, transposed, group, tiles) = outer * inner, _tiling(plan.device, x)
@@ -101,8 +102,8 @@ def _pass(
     plan.launch(
         sinkhorn_begin,
         batch * blocks,
-        vectors=_by_axis(spec, *map(vector_operand, vectors)),
-        counts=counts,
+        vectors=by_axis(spec, *map(vector_operand, vectors)),
+        counts=counts if checks or backward else None,
         sizes=Sizes(rows, columns),
         blocks=blocks,
         BLOCK=BLOCK,
@@ -110,14 +111,12 @@ def _pass(
         FORM=form,
         **shared,
     )
-    members, check = next_power_of_2(group), None
-    if counts is not None:
-        tolerance, first = small_number(operands, spec, TOLERANCE), tl.constexpr(iterations.lead)
-        check = Check(counts, tolerance, plan.empty((batch, group), torch.float32), first)
+    members, violations = next_power_of_2(group), plan.empty((batch, group), torch.float32) if checks else None
+    first = tl.constexpr(iterations.lead if checks else 0)  # Otherwise one kernel serves both.
     shared |= {
-        "check": check,
+        "check": Check(counts, small_number(operands, spec, TOLERANCE), violations, first),
         "matrices": matrix_operand(x.mT if transposed else x, tile),
-        "sides": _by_axis(spec, *side_operands(operands, spec)),
+        "sides": by_axis(spec, *side_operands(operands, spec)),
         "parts": plan.empty((batch, group, 2, round_up(columns, LINE_PADDING)), torch.float32),
         "sizes": Sizes(rows // tile.run, columns) if transposed else Sizes(rows, columns // tile.run),
         "group": group,
@@ -137,19 +136,19 @@ def _pass(
         plan.launch(sinkhorn_sweeps, batch * group, begin=0, end=count, SWEEP=True, COMBINE=True, **shared)
         return
     for at in range(count):  # The end of a launch is the barrier.
-        for phase in range(3 if spec.stops and not backward else 2):
+        for phase in range(2 + checks):
             plan.launch(
                 sinkhorn_sweeps, batch * group, begin=at, end=at + 1, SWEEP=phase == 0, COMBINE=phase == 1, **shared
             )
 
 
-def _oriented(operands: Operands, spec: Spec) -> tuple[Operands, Spec]:
+def oriented(operands: Operands, spec: Spec) -> tuple[Operands, Spec]:
     if not is_better_transposed(*operands.x.shape[-2:]):
         return operands, spec
     return operands._replace(x=operands.x.mT), spec._replace(first_dim=spec.dim(1))
 
 
-def _reading(
+def reading_of(
     out: Tensor | None, x: Tensor, lead: int, axis: int, plane: int, slots: range, scale: float = 1.0
 ) -> Reading:
     """`axis` is 0 for the rows and 1 for the columns."""
@@ -157,7 +156,7 @@ def _reading(
     return Reading(out, plane, place, x.shape[2 + axis], slots.start, slots.stop, scale, lead + 1 - axis)
 
 
-def _read_out(
+def read_out(
     plan: PlanBuilder, history: History, readings: Sequence[Reading], counts: Tensor | None, last: bool
 ) -> None:
     wanted = tuple(reading for reading in readings if reading.out is not None)
@@ -174,7 +173,7 @@ def _read_out(
     )
 
 
-def _new_history(plan: PlanBuilder, x: Tensor, spec: Spec, keep: bool) -> Tensor:
+def new_history(plan: PlanBuilder, x: Tensor, spec: Spec, keep: bool) -> Tensor:
     return plan.empty(*history_buffer(x.shape[0] * x.shape[1], x.shape[2], x.shape[3], spec, keep))
 
 
@@ -182,62 +181,14 @@ def forward(
     plan: PlanBuilder, operands: Operands, out: Sequence[Tensor], spec: Spec, kept: Tensor | None, counts: Tensor | None
 ) -> None:
     """`out` has the first and the second side's vectors and, if carried, their levels. Or their sums."""
-    operands, spec = _oriented(operands, spec)
-    x, (lead, *last), axes = operands.x, Iterations.of(spec), _by_axis(spec, 0, 1)
-    states = History.of(_new_history(plan, x, spec, keep=False) if kept is None else kept)
+    operands, spec = oriented(operands, spec)
+    x, (lead, *last), axes = operands.x, Iterations.of(spec), by_axis(spec, 0, 1)
+    states = History.of(new_history(plan, x, spec, keep=False) if kept is None else kept)
     form = Form.of(spec, operands, None)
-    _pass(plan, operands, spec, Histories(states, states), (None, operands.start), form, counts)
+    sweep_through(plan, operands, spec, Histories(states, states), (None, operands.start), form, counts, spec.stops)
     planes = [LEVEL.value] * 2 if spec.log else [FACTOR.value] * 2 + [LEVEL.value] * 2
     if not spec.matrix:
         planes = [states.planes.value - 1] * 2  # A state's total is its last plane.
     wanted = zip(out, axes * 2, planes, strict=False)
-    readings = [_reading(v, x, lead, axis, plane, range(last[axis], last[axis] + 1)) for v, axis, plane in wanted]
-    _read_out(plan, states, readings, counts, last=True)
-
-
-def backward(
-    plan: PlanBuilder,
-    operands: Operands,
-    grads: Sequence[Tensor],
-    spec: Spec,
-    out: Operands,
-    kept: Tensor | None,
-    counts: Tensor | None,
-) -> None:
-    if kept is None:  # To the bound: with other strides, rounding could make it stop sooner.
-        plan.zero(kept := _new_history(plan, operands.x, spec, keep=True))
-        forward(plan, operands, [], spec._replace(stops=False), kept, None)
-    dx = out.x.mT if is_better_transposed(*operands.x.shape[-2:]) else out.x
-    operands, spec = _oriented(operands, spec)
-    x, form, (lead, *last) = operands.x, Form.of(spec, operands, out), Iterations.of(spec)
-    (_, inner, rows, columns), (batch, slots, _, length) = x.shape, kept.shape
-    gradients = History.of(plan.empty((batch, slots + 1, GRADIENT_PLANES.value, length), torch.float32))
-    histories = Histories(History.of(kept), gradients)
-    _pass(plan, operands, spec, histories, grads, form, counts)
-    block = Block(rows=64, columns=min(max(next_power_of_2(columns), 16), 64), steps=16)
-    plan.launch(
-        sinkhorn_gradient,
-        batch * ceil_div(rows, block.rows) * ceil_div(columns, block.columns),
-        *(Matrices(x, *x.stride()), Matrices(dx, *dx.stride()), histories, counts, inner, Sizes(rows, columns)),
-        begin=lead,
-        end=lead + spec.half_steps,
-        BLOCK=block,
-        FORM=form,
-        num_stages=2,
-    )
-    axes, starts = _by_axis(spec, 0, 1), (lead, 0)
-    readings = [
-        _reading(
-            grad,
-            x,
-            lead,
-            axis,
-            ADJOINT.value,
-            range(starts[axis] + 1, last[axis] + 1),
-            1.0 if spec.log else side.constant,
-        )
-        for grad, axis, side in zip((out.first, out.second), axes, spec.sides, strict=True)
-    ]
-    start = starts[axes[1]]
-    readings.append(_reading(out.start, x, lead, axes[1], ADJOINT.value, range(start, start + 1)))
-    _read_out(plan, gradients, readings, counts, last=False)
+    readings = [reading_of(v, x, lead, axis, plane, range(last[axis], last[axis] + 1)) for v, axis, plane in wanted]
+    read_out(plan, states, readings, counts, last=True)

@@ -16,9 +16,9 @@ from .history import COLUMNS, Iterations
 
 
 class Check(NamedTuple):
-    counts: Any
+    counts: Any  # None unless the matrices stop
     tolerance: Any
-    parts: Any  # [matrices, group], of the squared violation
+    parts: Any  # [matrices, group], of the squared violation. None if the counts are known.
     first: Any  # the side, a constant
 
 

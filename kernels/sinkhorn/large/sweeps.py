@@ -365,7 +365,7 @@ def sinkhorn_sweeps(
     histories: Histories,
     parts: tl.tensor,
     arrivals: tl.tensor,
-    check: "stop.Check | None",
+    check: stop.Check,
     inner: int,
     sizes: Sizes,
     iterations: Iterations,
@@ -396,6 +396,7 @@ def sinkhorn_sweeps(
     part = 2 * tl.cdiv(sizes.columns, PADDING) * PADDING
     parts += matrix.to(tl.int64) * group * part
     lead, last_row, last_column = iterations
+    CHECKS: tl.constexpr = check.parts is not None
     if FORM.stops:
         _, last_row, last_column = history.iterations_of(tl.load(check.counts + matrix), lead)
         end = tl.minimum(end, last_column + 1 if BACKWARD else last_row)
@@ -427,10 +428,10 @@ def sinkhorn_sweeps(
         if COMBINE and (BACKWARD or iteration < last_column):
             count = tl.where(iteration < last_row, group, 0)
             combine(problem, iteration + 1 - BACKWARD, parts, count, skips_max, member, group, PARTS, BACKWARD, FORM)
-        if FORM.stops and not BACKWARD and COMBINE and stop.is_checked(iteration, iterations):
+        if CHECKS and COMBINE and stop.is_checked(iteration, iterations):
             stop.measure(problem, check, iteration, member, group, PARTS, FORM)
         if SWEEP and COMBINE:
             barrier(arrivals + matrix, 2 * (taken - begin) + 2, group)
         taken += 1
-        if FORM.stops and not BACKWARD and SWEEP == COMBINE and stop.is_checked(iteration, iterations):
+        if CHECKS and SWEEP == COMBINE and stop.is_checked(iteration, iterations):
             taken = tl.where(stop.has_converged(problem, check, iteration, iterations, group, PARTS), end, taken)

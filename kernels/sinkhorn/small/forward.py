@@ -193,7 +193,7 @@ def sinkhorn_forward(
         logits(given, constraints, where, TILE, FORM), offset_of(sides, offset), begun, constraints, AXIS, FORM
     )
     quick_x, quick_start, quick_constraints = quick_problem(x, begun, constraints, FORM)
-    tolerance = number_of(stop.tolerance, sides.first) if FORM.stops else 0.0
+    tolerance = number_of(stop.tolerance, sides.first) if stop is not None else 0.0
     states, counts = solve(quick_x, quick_start, quick_constraints, pairs, tolerance, ODD, AXIS, QUICK)
     if QUICK.checked and out_of_range(states, FORM):
         states, counts = solve(x, begun, constraints, pairs, tolerance, ODD, AXIS, FORM)
@@ -201,7 +201,7 @@ def sinkhorn_forward(
     else:
         states = in_form(states, constraints, FORM)
         finish(out, x, states, shifts, where, AXIS, TILE, FORM, FORM if FORM.log else QUICK)
-    if FORM.stops:
+    if stop is not None:
         write_counts(stop.counts, counts, where, TILE)
 
 
