@@ -84,11 +84,16 @@ def problem(spec, shape, vectors, std=2.0, device=DEVICE):
     return x, *(positive(*shape[:-2], length, std=0.3) for length in lengths)
 
 
-@each(FORMS)
 @pytest.mark.parametrize(
-    ("shape", "vectors"),
-    [slow_if(max(shape) > (8192 if vectors else 512), shape, vectors) for shape in SHAPES for vectors in (False, True)],
-    ids=str,
+    ("fn", "shape", "vectors"),
+    [
+        slow_if(
+            max(shape) > (8192 if given and not form.damped else 512), form, shape, given, id=f"{shape}-{given}-{name}"
+        )
+        for shape in SHAPES
+        for given in (False, True)
+        for name, form in FORMS.items()
+    ],
 )
 def test_forms(fn, shape, vectors):
     check(fn, *problem(fn, shape, vectors))
@@ -102,7 +107,8 @@ def test_forms_without_triton(fn, shape, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "fn", [slow_if(name in ("linear matrix", "L1 matrix"), form, id=name) for name, form in FORMS.items()]
+    "fn",
+    [slow_if(form.damped or name in ("linear matrix", "L1 matrix"), form, id=name) for name, form in FORMS.items()],
 )
 @pytest.mark.parametrize("shape", [(1, 600, 150), (2, 20, 600)], ids=str)
 def test_rows_too_wide_for_a_tile(fn, shape, monkeypatch):
@@ -138,7 +144,7 @@ BOTH_SIZES = pytest.mark.parametrize("shape", [(5, 7, 7), (1, 520, 12)], ids=str
 
 
 @BOTH_SIZES
-@pytest.mark.parametrize("form", ["log matrix", "potentials", "damped potentials"])
+@pytest.mark.parametrize("form", ["log matrix", "potentials", slow_if(True, "damped potentials")])
 @pytest.mark.parametrize("std", [30, 200])
 def test_forbidden_pairs_and_logits_in_the_hundreds(form, shape, std):
     spec = FORMS[form]._replace(half_steps=12)
@@ -163,7 +169,7 @@ def test_a_marginal_that_is_all_but_zero(form, shape, mass):
         ("potentials", -torch.inf),
         ("potentials", -1e9),
         ("damped potentials", -torch.inf),
-        ("damped potentials", -1e9),
+        slow_if(True, "damped potentials", -1e9),
         ("scaling vectors", 0.0),
         ("damped vectors", 0.0),
     ],

@@ -89,9 +89,7 @@ QUICK_CASES = [
     ((3, 5, 19), True, -2, True),
     ((2, 37, 53), False, -1, False),
     ((1, 520, 7), True, -1, True),
-    ((1, 520, 7), False, -2, False),
     ((2, 6, 530), True, -2, True),
-    ((2, 6, 530), False, -1, False),
 ]
 ALL_FORMS = [(log, first_dim, learnt) for log in (False, True) for first_dim in (-1, -2) for learnt in (False, True)]
 GPU_SHAPES = [
@@ -125,7 +123,7 @@ def test_the_first_iteration_and_the_bound(shape, first_dim, tolerance, taken):
     assert (check(inputs, 5, tolerance, first_dim=first_dim, eps=1e-3) == taken).all()
 
 
-@pytest.mark.parametrize(("batch", "learnt"), [((3,), False), ((1, 2), True)])
+@pytest.mark.parametrize(("batch", "learnt"), [((3,), False), pytest.param((1, 2), True, marks=pytest.mark.slow)])
 def test_histories_beyond_the_budget_are_not_kept(batch, learnt, monkeypatch):
     monkeypatch.setattr(specs, "HISTORY_BUDGET", 140000)  # two histories
     inputs, sizes = problem((*batch, 520, 3), False, learnt=learnt), []
@@ -199,7 +197,7 @@ def test_pot_stops_at_its_next_check(method, shape, device):
 
 
 @pytest.mark.usefixtures("without_kernels")
-@pytest.mark.parametrize("rows", [5, 520])
+@pytest.mark.parametrize("rows", [5, pytest.param(520, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", [float, torch.tensor])
 @pytest.mark.every_release
 def test_one_graph_for_every_tolerance(rows, kind):
