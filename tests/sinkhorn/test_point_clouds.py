@@ -164,6 +164,18 @@ def test_another_use_of_the_matrix(use, saved):
     assert "from points" in rewrite.detail and rewrite.saved_bytes == saved
 
 
+@pytest.mark.parametrize("read_again", [False, True])
+def test_a_product_in_half_precision(read_again):
+    def fn(x, y):
+        with torch.autocast(DEVICE, torch.float16):
+            cost = x @ y.T
+        f, g = solved(cost, y)
+        return (f[:, None] + g - cost).exp() if read_again else f
+
+    (rewrite,) = probe(fn, *clouds(), precision=torch.float16).rewrites
+    assert ("from points" in rewrite.detail) != read_again
+
+
 def test_symmetric_averaged_updates_are_fused_a_half_step_at_a_time():
     def softmin(eps, cost, h):
         return -eps * (h[:, None] - cost / eps).logsumexp(2)

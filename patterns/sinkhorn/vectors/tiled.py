@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from ....kernels.formula.expr import Expr
+from ....kernels.launch.devices import allows_tf32
 from ....kernels.sinkhorn.tiled.spec import Operands, Spec, Wanted, formula_text
 from ....ops._sinkhorn.tiled import run
 from ...core.calls import call_of
@@ -91,6 +92,10 @@ class TiledLoop(VectorLoop):
     def _features(self) -> Any:
         return sizes_of(self.points.pairing.clouds).get(FEATURE, 1) if self.points else 0
 
+    def _is_coarse(self, points: Points) -> bool:
+        floats = (fake(node).dtype for node in points.region.nodes if fake(node).is_floating_point())
+        return any(dtype != torch.float32 for dtype in floats) or (allows_tf32() and self.spec.source == "product")
+
     def unsupported(self) -> str | None:
         points = self.points
         tensors = points.tensors.values() if points and self._trains_matrix else ()
@@ -99,6 +104,8 @@ class TiledLoop(VectorLoop):
             return "a number in the matrix's formula is learned, and the op gives it no gradient"
         if points and self._trains_matrix and not all(call_of(node).modes.grad for node in points.region.nodes):
             return "the grad mode changes within the pattern"
+        if points and self._matrix_stays and self._is_coarse(points):
+            return "the matrix is read after the loop too, and the potentials must fit the way that it was rounded"
         return super().unsupported()
 
     def unprofitable(self, judge: Judge) -> str | None:
