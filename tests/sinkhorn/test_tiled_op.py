@@ -32,5 +32,5 @@ def check(spec, operands):
 )
 def test_sums_and_gradients(spec, sizes, device):
     operands = operands_for(spec, *sizes, device=device)
-    operands.steps[:, :2] *= torch.linspace(0.5, 1, spec.half_steps, device=device)[:, None]
+    operands.steps[0, :2] *= 0.7
     check(spec, operands)

@@ -8,7 +8,7 @@ import triton.language as tl
 from ...formula.evaluation import in_triton
 from ...numerics import LOG2_E
 from .halves import multiply
-from .sides import TERM, UNIT, Loop, Side, address, slot
+from .sides import READ, TERM, TOTAL, UNIT, WEIGHT, Loop, Side, address, slot
 
 
 class Tile(NamedTuple):
@@ -18,11 +18,21 @@ class Tile(NamedTuple):
     warps: int = 4
     stages: int = 1
     resident: int = 4  # programs on an SM
+    specialised: bool = False  # for Hopper's tensor cores
     variant: int = 0
 
     @property
     def width(self) -> int:
         return self.columns * self.strips
+
+
+class Lines(NamedTuple):
+    """A table's entries for a half-step, as a column or a row. Those that nothing reads are not loaded."""
+
+    units: Any
+    terms: Any
+    levels: Any  # `READ` or `TOTAL`
+    weights: Any
 
 
 class Held(NamedTuple):
@@ -31,8 +41,6 @@ class Held(NamedTuple):
     matrix: Any
     rows: Any  # [rows, 1]
     points: Any  # each feature or each half, unless they are `deep`
-    units: Any
-    terms: Any
     numbers: Any
 
 
@@ -57,24 +65,29 @@ def load_halves(side: Side, matrix: tl.tensor, lines: tl.tensor, features: tl.te
 
 
 @triton.jit
-def hold(own: Side, loop: Loop, matrix: tl.tensor, rows: tl.tensor, FORM: tl.constexpr, V: tl.constexpr) -> Held:
-    points, numbers = (), ()
+def load_lines(side: Side, matrix: tl.tensor, lines: tl.tensor, step: tl.tensor, SUMMED: tl.constexpr) -> Lines:
+    units, terms = tl.load(slot(side, matrix, UNIT, 0) + lines), tl.load(slot(side, matrix, TERM, 0) + lines)
+    levels = tl.load(slot(side, matrix, TOTAL if SUMMED else READ, step) + lines)
+    return Lines(units, terms, levels, tl.load(slot(side, matrix, WEIGHT, step) + lines))
+
+
+@triton.jit
+def load_numbers(loop: Loop, FORM: tl.constexpr) -> tl.tuple:
+    numbers = ()
+    for at in tl.static_range(tl.constexpr(FORM.numbers)):
+        numbers += (tl.load(loop.numbers + at),)  # type: ignore[assignment]
+    return numbers
+
+
+@triton.jit
+def hold(own: Side, loop: Loop, matrix: tl.tensor, rows: tl.tensor, FORM: tl.constexpr) -> Held:
+    points = ()
     if FORM.source == "halves" and not FORM.deep:
-        halves = load_halves(own, matrix, rows, tl.arange(0, FORM.depth)[None, :], FORM)
-        for half in tl.static_range(
-            tl.constexpr(FORM.halves)
-        ):  # Triton keeps a factor in registers only if it is computed.
-            if V & 1:
-                points += (halves[half],)
-            else:
-                points += (tl.where(rows < own.count, halves[half], 0.0),)  # type: ignore[assignment]
+        points = load_halves(own, matrix, rows, tl.arange(0, FORM.depth)[None, :], FORM)
     elif not FORM.deep:
         for feature in tl.static_range(tl.constexpr(FORM.depth)):
             points += (tl.load(address(own.points, matrix, feature, rows)),)  # type: ignore[assignment]
-    for at in tl.static_range(tl.constexpr(FORM.numbers)):
-        numbers += (tl.load(loop.numbers + at),)  # type: ignore[assignment]
-    units, terms = tl.load(slot(own, matrix, UNIT, 0) + rows), tl.load(slot(own, matrix, TERM, 0) + rows)
-    return Held(matrix, rows, points, units, terms, numbers)
+    return Held(matrix, rows, points, load_numbers(loop, FORM))
 
 
 @triton.jit
@@ -97,34 +110,52 @@ def _add_feature(t: tl.tensor, a: tl.tensor, b: tl.tensor, FORM: tl.constexpr) -
 
 
 @triton.jit
-def source_tile(
-    own: Side, other: Side, loop: Loop, held: Held, columns: tl.tensor, factor: tl.tensor, FORM: tl.constexpr
-) -> tl.tensor:
-    """`t`. If the terms are `folded`, the product times `factor`."""
+def pairs(own: Side, other: Side, loop: Loop, held: Held, columns: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """`t`, but for the units and the terms."""
     matrix, rows = held.matrix, held.rows
     if FORM.source == "stored":
         inside = (rows < own.count) & (columns < other.count)
         t = tl.load(address(own.points, matrix, rows, columns), inside, 0.0).to(tl.float32)
     elif FORM.source == "halves":
-        t = _products(own, other, loop, held, columns, FORM) * (held.units * factor if FORM.folded else held.units)
-        t *= tl.load(slot(other, matrix, UNIT, 0) + columns)
+        t = _products(own, other, loop, held, columns, FORM)
     else:
         t = tl.full((rows.shape[0], columns.shape[1]), 0.0, tl.float32)
         if FORM.deep:
             for at in range(loop.features):
-                a, b = (
-                    tl.load(address(own.points, matrix, at, rows)),
-                    tl.load(address(other.points, matrix, at, columns)),
-                )
-                t = _add_feature(t, a, b, FORM)
+                mine = tl.load(address(own.points, matrix, at, rows))
+                t = _add_feature(t, mine, tl.load(address(other.points, matrix, at, columns)), FORM)
         else:
             for at in tl.static_range(tl.constexpr(FORM.depth)):
                 t = _add_feature(t, held.points[at], tl.load(address(other.points, matrix, at, columns)), FORM)
-    if FORM.terms:  # The sum of two is the same from either side.
-        t += held.terms + tl.load(slot(other, matrix, TERM, 0) + columns)
     return t
 
 
 @triton.jit
-def formula(t: tl.tensor, held: Held, FORM: tl.constexpr) -> tl.tensor:
-    return in_triton(tl.constexpr(FORM.program), (t,) + held.numbers, False)[0]  # noqa: RUF005
+def completed(t: tl.tensor, own: Lines, other: Lines, scale: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """`t` from its `pairs`. If the terms are `folded`, the product times `scale`."""
+    if FORM.source == "halves":
+        t = t * (own.units * scale if FORM.folded else own.units) * other.units
+    if FORM.terms:  # The sum of two is the same from either side.
+        t += own.terms + other.terms
+    return t
+
+
+@triton.jit
+def formula(t: tl.tensor, numbers: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
+    return in_triton(tl.constexpr(FORM.program), (t,) + numbers, False)[0]  # noqa: RUF005
+
+
+@triton.jit
+def summands(
+    t: tl.tensor, own: Lines, other: Lines, at: tl.tuple, ADJOINT: tl.constexpr, FORM: tl.constexpr
+) -> tl.tensor:
+    """From a tile's `pairs`, what a half-step or its adjoint sums. In the log domain's forward, its logarithm."""
+    scale, numbers = at
+    values = formula(completed(t, own, other, scale, FORM), numbers, FORM)
+    if FORM.log:
+        values = (values if FORM.folded else values * scale) + (own.levels if ADJOINT else other.levels)
+    if ADJOINT:
+        values = (share(values, other.levels) if FORM.log else values) * other.weights
+    elif not FORM.log:
+        values *= other.levels
+    return values

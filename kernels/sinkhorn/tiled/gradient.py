@@ -1,43 +1,79 @@
 """The gradient of one side's points and terms, or of a stored matrix, in one pass over all the half-steps."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
 from ...formula.evaluation import in_triton
+from ...gemm.portable import _multiply_add
 from ...numerics import narrow
-from .entries import Held, formula, hold, load_halves, share, source_tile
+from .entries import Held, completed, exp, formula, hold, load_halves, load_lines, pairs, share
+from .factors import BELOW, STEPS
 from .halves import multiply, split, units_of
-from .sides import READ, TOTAL, UNIT, WEIGHT, Loop, Side, Strided, address, scale_of, slot
-from .sweeps import part_of
+from .sides import BASE, UNIT, Loop, Side, Strided, address, scale_of, slot
+from .sums import part_of
+
+
+class Factors(NamedTuple):
+    """As `factors` describes them."""
+
+    own: Strided
+    other: Strided
+    first_near: Any
 
 
 @triton.jit
-def _add_steps(
-    grad: tl.tensor, entries: tl.tensor, summed: Side, read: Side, loop: Loop, where: tl.tuple, FORM: tl.constexpr
+def _near_steps(factors: Factors, loop: Loop, held: Held, at: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
+    near, columns = at
+    grad = tl.full((held.rows.shape[0], columns.shape[1]), 0.0, tl.float32)
+    for chunk in tl.range(near // STEPS, tl.cdiv(loop.half_steps, STEPS), num_stages=1):
+        step = chunk * STEPS + tl.arange(0, STEPS)
+        left = tl.where(
+            step[None, :] >= near, tl.load(address(factors.own, held.matrix, held.rows, step[None, :])), 0.0
+        )
+        right = tl.load(address(factors.other, held.matrix, columns, step[:, None]))
+        grad = _multiply_add(left, right, grad, tl.constexpr(FORM.precision))
+    return grad
+
+
+@triton.jit
+def _add_far_steps(
+    grad: tl.tensor, entries: tl.tensor, summed: Side, read: Side, loop: Loop, at: tl.tuple
 ) -> tl.tensor:
-    """Add the matrix's gradient from the half-steps that sum one side."""
-    matrix, first_step, summed_lines, read_lines = where
-    for step in range(first_step, loop.half_steps, 2):
-        weight = tl.load(slot(summed, matrix, WEIGHT, step) + summed_lines)
-        vector = tl.load(slot(read, matrix, READ, step) + read_lines)
-        if FORM.log:
-            scale, total = scale_of(loop, step), tl.load(slot(summed, matrix, TOTAL, step) + summed_lines)
-            grad += weight * scale * share(tl.fma(entries, scale, vector), total)
-        else:
-            grad += weight * vector
+    """Those that sum one side, one at a time."""
+    matrix, first_step, near, summed_lines, read_lines = at
+    for step in range(first_step, near, 2):
+        sums, scale = load_lines(summed, matrix, summed_lines, step, True), scale_of(loop, step)
+        vector = load_lines(read, matrix, read_lines, step, False).levels
+        grad += sums.weights * scale * share(entries * scale + vector, sums.levels)
     return grad
 
 
 @triton.jit
 def _of_source(
-    own: Side, other: Side, loop: Loop, held: Held, at: tl.tuple, PULLBACK: tl.constexpr, FORM: tl.constexpr
+    own: Side,
+    other: Side,
+    loop: Loop,
+    factors: Factors,
+    held: Held,
+    at: tl.tuple,
+    PULLBACK: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> tl.tensor:
     """A tile of the gradient of `t`."""
-    side, columns = at
-    t = source_tile(own, other, loop, held, columns, 1.0, FORM)
-    entries = formula(t, held, FORM)
-    grad = _add_steps(tl.zeros_like(t), entries, own, other, loop, (held.matrix, side, held.rows, columns), FORM)
-    grad = _add_steps(grad, entries, other, own, loop, (held.matrix, 1 - side, columns, held.rows), FORM)
+    side, near, columns = at
+    matrix, rows = held.matrix, held.rows
+    grad = _near_steps(factors, loop, held, (near, columns), FORM)
+    mine, theirs = load_lines(own, matrix, rows, 0, False), load_lines(other, matrix, columns, 0, False)
+    t = completed(pairs(own, other, loop, held, columns, FORM), mine, theirs, 1.0, FORM)
+    if FORM.log:
+        entries = formula(t, held.numbers, FORM)
+        exponent = entries * scale_of(loop, loop.half_steps) + tl.load(slot(other, matrix, BASE, 0) + columns)
+        exponent += tl.load(slot(own, matrix, BASE, 0) + rows)
+        grad *= exp(tl.minimum(exponent, 2 * BELOW))  # Beyond that, one of the factors is 0.
+        grad = _add_far_steps(grad, entries, own, other, loop, (matrix, side, near, rows, columns))
+        grad = _add_far_steps(grad, entries, other, own, loop, (matrix, 1 - side, near, columns, rows))
     grad = in_triton(PULLBACK, (t,) + held.numbers + (grad,), False)[1]  # noqa: RUF005
     return tl.where(columns < other.count, grad, tl.zeros_like(t))
 
@@ -70,6 +106,7 @@ def sinkhorn_source_gradient(
     own: Side,
     other: Side,
     loop: Loop,
+    factors: Factors,
     out: Strided | None,
     term_grads: Strided | None,
     side: int,
@@ -81,16 +118,17 @@ def sinkhorn_source_gradient(
     FORM: tl.constexpr,
 ) -> None:
     """A program takes a `CHUNK` of the features. But for a stored matrix's, the results are [batch * parts, ...]."""
-    own, other = own, other  # Else Triton 3.6 loses the constants in nested tuples.
+    own, other, factors = own, other, factors  # Else Triton 3.6 loses the constants in nested tuples.
     program, chunk = tl.program_id(0) // chunks, tl.program_id(0) % chunks
-    matrix, rows, begin, end = part_of(own, other, parts, program, TILE)
-    held, real = hold(own, loop, matrix, rows, FORM, tl.constexpr(TILE.variant)), rows < own.count
+    matrix, row, begin, end = part_of(own, other, parts, program, TILE)
+    rows, near = row + tl.arange(0, TILE.rows)[:, None], tl.load(factors.first_near + matrix)
+    held, real = hold(own, loop, matrix, rows, FORM), rows < own.count
     features = chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
     of_points, of_terms = tl.full((TILE.rows, CHUNK), 0.0, tl.float32), tl.full((TILE.rows, 1), 0.0, tl.float32)
     for tile in range(begin, end):
         lines = tile * TILE.columns + tl.arange(0, TILE.columns)
         columns = lines[None, :]
-        grad = _of_source(own, other, loop, held, (side, columns), PULLBACK, FORM)
+        grad = _of_source(own, other, loop, factors, held, (side, near, columns), PULLBACK, FORM)
         if term_grads is not None:
             of_terms += tl.sum(grad, 1, keep_dims=True)
         if FORM.source == "stored":

@@ -10,11 +10,14 @@ from ...launch.plan import PlanBuilder, Tensors
 from ...sizes import ceil_div, round_up
 from . import reference, tiling
 from .entries import Tile
-from .gradient import sinkhorn_source_gradient
+from .factors import STEPS, sinkhorn_factors
+from .gradient import Factors, sinkhorn_source_gradient
 from .prepare import sinkhorn_prepare
 from .sides import ITERATION, READ, Chain, Form, Loop, Side, Strided
 from .spec import Operands, Spec, Upstream, Wanted, gradient_buffers, gradient_program, result_buffers
-from .sweeps import Meeting, sinkhorn_half_step
+from .specialised import sinkhorn_half_step_specialised
+from .sums import Outlet
+from .sweeps import sinkhorn_half_step
 
 PREPARED = 32  # lines for a program
 
@@ -77,22 +80,37 @@ def _sweep(plan: PlanBuilder, problem: Problem, steps: Sequence[int], adjoint: b
         cuts.append((tile, blocks, tiling.parts_of(plan.device, tile, blocks, other.count)))
     shared = [(blocks, blocks * parts * 2 * tile.rows) for tile, blocks, parts in cuts if parts > 1]
     arrivals, partials = map(max, zip((1, 1), *shared, strict=True))
-    meeting = Meeting(plan.empty((arrivals,), torch.int32), plan.empty((partials,), torch.float32))
+    meeting = plan.empty((arrivals,), torch.int32), plan.empty((partials,), torch.float32)
     if shared and steps:
-        plan.zero(meeting.arrivals)
+        plan.zero(meeting[0])
     for step in steps:
         at = (step + adjoint) % 2
         (tile, blocks, parts), own, other = cuts[at], sides[at], sides[1 - at]
         ragged = other.count % tile.width != 0 and not form.folded  # A product with the padding is 0.
-        arguments = own, other, loop, chains[at], _strided(start_grad), meeting, step, parts, adjoint, ragged
-        plan.launch(sinkhorn_half_step, blocks * parts, *arguments, tile, form, **_options(plan, tile))
+        arguments = own, other, loop, Outlet(chains[at], _strided(start_grad), *meeting), step, parts, adjoint, ragged
+        kernel = sinkhorn_half_step_specialised if tile.specialised else sinkhorn_half_step
+        plan.launch(kernel, blocks * parts, *arguments, tile, form, **_options(plan, tile))
+
+
+def _factors(plan: PlanBuilder, problem: Problem) -> Factors:
+    """As the rows see them."""
+    batch, form, loop, sides, _ = problem
+    plan.zero(first_near := plan.empty((batch,), torch.int32))
+    steps = round_up(loop.half_steps, STEPS.value)
+    factors = [_strided(plan.empty((batch, side.padded, steps), torch.float32)) for side in sides]
+    for at, side in enumerate(sides):
+        programs = batch * side.padded // PREPARED
+        plan.launch(sinkhorn_factors, programs, side, loop, factors[at], first_near, at, PREPARED, form.log)
+    return Factors(factors[0], factors[1], first_near)
 
 
 def _add_parts(parts: Tensor, out: Tensor) -> None:
     torch.sum(parts, 1, out=out)
 
 
-def _source_gradient(plan: PlanBuilder, problem: Problem, pullback: str, side: int, results: Tensors) -> None:
+def _source_gradient(
+    plan: PlanBuilder, problem: Problem, factors: Factors, pullback: str, side: int, results: Tensors
+) -> None:
     """`results` are the gradients of a side's points and terms."""
     (batch, form, loop, sides, _), tile = problem, tiling.gradient_tile(plan.device, problem.form)
     own, other, chunk = sides[side], sides[1 - side], tiling.gradient_chunk(form, loop.features)
@@ -103,7 +121,8 @@ def _source_gradient(plan: PlanBuilder, problem: Problem, pullback: str, side: i
     outs = [
         it if it is None or not in_parts else plan.empty((batch * parts, *it.shape[1:]), it.dtype) for it in results
     ]
-    arguments = own, other, loop, *map(_strided, outs), side, parts, chunks, chunk, pullback, tile, form
+    factors = Factors(factors[side], factors[1 - side], factors.first_near)
+    arguments = own, other, loop, factors, *map(_strided, outs), side, parts, chunks, chunk, pullback, tile, form
     plan.launch(sinkhorn_source_gradient, blocks * parts, *arguments, **_options(plan, tile))
     for out, result in zip(outs, results, strict=True):
         if in_parts and out is not None:
@@ -133,7 +152,8 @@ def backward(plan: PlanBuilder, operands: Operands, upstream: Upstream, spec: Sp
     by_side = zip(upstream[:2], operands.marginals, marginal_grads, strict=True)
     problem = _prepared(plan, operands, spec, [Chain(*map(_strided, given)) for given in by_side], upstream[2:])
     _sweep(plan, problem, range(start_grad is None, spec.half_steps)[::-1], True, start_grad)
-    for side in (0, 1):
-        if any(result is not None for result in results[side:4:2]):
-            _source_gradient(plan, problem, gradient_program(spec, operands.number_count), side, results[side:4:2])
+    if sides := [side for side in (0, 1) if any(result is not None for result in results[side:4:2])]:
+        factors, pullback = _factors(plan, problem), gradient_program(spec, operands.number_count)
+        for side in sides:
+            _source_gradient(plan, problem, factors, pullback, side, results[side:4:2])
     return results

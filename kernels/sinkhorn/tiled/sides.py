@@ -1,7 +1,7 @@
 """What the kernels know of the rows, or of the columns. The same kernels serve both, as their own side and the other.
 
-A side's table is fp32 [batch, slots, padded lines]. It starts with each point's `UNIT` and `TERM`, and goes on with the
-slots of each iteration. The forward has one iteration's, which it overwrites. What pads a slot adds nothing to a sum.
+A side's table is fp32 [batch, slots, padded lines]. It starts with three slots that hold for the whole loop, and goes on
+with three for each iteration. The forward has one iteration's, which it overwrites. Padding adds nothing to a sum.
 """
 
 from typing import Any, NamedTuple
@@ -11,9 +11,9 @@ import triton.language as tl
 
 from ...numerics import INF, power
 
-UNIT, TERM = tl.constexpr(0), tl.constexpr(1)
+UNIT, TERM, BASE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # `halves` and `factors` explain two of them.
 # The vector that a half-step reads from this side; the sums that one makes of it; and their gradient.
-READ, TOTAL, WEIGHT = tl.constexpr(2), tl.constexpr(3), tl.constexpr(4)
+READ, TOTAL, WEIGHT = tl.constexpr(3), tl.constexpr(4), tl.constexpr(5)
 ITERATION = tl.constexpr(3)  # slots
 
 
@@ -27,6 +27,7 @@ class Form(NamedTuple):
     halves: int  # of each number, 1 for TF32
     depth: int  # the features that are taken at once
     deep: bool  # There are more than that.
+    precision: str  # of a product of fp32 factors
 
 
 class Strided(NamedTuple):
@@ -68,8 +69,8 @@ def address(tensor: Strided, matrix: tl.tensor, middle: tl.tensor, last: tl.tens
 
 
 @triton.jit
-def slot(side: Side, matrix: tl.tensor, SLOT: tl.constexpr, step: tl.tensor) -> tl.tensor:
-    return side.table + (matrix * side.slots + SLOT + step // 2 * ITERATION) * side.padded
+def slot(side: Side, matrix: tl.tensor, first: tl.tensor, step: tl.tensor) -> tl.tensor:
+    return side.table + (matrix * side.slots + first + step // 2 * ITERATION) * side.padded
 
 
 @triton.jit
@@ -81,18 +82,18 @@ def scale_of(loop: Loop, step: tl.tensor) -> tl.tensor:
 def _divisor(total: tl.tensor, loop: Loop, step: tl.tensor) -> tl.tensor:
     exponent, floor = tl.load(loop.steps + 4 * step + 1), tl.load(loop.steps + 4 * step + 3)
     guarded = tl.maximum(total + tl.load(loop.steps + 4 * step + 2), floor, propagate_nan=tl.PropagateNan.ALL)
-    return tl.where(exponent == 1, guarded, power(guarded, exponent + tl.zeros_like(guarded)))
+    return tl.where(exponent == 1, guarded, power(guarded, tl.broadcast(exponent, guarded)[0]))
 
 
 @triton.jit
 def next_vector(total: tl.tensor, chain: Chain, loop: Loop, where: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
     matrix, step, lines, real = where
     if chain.marginals is None:
-        marginal = tl.full(total.shape, 0.0 if FORM.log else 1.0, tl.float32)
+        marginal = tl.where(real, 0.0 if FORM.log else 1.0, 0.0)
     else:
         marginal = tl.load(address(chain.marginals, matrix, step // 2, lines), real, 0.0)
     if FORM.log:
-        vector = tl.fma(total, -tl.load(loop.steps + 4 * step + 1), marginal)
+        vector = marginal - total * tl.load(loop.steps + 4 * step + 1)
     else:
         vector = tl.div_rn(marginal, _divisor(total, loop, step))
     return vector
@@ -117,4 +118,4 @@ def through_vector(grad: tl.tensor, chain: Chain, loop: Loop, where: tl.tuple, F
 @triton.jit
 def as_read(vector: tl.tensor, terms: tl.tensor, scale: tl.tensor, real: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     """For the slot `READ` of a half-step with this scale."""
-    return tl.where(real, tl.fma(terms, scale, vector) if FORM.folded else vector, -INF if FORM.log else 0.0)
+    return tl.where(real, vector + terms * scale if FORM.folded else vector, -INF if FORM.log else 0.0)

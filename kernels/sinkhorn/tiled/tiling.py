@@ -1,6 +1,6 @@
 """How the tiled op's work is cut up."""
 
-from ...launch.devices import Device
+from ...launch.devices import INTERPRETED, Device
 from ...sizes import ceil_div, next_power_of_2
 from .entries import Tile
 from .sides import Form
@@ -8,7 +8,7 @@ from .spec import Spec, value_program
 
 FEW_FEATURES = 4  # They stay in registers, and a product of so few takes no tensor cores.
 HELD_DEPTH, DEEP_STEP = 128, 64  # the most features whose halves stay in registers, and how many are taken otherwise
-PADDING = 256  # lines. Every tile's sides divide it.
+PADDING = 512  # lines. Every tile's sides divide it.
 STARTING = 2  # the tiles that take as long as a program's start and end
 
 
@@ -19,24 +19,29 @@ def form_of(device: Device, spec: Spec, features: int, terms: bool = False, numb
         source, depth = "halves", max(next_power_of_2(features), 16) if features <= most else DEEP_STEP
     folded, deep = source == "halves" and spec.log and not spec.formula, source != "stored" and features > depth
     program, halves = value_program(spec, numbers), 1 if device.tf32 and source == "halves" else 2
-    return Form(spec.log, source, program, numbers, terms and not folded, folded, halves, depth, deep)
+    precision = "ieee" if device.amd else "tf32x3"
+    return Form(spec.log, source, program, numbers, terms and not folded, folded, halves, depth, deep, precision)
 
 
 def sweep_tile(device: Device, form: Form, along_memory: bool = True) -> Tile:
     """`along_memory` says that the entries of a stored matrix which are summed lie side by side."""
     if form.source == "stored":
-        return Tile(16, 64, 4) if along_memory else Tile(128, 8, 4)
+        return Tile(4, 128, 4, resident=8) if along_memory else Tile(32, 16, 8, resident=8)
     if form.source != "halves":
-        return Tile(8, 128, 1, 1, resident=16) if form.deep else Tile(64, 32, 4)
-    if form.deep:
-        return Tile(128, 128, 1, 8, 3, 1) if device.hopper else Tile(64, 64, 1, 4, 2, 2)
-    return Tile(128, 64, 1, 8, 3, 2)
+        return Tile(16, 128, 1, 1, resident=8) if form.deep else Tile(64, 32, 8, resident=2)
+    if not device.hopper:
+        return Tile(64, 64, 1, 4, 2, 2)
+    if form.deep or form.depth * form.halves > HELD_DEPTH:
+        return Tile(128, 128, 1, 8, 3 if form.deep else 2, 1)
+    return Tile(128, 64, 1, 4, 4, 2, specialised=not INTERPRETED)
 
 
 def gradient_tile(device: Device, form: Form) -> Tile:
-    if form.source == "halves":
-        return Tile(64, 64, 1, 4, 1, 2)
-    return Tile(32, 128) if form.source == "stored" else Tile(8, 128, 1, 1, resident=16)
+    return (
+        Tile(128, 64, 1, 8, 3, 1)
+        if form.source == "halves" and form.deep and device.hopper
+        else Tile(64, 64, resident=2)
+    )
 
 
 def gradient_chunk(form: Form, features: int) -> int:
