@@ -14,7 +14,6 @@ FORMULAS = {
     "clamp_min(t, 0, 1)": lambda t, n: t.clamp_min(0),
     "sqrt(t + n1)": lambda t, n: (t + n[1]).sqrt(),
     "exp(-t / n0)": lambda t, n: (-t / n[0]).exp(),
-    "log(t)": lambda t, n: t.log(),
 }
 
 

@@ -19,7 +19,7 @@ class Tile(NamedTuple):
     stages: int = 1
     resident: int = 4  # programs on an SM
     specialised: bool = False  # for Hopper's tensor cores
-    variant: int = 0
+    registers: int = 0  # the most for a thread, or 0 for no limit
 
     @property
     def width(self) -> int:

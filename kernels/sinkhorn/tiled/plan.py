@@ -40,7 +40,7 @@ def _strided(tensor: Any) -> Any:
 
 def _side(plan: PlanBuilder, operands: Operands, form: Form, side: int, iterations: int) -> Side:
     batch, count, features = operands.sizes[0], operands.sizes[1 + side], operands.x.shape[2]
-    padded, slots = round_up(count, tiling.PADDING), READ.value + ITERATION.value * iterations
+    padded, slots = round_up(count, tiling.padding(plan.device, form)), READ.value + ITERATION.value * iterations
     if form.source == "stored":
         points = operands.x.mT if side else operands.x
     elif form.source == "halves":
@@ -65,11 +65,9 @@ def _prepared(plan: PlanBuilder, operands: Operands, spec: Spec, chains: list[Ch
     return Problem(batch, form, loop, sides, chains)
 
 
-def _options(plan: PlanBuilder, tile: Tile) -> dict[str, int]:
-    options = {"num_warps": tile.warps, "num_stages": tile.stages}
-    if tile.variant & 4:
-        options["maxnreg"] = min(65536 // (32 * tile.warps * tile.resident) // 8 * 8, 255)
-    return options
+def _options(tile: Tile) -> dict[str, int]:
+    limit = {"maxnreg": tile.registers} if tile.registers else {}
+    return {"num_warps": tile.warps, "num_stages": tile.stages} | limit
 
 
 def _sweep(plan: PlanBuilder, problem: Problem, steps: Sequence[int], adjoint: bool, start_grad: Any = None) -> None:
@@ -89,7 +87,7 @@ def _sweep(plan: PlanBuilder, problem: Problem, steps: Sequence[int], adjoint: b
         ragged = other.count % tile.width != 0 and not form.folded  # A product with the padding is 0.
         arguments = own, other, loop, Outlet(chains[at], _strided(start_grad), *meeting), step, parts, adjoint, ragged
         kernel = sinkhorn_half_step_specialised if tile.specialised else sinkhorn_half_step
-        plan.launch(kernel, blocks * parts, *arguments, tile, form, **_options(plan, tile))
+        plan.launch(kernel, blocks * parts, *arguments, tile, form, **_options(tile))
 
 
 def _factors(plan: PlanBuilder, problem: Problem) -> Factors:
@@ -123,7 +121,7 @@ def _source_gradient(
     ]
     factors = Factors(factors[side], factors[1 - side], factors.first_near)
     arguments = own, other, loop, factors, *map(_strided, outs), side, parts, chunks, chunk, pullback, tile, form
-    plan.launch(sinkhorn_source_gradient, blocks * parts, *arguments, **_options(plan, tile))
+    plan.launch(sinkhorn_source_gradient, blocks * parts, *arguments, **_options(tile))
     for out, result in zip(outs, results, strict=True):
         if in_parts and out is not None:
             plan.call(_add_parts, out.unflatten(0, (batch, parts)), result)

@@ -1,7 +1,7 @@
 """What the kernels know of the rows, or of the columns. The same kernels serve both, as their own side and the other.
 
-A side's table is fp32 [batch, slots, padded lines]. It starts with three slots that hold for the whole loop, and goes on
-with three for each iteration. The forward has one iteration's, which it overwrites. Padding adds nothing to a sum.
+A side's table is fp32 [batch, slots, padded lines]. It starts with three slots that hold for the whole loop, and goes
+on with three for each iteration. The forward has one iteration's, which it overwrites. Padding adds nothing to a sum.
 """
 
 from typing import Any, NamedTuple

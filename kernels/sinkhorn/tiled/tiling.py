@@ -1,6 +1,7 @@
 """How the tiled op's work is cut up."""
 
-from ...launch.devices import INTERPRETED, Device
+from ...launch import devices
+from ...launch.devices import Device
 from ...sizes import ceil_div, next_power_of_2
 from .entries import Tile
 from .sides import Form
@@ -8,7 +9,6 @@ from .spec import Spec, value_program
 
 FEW_FEATURES = 4  # They stay in registers, and a product of so few takes no tensor cores.
 HELD_DEPTH, DEEP_STEP = 128, 64  # the most features whose halves stay in registers, and how many are taken otherwise
-PADDING = 512  # lines. Every tile's sides divide it.
 STARTING = 2  # the tiles that take as long as a program's start and end
 
 
@@ -28,20 +28,29 @@ def sweep_tile(device: Device, form: Form, along_memory: bool = True) -> Tile:
     if form.source == "stored":
         return Tile(4, 128, 4, resident=8) if along_memory else Tile(32, 16, 8, resident=8)
     if form.source != "halves":
-        return Tile(16, 128, 1, 1, resident=8) if form.deep else Tile(64, 32, 8, resident=2)
+        return Tile(16, 128, warps=1, resident=8) if form.deep else Tile(64, 32, 8, resident=2)
     if not device.hopper:
-        return Tile(64, 64, 1, 4, 2, 2)
-    if form.deep or form.depth * form.halves > HELD_DEPTH:
-        return Tile(128, 128, 1, 8, 3 if form.deep else 2, 1)
-    return Tile(128, 64, 1, 4, 4, 2, specialised=not INTERPRETED)
+        return Tile(64, 64, stages=2, resident=2)
+    if form.deep:
+        return Tile(128, 128, warps=8, stages=3, resident=1)
+    specialised = not devices.INTERPRETED
+    if form.depth * form.halves <= HELD_DEPTH:  # Two bands fit.
+        return Tile(128, 64, stages=4, resident=2, specialised=specialised)
+    if form.folded:
+        return Tile(128, 64, warps=8, stages=3, resident=2, specialised=specialised, registers=128)
+    return Tile(128, 128, warps=8, stages=3, resident=1, specialised=specialised)
 
 
 def gradient_tile(device: Device, form: Form) -> Tile:
-    return (
-        Tile(128, 64, 1, 8, 3, 1)
-        if form.source == "halves" and form.deep and device.hopper
-        else Tile(64, 64, resident=2)
-    )
+    if form.source == "halves" and form.deep and device.hopper:
+        return Tile(128, 64, warps=8, stages=3, resident=1)
+    return Tile(64, 64, resident=2)
+
+
+def padding(device: Device, form: Form) -> int:
+    """The lines that every tile's sides divide."""
+    tiles = sweep_tile(device, form, True), sweep_tile(device, form, False), gradient_tile(device, form)
+    return max(max(tile.rows, tile.width) for tile in tiles)
 
 
 def gradient_chunk(form: Form, features: int) -> int:
