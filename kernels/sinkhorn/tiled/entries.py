@@ -114,7 +114,7 @@ def pairs(own: Side, other: Side, loop: Loop, held: Held, columns: tl.tensor, FO
     """`t`, but for the units and the terms."""
     matrix, rows = held.matrix, held.rows
     if FORM.source == "stored":
-        inside = (rows < own.count) & (columns < other.count)
+        inside = (rows < own.size) & (columns < other.size)
         t = tl.load(address(own.points, matrix, rows, columns), inside, 0.0).to(tl.float32)
     elif FORM.source == "halves":
         t = _products(own, other, loop, held, columns, FORM)

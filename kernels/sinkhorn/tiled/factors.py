@@ -33,11 +33,11 @@ def sinkhorn_factors(
     lines = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[:, None]
     if LOG:
         last = loop.half_steps - 1 - (loop.half_steps + 1 + first_step) % 2
-        base = -tl.load(slot(side, matrix, TOTAL, tl.maximum(last, 0)) + lines, (lines < side.count) & (last >= 0), 0.0)
+        base = -tl.load(slot(side, matrix, TOTAL, tl.maximum(last, 0)) + lines, (lines < side.size) & (last >= 0), 0.0)
         tl.store(slot(side, matrix, BASE, 0) + lines, base)
     for first in range(0, loop.half_steps, STEPS):
         step = first + tl.arange(0, STEPS)[None, :]
-        real, summed = (lines < side.count) & (step < loop.half_steps), step % 2 == first_step
+        real, summed = (lines < side.size) & (step < loop.half_steps), step % 2 == first_step
         level = tl.load(slot(side, matrix, tl.where(summed, TOTAL, READ), step) + lines, real, 0.0)
         weight = tl.load(slot(side, matrix, WEIGHT, step) + lines, real & summed, 0.0)
         if LOG:

@@ -75,7 +75,7 @@ def _of_source(
         grad = _add_far_steps(grad, entries, own, other, loop, (matrix, side, near, rows, columns))
         grad = _add_far_steps(grad, entries, other, own, loop, (matrix, 1 - side, near, columns, rows))
     grad = in_triton(PULLBACK, (t,) + held.numbers + (grad,), False)[1]  # noqa: RUF005
-    return tl.where(columns < other.count, grad, tl.zeros_like(t))
+    return tl.where(columns < other.size, grad, tl.zeros_like(t))
 
 
 @triton.jit
@@ -122,7 +122,7 @@ def sinkhorn_source_gradient(
     program, chunk = tl.program_id(0) // chunks, tl.program_id(0) % chunks
     matrix, row, begin, end = part_of(own, other, parts, program, TILE)
     rows, near = row + tl.arange(0, TILE.rows)[:, None], tl.load(factors.first_near + matrix)
-    held, real = hold(own, loop, matrix, rows, FORM), rows < own.count
+    held, real = hold(own, loop, matrix, rows, FORM), rows < own.size
     features = chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
     of_points, of_terms = tl.full((TILE.rows, CHUNK), 0.0, tl.float32), tl.full((TILE.rows, 1), 0.0, tl.float32)
     for tile in range(begin, end):
@@ -132,7 +132,7 @@ def sinkhorn_source_gradient(
         if term_grads is not None:
             of_terms += tl.sum(grad, 1, keep_dims=True)
         if FORM.source == "stored":
-            inside = real & (columns < other.count)
+            inside = real & (columns < other.size)
             tl.store(address(out, matrix, rows, columns), narrow(grad, out.data.dtype.element_ty), inside)  # type: ignore[union-attr]
         elif out is not None:
             if FORM.source == "halves":

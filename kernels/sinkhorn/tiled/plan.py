@@ -74,8 +74,8 @@ def _sweep(plan: PlanBuilder, problem: Problem, steps: Sequence[int], adjoint: b
     (batch, form, loop, sides, chains), cuts = problem, []
     for own, other in (sides, sides[::-1]):
         tile = tiling.sweep_tile(plan.device, form, own.points.last <= own.points.middle)
-        blocks = batch * ceil_div(own.count, tile.rows)
-        cuts.append((tile, blocks, tiling.parts_of(plan.device, tile, blocks, other.count)))
+        blocks = batch * ceil_div(own.size, tile.rows)
+        cuts.append((tile, blocks, tiling.parts_of(plan.device, tile, blocks, other.size)))
     shared = [(blocks, blocks * parts * 2 * tile.rows) for tile, blocks, parts in cuts if parts > 1]
     arrivals, partials = map(max, zip((1, 1), *shared, strict=True))
     meeting = plan.empty((arrivals,), torch.int32), plan.empty((partials,), torch.float32)
@@ -84,7 +84,7 @@ def _sweep(plan: PlanBuilder, problem: Problem, steps: Sequence[int], adjoint: b
     for step in steps:
         at = (step + adjoint) % 2
         (tile, blocks, parts), own, other = cuts[at], sides[at], sides[1 - at]
-        ragged = other.count % tile.width != 0 and not form.folded  # A product with the padding is 0.
+        ragged = other.size % tile.width != 0 and not form.folded  # A product with the padding is 0.
         arguments = own, other, loop, Outlet(chains[at], _strided(start_grad), *meeting), step, parts, adjoint, ragged
         kernel = sinkhorn_half_step_specialised if tile.specialised else sinkhorn_half_step
         plan.launch(kernel, blocks * parts, *arguments, tile, form, **_options(tile))
@@ -113,8 +113,8 @@ def _source_gradient(
     (batch, form, loop, sides, _), tile = problem, tiling.gradient_tile(plan.device, problem.form)
     own, other, chunk = sides[side], sides[1 - side], tiling.gradient_chunk(form, loop.features)
     chunks = 1 if results[0] is None else max(ceil_div(loop.features, chunk), 1)
-    blocks = batch * ceil_div(own.count, tile.rows) * chunks
-    parts = tiling.parts_of(plan.device, tile, blocks, other.count)
+    blocks = batch * ceil_div(own.size, tile.rows) * chunks
+    parts = tiling.parts_of(plan.device, tile, blocks, other.size)
     in_parts = parts > 1 and form.source != "stored"
     outs = [
         it if it is None or not in_parts else plan.empty((batch * parts, *it.shape[1:]), it.dtype) for it in results

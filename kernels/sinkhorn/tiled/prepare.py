@@ -83,7 +83,7 @@ def sinkhorn_prepare(
     side, chain = side, chain  # Else Triton 3.6 loses the constants in nested tuples.
     blocks = side.padded // BLOCK
     matrix, lines = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    real = lines < side.count
+    real = lines < side.size
     if points is not None:
         _lay_out(side, points, loop, (matrix, lines[:, None], real[:, None]), FORM)
     term, vector = tl.full((BLOCK,), 0.0, tl.float32), tl.full((BLOCK,), 0.0 if FORM.log else 1.0, tl.float32)

@@ -40,7 +40,7 @@ class Strided(NamedTuple):
 
 
 class Side(NamedTuple):
-    count: int
+    size: int  # lines
     padded: int
     points: Strided  # fp32 [batch, features, padded], fp16 [batch, halves, padded, features], or the stored matrix
     table: Any

@@ -182,7 +182,7 @@ def sinkhorn_half_step_specialised(
         for tile in range(begin, end):
             _wait_for_tile(TILE.stages - 1)
             t = warpgroup_mma_wait(0, (_start_product(upper.points, stages, stage, TILE),))
-            at = _columns(stages, stage, other.count - tile * TILE.columns, RAGGED, TILE), numbers
+            at = _columns(stages, stage, other.size - tile * TILE.columns, RAGGED, TILE), numbers
             sums = _add_band(sums, t, upper, at, ADJOINT, FORM)
             _fetch(stages, other, stage, tile + TILE.stages, end, FORM)
             stage = gl.where(stage == TILE.stages - 1, 0, stage + 1)
@@ -193,7 +193,7 @@ def sinkhorn_half_step_specialised(
         t = warpgroup_mma_wait(0, (_start_product(upper.points, stages, 0, TILE),))
         for tile in range(begin, end):
             running = _start_product(lower.points, stages, stage, TILE)
-            at = _columns(stages, stage, other.count - tile * TILE.columns, RAGGED, TILE), numbers
+            at = _columns(stages, stage, other.size - tile * TILE.columns, RAGGED, TILE), numbers
             sums, t = _wait_after(_add_band(sums, t, upper, at, ADJOINT, FORM), running)
             _wait_for_tile(TILE.stages - 2)
             free, stage = stage, gl.where(stage == TILE.stages - 1, 0, stage + 1)

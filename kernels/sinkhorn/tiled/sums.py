@@ -44,7 +44,7 @@ class Outlet(NamedTuple):
 def part_of(own: Side, other: Side, parts: tl.tensor, program: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     """A program's matrix, its first row, its first tile and the one after its last."""
     WIDTH: tl.constexpr = TILE.columns * TILE.strips
-    blocks, tiles = tl.cdiv(own.count, TILE.rows), tl.cdiv(other.count, WIDTH)
+    blocks, tiles = tl.cdiv(own.size, TILE.rows), tl.cdiv(other.size, WIDTH)
     begin = program % parts * tl.cdiv(tiles, parts)
     end = tl.minimum(begin + tl.cdiv(tiles, parts), tiles)
     return (program // parts // blocks).to(tl.int64), program // parts % blocks * TILE.rows, begin, end
@@ -109,7 +109,7 @@ def finish(
     """`sums` and `rows` are columns, and `merged` is a row that counts to `MERGED`."""
     matrix, step, parts, rows, merged = at
     is_last, top, total = _meet(sums, outlet, parts, (rows, merged), FORM.log and not ADJOINT)
-    real = rows < own.count
+    real = rows < own.size
     if is_last:
         if not ADJOINT:
             terms = tl.load(slot(own, matrix, TERM, 0) + rows)

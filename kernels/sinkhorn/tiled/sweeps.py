@@ -36,7 +36,7 @@ def sinkhorn_half_step(
             t, theirs = pairs(own, other, loop, held, columns, FORM), load_lines(other, matrix, columns, kept, ADJOINT)
             values = summands(t, mine, theirs, (scale, held.numbers), ADJOINT, FORM)
             if RAGGED:
-                values = tl.where(columns < other.count, values, -INF if ONLINE else 0.0)
+                values = tl.where(columns < other.size, values, -INF if ONLINE else 0.0)
             strips += (values,)  # type: ignore[assignment]
         top, total = add(top, total, strips, ONLINE)
     at = matrix, step, parts, rows, tl.arange(0, MERGED)[None, :]
