@@ -33,7 +33,8 @@ def sinkhorn_factors(
     lines = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[:, None]
     if LOG:
         last = loop.half_steps - 1 - (loop.half_steps + 1 + first_step) % 2
-        base = -tl.load(slot(side, matrix, TOTAL, tl.maximum(last, 0)) + lines, (lines < side.size) & (last >= 0), 0.0)
+        has_sum = lines < tl.where(last >= 0, side.size, 0)
+        base = -tl.load(slot(side, matrix, TOTAL, tl.maximum(last, 0)) + lines, has_sum, 0.0)
         tl.store(slot(side, matrix, BASE, 0) + lines, base)
     for first in range(0, loop.half_steps, STEPS):
         step = first + tl.arange(0, STEPS)[None, :]

@@ -144,4 +144,4 @@ def sinkhorn_source_gradient(
     if FORM.source != "stored" and out is not None:
         tl.store(address(out, place, rows, features), of_points, real & (features < loop.features))
     if term_grads is not None:
-        tl.store(address(term_grads, place, 0, rows), of_terms, real & (chunk == 0))
+        tl.store(address(term_grads, place, 0, rows), of_terms, rows < tl.where(chunk == 0, own.size, 0))
