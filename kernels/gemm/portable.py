@@ -19,7 +19,7 @@ def widen(operand: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     if INTERPRETED or PRECISION == "tf32":  # The interpreter multiplies bf16 as integers.
         left, right = widen(left, PRECISION), widen(right, PRECISION)
     if INTERPRETED:  # In fp32, BLAS rounds an entry by its place in the tile, which a GPU does not.
@@ -42,7 +42,7 @@ def _add_steps(totals: tl.tuple, a: Strided, bs: tl.tuple, where: tl.tuple, FORM
             columns, depths = column + tl.arange(0, totals[i].shape[1]), at + tl.arange(0, FORM.depth)
             rights += (load_entries(bs[i], group, columns[None, :], depths[:, None]),)  # type: ignore[assignment]
         for i in tl.static_range(len(bs)):
-            sums += (_multiply_add(left, rights[i], totals[i], PRECISION),)  # type: ignore[assignment]
+            sums += (multiply_add(left, rights[i], totals[i], PRECISION),)  # type: ignore[assignment]
         totals = sums
     return totals
 

@@ -21,7 +21,7 @@ from ..core.candidate import Builder, Candidate, Replacement
 from ..core.cards import Card
 from ..core.cost import is_aligned, rows_of
 from ..core.graph import PRODUCTS, aten, bytes_in, fake, known_equal, size_hint, source_of, summary
-from ..core.judge import Estimate, Judge, Size
+from ..core.judge import CROWDED, Estimate, Judge, Size
 from ..core.low_rank import depth_of
 from ..core.rule import NoMatch, RulePass, Search
 from ..core.work import Kernel, Work
@@ -133,7 +133,7 @@ class ReturnedHead(Candidate):
 
     def unprofitable(self, judge: Judge) -> str | None:
         (loss, rows), card, budget = self._described(), judge.card, workspace_bytes(self.settings.workspace)
-        room = budget if budget < workspace.GENEROUS else card.memory // cost.CROWDED
+        room = budget if budget < workspace.GENEROUS else card.memory // CROWDED
         size = Size(rows, "tokens", fake(self.output).numel(), room // loss.logits_bytes(1))
         changes = {}
         if loss.dtype != torch.bfloat16:

@@ -27,6 +27,7 @@ OP_LAUNCHES_SMALL, OP_LAUNCHES_LARGE = Times(1, 3), Times(6, 14)  # with Inducto
 
 # For each entry, the bytes of traffic that take as long. Stock's are the least seen for each form.
 STOCK_LOG, STOCK_LINEAR, STOCK_VECTORS = Times(10.9, 26.5), Times(6.7, 18.9), Times(4.2, 10.5)
+STOCK_POTENTIALS = Times(10.9, 13.5)  # on a large matrix, whose lines stock reads twice
 SMALL_ENDS, SMALL_STEP, SMALL_STEP_ACROSS_WARPS = Times(10.5, 38), Times(0.63, 2.9), Times(1.9, 8)
 LARGE_ENDS_LOG, LARGE_ENDS_LINEAR, LARGE_ENDS_VECTORS = Times(34, 100), Times(17, 50), Times(0, 10.5)
 LARGE_STEP, LARGE_STEP_CARRIED = Times(2, 4.4), Times(3.6, 7.6)
@@ -43,7 +44,8 @@ def is_small(region: Region, rows: Any, columns: Any) -> bool:
 def saved_bytes(entries: Any, sides: Sequence[Any], half_steps: int) -> int:
     """In training stock holds each half-step's sums, and some matrices too. The op does so only for a large matrix."""
     lines = [size_hint(side) or 1 for side in sides]
-    return sum((size_hint(entries) or 0) // lines[at % 2] * 4 for at in range(half_steps)) * fits_on_chip(*lines)
+    sums = sum((size_hint(entries) or 0) // lines[at % 2] * 4 for at in range(half_steps))
+    return sums if fits_on_chip(*lines) else 0
 
 
 def fused(card: Card, spec: Spec, batch: int, rows: int, columns: int, trains: bool) -> Work:
@@ -67,15 +69,16 @@ def fused(card: Card, spec: Spec, batch: int, rows: int, columns: int, trains: b
     return Work.of_op(main, *[Kernel(0)] * others).then(*[Work.of_op()] * trains)
 
 
-def stock(step: Times, half_steps: int, entries: int, trains: bool) -> Work:
-    launches = int(STOCK_LAUNCHES[trains])
-    kernels = [Kernel(entries * step[trains] / launches)] * (launches * half_steps)
+def stock(spec: Spec, batch: int, rows: int, columns: int, trains: bool) -> Work:
+    on_vectors = STOCK_POTENTIALS if spec.log and not fits_on_chip(rows, columns) else STOCK_VECTORS
+    step = on_vectors if not spec.matrix else STOCK_LOG if spec.log else STOCK_LINEAR
+    launches, entries = int(STOCK_LAUNCHES[trains]), batch * rows * columns
+    kernels = [Kernel(entries * step[trains] / launches)] * (launches * spec.half_steps)
     return Work.of_inductor(*kernels, peak_bytes=4 * entries)
 
 
 def estimate(card: Card, spec: Spec, rows: int, columns: int, trains: bool, batch: int) -> Estimate:
-    step = STOCK_VECTORS if not spec.matrix else STOCK_LOG if spec.log else STOCK_LINEAR
-    theirs = stock(step, spec.half_steps, batch * rows * columns, trains)
+    theirs = stock(spec, batch, rows, columns, trains)
     ours = fused(card, spec, batch, rows, columns, trains)._replace(peak_bytes=theirs.peak_bytes)
     return Estimate(theirs, ours, ours, trains)
 

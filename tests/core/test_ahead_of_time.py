@@ -6,6 +6,7 @@ from support import python
 KERNELS = {
     *("gate_elements", "gate_tiles", "gate_gradient_tiles", "sinkhorn_forward", "sinkhorn_backward"),
     *("sinkhorn_begin", "sinkhorn_sweeps", "sinkhorn_gradient", "sinkhorn_read_out"),
+    *("sinkhorn_prepare", "sinkhorn_factors", "sinkhorn_source_gradient", "sinkhorn_half_step"),
     *("statistics_tiles", "gradient_tiles", "gradient_products"),
     *("order_rows", "gather_rows", "finish_rows", "reduce_rows", "fit_fp16", "bias_gradient", "scale_elements"),
     *("classify_blocks", "list_blocks", "list_tiles", "clear_rest"),
@@ -26,7 +27,9 @@ MARKS = {"sm_86": [], "sm_100": [], "sm_90": [pytest.mark.slow, pytest.mark.ever
 def test_every_kernel_compiles(target):
     output = python("-m", "support.ahead_of_time", target, env={"TRITON_INTERPRET": None}).stdout
     compiled, (shared, products) = [json.loads(line) for line in output.splitlines()], TARGETS[target]
-    assert {kernel["kernel"] for kernel in compiled} == KERNELS
+    assert {kernel["kernel"] for kernel in compiled} == KERNELS | (
+        {"sinkhorn_half_step_specialised"} if target == "sm_90" else set()
+    )
     for kernel in compiled:
         assert kernel["shared"] <= shared << 10 and kernel["threads"] <= 1024, kernel
         assert not kernel["fp64"], kernel

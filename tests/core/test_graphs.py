@@ -158,9 +158,9 @@ def test_sinkhorn():
         """\
 forward
 t0 = inductor_ext.opaque_copy(in[5,4,4])
-t1 = inductor_ext.sinkhorn(t0, None, None, None, None, None, None, 'half_steps=40; first_dim=-2; log; matrix; exp; dtype=float32 #version', True)
+t1 = inductor_ext.sinkhorn(t0, None, None, None, None, None, None, 'half_steps=40; first_dim=-2; log; first.damping=1.0; second.damping=1.0; matrix; exp; dtype=float32 #version', True)
 backward
-t0 = inductor_ext.sinkhorn_backward(in[5,4,4], None, None, None, None, None, None, grad[5,4,4], None, None, 'half_steps=40; first_dim=-2; log; matrix; exp; dtype=float32 #version', False)""",
+t0 = inductor_ext.sinkhorn_backward(in[5,4,4], None, None, None, None, None, None, grad[5,4,4], None, None, None, 'half_steps=40; first_dim=-2; log; first.damping=1.0; second.damping=1.0; matrix; exp; dtype=float32 #version', False)""",
     )
 
 

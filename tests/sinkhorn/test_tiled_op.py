@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from inductor_ext.patterns.sinkhorn.tiled_work import work
 from support import DEVICE, assert_agrees, error, results
 from support.clouds import fused, operands_for, written_out
 
@@ -13,7 +14,6 @@ from inductor_ext.kernels.launch.plan import plan_for
 from inductor_ext.kernels.sinkhorn.tiled.spec import Operands, Spec, Wanted, formula_text
 from inductor_ext.ops._sinkhorn import tiled
 from inductor_ext.patterns.core import cards
-from inductor_ext.patterns.sinkhorn.tiled_work import work
 
 PRODUCT, DISTANCE, STORED = (Spec(3, True, source) for source in ("product", "distance", "stored"))
 CLAMP, ROOT, EXP = "clamp_min(t, 0, 1)", "sqrt(t + n1)", "exp(-t / n0)"

@@ -14,6 +14,7 @@ import tempfile
 import torch
 import triton
 import triton.language as tl
+from support import clouds
 from triton.backends.compiler import GPUTarget
 
 from inductor_ext.kernels import numerics
@@ -32,7 +33,7 @@ from inductor_ext.ops import _attention
 from inductor_ext.ops._loss import scaled, statistics, sums
 from inductor_ext.ops._mlp import gate, up
 from inductor_ext.ops._mlp.experts import grouped
-from inductor_ext.ops._sinkhorn import stored
+from inductor_ext.ops._sinkhorn import stored, tiled
 
 # Large arguments of the sine and cosine are reduced in float64.
 CALLS = [f"{name}({', '.join(['a', '(a - b)', 'True', 'b'][:arity])})" for name, (arity, *_) in SIGNATURES.items()]
@@ -209,6 +210,19 @@ def compile_sinkhorn():
         compiled(stored.BACKWARD, (*operands, *[*values, None][:2], None, counts), spec, vectors)
 
 
+def compile_tiled(thorough):
+    for spec, sizes in [
+        (clouds.Spec(3, True, "product"), (1, 300, 200, 64)),
+        (clouds.Spec(2, False, "distance", "exp(-t / n0)"), (2, 300, 300, 3)),
+        (clouds.Spec(2, True, "product", "sqrt(t + n1)"), (1, 300, 300, 128)),
+        (clouds.Spec(2, True, "product"), (1, 300, 300, 200)),
+        (clouds.Spec(2, True, "stored"), (1, 300, 300)),
+    ][: None if thorough else 1]:
+        operands = clouds.operands_for(spec, *sizes, wanted=(), device="cpu")
+        totals = compiled(tiled.FORWARD, operands, spec)
+        compiled(tiled.BACKWARD, (*operands, *totals, *totals), spec, clouds.Wanted(x=True, row_terms=True))
+
+
 def compile_losses(thorough):
     capped, mean, masked = "s0*tanh(u/s0)", "t0*log_p", "where(lt(u, s0), u / 3, int8(int64(u)))"
     factors, everything = loss.Trained(x=True, weight=True), loss.Extras(True, True, True, True)
@@ -273,6 +287,7 @@ if __name__ == "__main__":
     compile_mlps()
     compile_experts(is_thorough)
     compile_sinkhorn()
+    compile_tiled(is_thorough)
     compiled(scaled.SCALED, [torch.zeros(9, 7, dtype=torch.bfloat16), torch.ones(1)], torch.bfloat16)
     compiled(_attention.BLOCKS, [torch.ones(2, 1, 256, 256, dtype=torch.bool)])
     compile_losses(is_thorough)

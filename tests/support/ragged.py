@@ -4,7 +4,7 @@ import sys
 from functools import partial
 
 import torch
-from support import labels, normal
+from support import clouds, labels, normal
 from support.experts import case
 
 from inductor_ext import ops
@@ -78,10 +78,16 @@ def others():
     assert attention_blocks(normal(2, 1, 131, 8300, grad=False) > 0)[0].any()
 
 
+def points(features):
+    for spec in (clouds.Spec(3, True, "product"), clouds.Spec(2, False, "distance", "exp(-t / n0)")):
+        differentiate(torch.cat(clouds.run(clouds.operands_for(spec, 2, 131, 131, features), spec), 1))
+
+
 # By their depth, kernels are specialised in tall tiles and in ping-pong, specialised in wide tiles, or portable.
 PARTS = {f"{part.__name__}-{depth}": partial(part, depth) for part in (mlps, losses) for depth in (72, 1544, 37)}
 PARTS |= {"experts-72": partial(mixtures, 72), "experts-37": partial(mixtures, 37), "others": others}
 PARTS |= {f"tables-{depth}": partial(tables, depth) for depth in (72, 37)}
+PARTS |= {f"points-{features}": partial(points, features) for features in (3, 37)}
 
 if __name__ == "__main__":
     PARTS[sys.argv[1]]()

@@ -186,9 +186,8 @@ def normalised_and_counted(operands: Operands, spec: Spec, keep: bool, learnt_ma
         # The last half-step cancels much of the gradient. A marginal's is more exact if that precedes the long sums.
         last = spec.half_steps - 1
         result, counts = normalised_and_counted(operands, spec._replace(half_steps=last, dtype="float32"), keep, False)
-        return reference.half_step(result, operands, spec, last).to(
-            spec.torch_dtype
-        ), counts + 1 if spec.stops else None
+        result = reference.half_step(result, operands, spec, last).to(spec.torch_dtype)
+        return result, counts + 1 if spec.stops else None
     if not spec.factored:
         found = run(operands, spec, keep)
         return found[0], found[1] if spec.stops else None

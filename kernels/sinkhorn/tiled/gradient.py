@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ...formula.evaluation import in_triton
-from ...gemm.portable import _multiply_add
+from ...gemm.portable import multiply_add
 from ...numerics import narrow
 from .entries import Held, completed, exp, formula, hold, load_halves, load_lines, pairs, share
 from .factors import BELOW, STEPS
@@ -33,7 +33,7 @@ def _near_steps(factors: Factors, loop: Loop, held: Held, at: tl.tuple, FORM: tl
             step[None, :] >= near, tl.load(address(factors.own, held.matrix, held.rows, step[None, :])), 0.0
         )
         right = tl.load(address(factors.other, held.matrix, columns, step[:, None]))
-        grad = _multiply_add(left, right, grad, tl.constexpr(FORM.precision))
+        grad = multiply_add(left, right, grad, tl.constexpr(FORM.precision))
     return grad
 
 

@@ -8,7 +8,7 @@ The high halves alone have TF32's precision.
 import triton
 import triton.language as tl
 
-from ...gemm.portable import _multiply_add
+from ...gemm.portable import multiply_add
 
 
 @triton.jit
@@ -31,6 +31,6 @@ def multiply(left: tl.tuple, right: tl.tuple) -> tl.tensor:
     """Tensor cores truncate their sums. So the small products go first, and callers add up a long sum's parts."""
     total = tl.full((left[0].shape[0], right[0].shape[1]), 0.0, tl.float32)
     if len(left) == 2:
-        total = _multiply_add(left[1], right[0], total, "ieee")
-        total = _multiply_add(left[0], right[1], total, "ieee")
-    return _multiply_add(left[0], right[0], total, "ieee")
+        total = multiply_add(left[1], right[0], total, "ieee")
+        total = multiply_add(left[0], right[1], total, "ieee")
+    return multiply_add(left[0], right[0], total, "ieee")

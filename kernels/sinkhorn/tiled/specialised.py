@@ -53,9 +53,8 @@ def _by_rows(tile: Any, width: int) -> Any:
 
 @gluon.jit
 def _indices(ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
-    return gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None], gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[
-        None, :
-    ]
+    rows, columns = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
+    return rows[:, None], columns[None, :]
 
 
 @gluon.jit

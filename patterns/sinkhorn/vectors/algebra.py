@@ -116,7 +116,7 @@ class Algebra:
         if op == "sqrt":
             op, operands = "pow", (*operands, 0.5)
         if op == "where":
-            return self._masked(node, *operands, depth) if self._age(node) >= 0 and not shared else None
+            return self._masked(node, operands, depth) if self._age(node) >= 0 and not shared else None
         if op in (("mul", "div") if self.log else ("pow",)):
             return (
                 None if shared and self._reach < Reach.MULTIPLES else self._multiple(node, op, operands, shared, depth)
@@ -127,7 +127,7 @@ class Algebra:
             a, b = (self._operand(operand, node, shared, depth) for operand in operands)
             b = b and (b.times(-1.0) if op in ("sub", "div") else b)
             return a and b and a.plus(b)
-        return self._guarded(node, op, operands, depth) if op in ("add", "clamp_min", "maximum") else None
+        return self._guarded(node, op, operands, depth) if op in ("add", "clamp_min") else None
 
     def _multiple(self, node: fx.Node, op: str, operands: tuple[Any, ...], shared: bool, depth: int) -> Form | None:
         for tensor, given in (operands, operands[::-1]) if op == "mul" else (operands,):
@@ -138,7 +138,7 @@ class Algebra:
 
     def _guarded(self, node: fx.Node, op: str, operands: tuple[Any, ...], depth: int) -> Form | None:
         eps = scalar_of(operands[1])
-        if self.log or eps is None or op == "maximum" or not isinstance(operands[0], fx.Node):
+        if self.log or eps is None or not isinstance(operands[0], fx.Node):
             return None
         form = self._operand(operands[0], node, False, depth)
         if form is None or form.masks or len(form.terms) != 1 or not form.sums or not form.constant > 0:
@@ -147,7 +147,8 @@ class Algebra:
         guarded = replace(sums, guard=Guard(op, settled(eps / form.constant)))
         return replace(form, terms=(guarded,)) if sums.weight == 1 and not sums.guard.op else None
 
-    def _masked(self, node: fx.Node, condition: Any, if_true: Any, if_false: Any, depth: int) -> Form | None:
+    def _masked(self, node: fx.Node, operands: tuple[Any, ...], depth: int) -> Form | None:
+        condition, if_true, if_false = operands
         for inverted, (given, tensor) in enumerate(((if_true, if_false), (if_false, if_true))):
             fill = getattr(pointwise.constant(given), "value", None) if isinstance(given, fx.Node) else given
             if not isinstance(fill, float | int) or not (self.log or fill == 0) or not isinstance(tensor, fx.Node):

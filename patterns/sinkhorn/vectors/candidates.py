@@ -81,7 +81,7 @@ class StoredLoop(VectorLoop):
     def _side(self, at: int) -> Side:
         """What half-step `at` makes of its sums is what the next one reads."""
         neutral = float(not self.loop.log)
-        if at + 1 == len(self.loop.steps):
+        if at + 1 >= len(self.loop.steps):
             return Side(neutral)
         step = self.loop.steps[at + 1]
         constant, (op, eps) = neutral if is_symbolic(step.constant) else step.constant, step.guard

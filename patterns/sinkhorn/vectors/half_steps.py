@@ -92,7 +92,7 @@ def _summand(algebra: Algebra, reduction: Reduction) -> Form | None:
     form = algebra.form(source_of(matrix) if _written_out(reduction) else matrix)
     if node.target is not aten.mean.dim:
         return form
-    count = scalar_of(size if isinstance(size := fake(matrix).shape[dim], int) else Symbol(size))
+    count: Scalar = scalar_of(size if isinstance(size := fake(matrix).shape[dim], int) else Symbol(size))
     return form.plus(Form(algebra.log, settled(-sympy.log(count)) if algebra.log else 1 / count))
 
 

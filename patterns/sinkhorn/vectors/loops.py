@@ -189,7 +189,7 @@ class Cutter:
         self, algebra: Algebra, steps: Sequence[HalfStep], ending: Ending
     ) -> tuple[Region, list[fx.Node]]:
         """All that the loop stands for, and the tensors that it reads."""
-        region, inputs, pending = Region(set(ending.nodes)), {}, sorted(ending.nodes)
+        region, inputs, pending = Region(set(ending.nodes)), dict[fx.Node, None](), sorted(ending.nodes)
         while pending:
             for given in pending.pop().all_input_nodes:
                 if given in algebra.expanded and given not in region.nodes:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -76,8 +76,8 @@ def _paired(views: Views, source: str, node: fx.Node, frames: Sequence[tuple[fx.
 def _by_matmul(views: Views, node: fx.Node) -> Pairing | None:
     *batch, rows, columns = range(fake(node).ndim)
     labels = [*batch, rows, FEATURE], [*batch, FEATURE, columns]
-    pairs = zip(node.args[-2:], labels, strict=True)
-    return _paired(views, "product", node, [(it, _labelled(fake(it).shape, own)) for it, own in pairs])  # type: ignore[arg-type]
+    pairs: Any = zip(node.args[-2:], labels, strict=True)
+    return _paired(views, "product", node, [(it, _labelled(fake(it).shape, own)) for it, own in pairs])
 
 
 def _by_cdist(views: Views, node: fx.Node) -> Pairing | None:

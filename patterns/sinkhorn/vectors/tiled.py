@@ -36,8 +36,9 @@ def _table(graph: Builder, rows: Sequence[Sequence[Scalar]], like: Any) -> Any:
             factor, rest = number.as_coeff_Mul() if is_symbolic(number) else (number, sympy.S.One)
             tables.setdefault(rest, [[0.0] * len(row) for _ in rows])[i][j] = float(factor)
     device = graph.example(like).device
+    source = "cpu" if device.type == "meta" else device  # A fake mode cannot make a constant there.
     parts = [
-        graph.call(torch.tensor, table, dtype=torch.float32, device=device) * computed(graph, rest)
+        graph.call(torch.tensor, table, dtype=torch.float32, device=source).to(device) * computed(graph, rest)
         for rest, table in tables.items()
     ]
     return sum(parts[1:], parts[0])
@@ -113,10 +114,11 @@ class TiledLoop(VectorLoop):
         trained = [self._trains_matrix and fake(it.node).requires_grad for it in clouds]
         problem = tiled_cost.Problem(
             self.spec,
-            StoredLoop.of(loop).spec if loop.is_uniform and len(loop.steps) > 1 else None,
+            StoredLoop.of(loop).spec,
+            loop.is_uniform and len(loop.steps) > 1,
             size_hint(math.prod(self.sizes(loop.batch))) or 1,
             size_hint(self._features) or 0,
-            Wanted(*trained, row_marginals=self.needs_grad),
+            Wanted(*trained)._replace(row_marginals=self.needs_grad),
             len({rounded(step.matrix.weight) for step in loop.steps}) > 1,
             self._matrix_stays,
         )
@@ -173,6 +175,7 @@ class TiledLoop(VectorLoop):
     def replace(self, graph: Builder) -> Replacement:
         loop, parts, points, sizes = self.loop, Assembler(graph, self.loop), self.points, self.sizes(self.loop.sides)
         numbers = None
+        matrix: list[Any]
         if points is None:
             matrix = [self._flat(graph, parts.matrix([*loop.batch, *loop.sides], False), *sizes), None, None, None]
         else:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ....kernels.sinkhorn import spec as stored
+from ....kernels.sinkhorn.spec import Spec as StoredSpec
 from ....kernels.sinkhorn.tiled.spec import Spec, Wanted
 from ...core.cards import Card
 from ...core.graph import size_hint
@@ -21,7 +21,8 @@ PASSES = cost.Times(3, 6)  # over a matrix of points, to make it and to differen
 
 class Problem(NamedTuple):
     spec: Spec
-    alternative: stored.Spec | None
+    stored: StoredSpec  # the same loop, but for what changes from step to step
+    uniform: bool  # Nothing does, so that the op for stored matrices can take it.
     batch: int
     features: int
     wanted: Wanted
@@ -38,14 +39,14 @@ def _making(card: Card, problem: Problem, rows: int, columns: int) -> Work:
 
 def _estimate(card: Card, problem: Problem, aspect: float, rows: int) -> Estimate:
     spec, batch, columns, trains = problem.spec, problem.batch, max(round(rows * aspect), 1), any(problem.wanted)
-    best = cost.stock(cost.STOCK_VECTORS, spec.half_steps, batch * rows * columns, trains)
-    if problem.alternative:
-        other = cost.fused(card, problem.alternative, batch, rows, columns, trains)._replace(peak_bytes=best.peak_bytes)
+    best = cost.stock(problem.stored, batch, rows, columns, trains)
+    if problem.uniform:
+        other = cost.fused(card, problem.stored, batch, rows, columns, trains)._replace(peak_bytes=best.peak_bytes)
         best = min(best, other, key=lambda it: max(it.seconds(card.profile), it.host))
-    ours = work(card, spec, batch, rows, columns, problem.features, problem.wanted, annealed=problem.annealed)
+    ours = work(card, spec, batch, rows, columns, problem.features, problem.wanted, problem.annealed)
     if problem.stays:
-        return Estimate(best, *[ours._replace(peak_bytes=best.peak_bytes)] * 2, trains)
-    return Estimate(_making(card, problem, rows, columns).then(best), ours, ours, trains)
+        ours = ours._replace(peak_bytes=best.peak_bytes)
+    return Estimate(best if problem.stays else _making(card, problem, rows, columns).then(best), ours, ours, trains)
 
 
 def reason_to_decline(judge: Judge, region: Region, problem: Problem, rows: Any, columns: Any) -> str | None:

@@ -1,36 +1,31 @@
 """The work of the tiled Sinkhorn op. An entry costs instructions, and with many features the tensor cores' time too."""
 
-from ...kernels.formula.programs import operations_in
-from ...kernels.sinkhorn.tiled import tiling
-from ...kernels.sinkhorn.tiled.entries import Tile
-from ...kernels.sinkhorn.tiled.factors import STEPS
-from ...kernels.sinkhorn.tiled.sides import Form
-from ...kernels.sinkhorn.tiled.spec import Spec, T, Wanted, formula_of
-from ...kernels.sizes import ceil_div, round_up
-from ..core.cards import Card
-from ..core.work import HOST_OP, Kernel, Work
+from ....kernels.formula.programs import operations_in
+from ....kernels.sinkhorn.tiled import tiling
+from ....kernels.sinkhorn.tiled.entries import Tile
+from ....kernels.sinkhorn.tiled.factors import STEPS
+from ....kernels.sinkhorn.tiled.sides import Form
+from ....kernels.sinkhorn.tiled.spec import Spec, T, Wanted, formula_of
+from ....kernels.sizes import ceil_div, round_up
+from ...core.cards import Card
+from ...core.work import HOST_OP, Kernel, Work
+from ..cost import UNTRIED
 
 # For each entry, the multiply-adds that take as long.
 LOG_STEP, LINEAR_STEP, UNITS, TERMS = 10, 6, 2.4, 3
 FEATURE = {"product": 1, "distance": 1.6}
 LOADED_FEATURE = 4  # one that does not stay in registers
 CHEAP, OTHER_OPERATION = 1.5, 4  # in a formula
-GRADIENT, MORE_STEPS, FAR_STEP, PULL = (
-    70,
-    20,
-    12,
-    3,
-)  # for each `STEPS` after the first; see `factors`; times a feature's
+GRADIENT, MORE_STEPS, FAR_STEP = 70, 20, 12  # once; for each `STEPS` after the first; for each step that is not near
+PULL = 3  # times a feature's
 
 CHEAP_OPERATIONS = {"add", "sub", "mul", "div", "neg", "abs", "maximum", "minimum", "lt", "le", "eq", "ne", "where"}
 DEEP = 1.37  # how much longer a product takes if its factors do not stay in registers
 STREAMED = 1.16  # how much longer a stored matrix takes than its bytes
 MERGE = 0.09e-6  # seconds for each part of a block
 FAR_SHARE = 0.25  # of the half-steps, assumed where the scale stays
-UNTRIED = 2  # how much slower the kernels are assumed to be on a card other than Hopper
 HOST_LAUNCH = 18e-6  # seconds. The launches are bound once, and have no tensor maps.
 FORWARD_STEPS, BACKWARD_STEPS = 3, 6  # of a plan, besides its passes over the matrix
-NO_GRADIENTS = Wanted()
 
 
 def _formula(form: Form) -> float:
@@ -82,27 +77,17 @@ def work(
     rows: int,
     columns: int,
     features: int,
-    wanted: Wanted = NO_GRADIENTS,
-    *,
-    terms: bool = True,
-    annealed: bool = False,
-    itemsize: int = 4,
+    wanted: Wanted,
+    annealed: bool,
 ) -> Work:
-    """Of the forward, and of the backward if any gradient is `wanted`. No size but `features` may be 0.
-
-    Args:
-        features: ignored for a stored matrix.
-        terms: whether a product has any.
-        annealed: whether the scale changes from one half-step to the next.
-        itemsize: of a stored matrix.
-    """
+    """Of the forward, and of the backward if any gradient is `wanted`. An `annealed` scale changes between steps."""
     stored, device, ways = spec.source == "stored", card.device, ((rows, columns), (columns, rows))
     numbers = max((int(name.label[1:]) + 1 for name in formula_of(spec).variables - {T}), default=0)
     features = 0 if stored else features
-    form = tiling.form_of(device, spec, features, terms and spec.source == "product", numbers)
+    form = tiling.form_of(device, spec, features, spec.source == "product", numbers)
     lines = batch * sum(round_up(side, tiling.padding(device, form)) for side in (rows, columns))
     points = lines * 4 * (round_up(features, form.depth) if form.source == "halves" else features)
-    traffic, each = STREAMED * batch * rows * columns * itemsize if stored else points, _step_cost(card, form, features)
+    traffic, each = STREAMED * batch * rows * columns * 4 if stored else points, _step_cost(card, form, features)
     sweeps = [_pass(card, tiling.sweep_tile(device, form, at == 0), batch, ways[at], each, traffic) for at in (0, 1)]
     held = points + 4 * lines * (6 + spec.steps_of(0))  # with the tables and the sums
     forward = _in_one_call([sweeps[step % 2] for step in range(spec.half_steps)], FORWARD_STEPS, held)
