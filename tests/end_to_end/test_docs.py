@@ -2,6 +2,7 @@
 
 import html
 import json
+import math
 import re
 import runpy
 import shlex
@@ -54,6 +55,16 @@ def test_the_commands_exist(page, monkeypatch):
     assert parsed == [words[1] for words in ours] != []
     for words in (words for words in lines if words[0] == "make"):
         subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
+
+
+def test_the_sinkhorn_examples(monkeypatch):
+    monkeypatch.setattr(devices, "INTERPRETED", False)
+    names = {"math": math, "torch": torch}
+    for page, word in (("docs/api.md", "import ot"), ("docs/patterns.md", "def transport")):
+        (block,) = (block for block in blocks(page, "python") if word in block)
+        exec(block, names)
+    (rewrite,) = probe(names["transport"], normal(27, 5), normal(30, 5)).rewrites
+    assert "from points" in rewrite.detail
 
 
 def test_the_worked_example(tmp_path, request):
