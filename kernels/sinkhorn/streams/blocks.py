@@ -1,0 +1,117 @@
+"""Loads and stores of a block of tokens, and products of fp32 accuracy from bf16 parts."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...numerics import INTERPRETED, narrow
+
+
+class Streams(NamedTuple):
+    """Its rows are dense."""
+
+    base: Any
+    inner: int
+    outer_stride: int
+    stream_stride: int
+    inner_stride: int
+
+
+class Table(NamedTuple):
+    base: Any
+    first_stride: int
+    second_stride: int
+    third_stride: int
+
+
+def _strides(tensor: Tensor) -> list[int]:
+    """An axis of size 1 broadcasts."""
+    return [stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+def as_streams(x: Tensor) -> Streams:
+    """A matrix is one stream."""
+    x = x[:, None, None] if x.ndim == 2 else x
+    return Streams(x, x.shape[2], *_strides(x)[:3])
+
+
+def as_table(tensor: Tensor) -> Table:
+    return Table(tensor, *[*_strides(tensor), 0][:3])
+
+
+@triton.jit
+def _addresses(x: Streams, stream: int, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    starts = (rows // x.inner).to(tl.int64) * x.outer_stride + (rows % x.inner).to(tl.int64) * x.inner_stride
+    return x.base + tl.cast(stream, tl.int64) * x.stream_stride + starts[:, None] + columns[None, :]
+
+
+@triton.jit
+def load_stream(x: Streams, stream: int, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.load(_addresses(x, stream, rows, columns), inside, 0.0)
+
+
+@triton.jit
+def load_streams(x: Streams, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    blocks = ()
+    for stream in tl.static_range(COUNT):
+        blocks += (load_stream(x, stream, rows, columns, inside).to(tl.float32),)  # type: ignore[assignment]
+    return blocks
+
+
+@triton.jit
+def store_stream(
+    x: Streams, stream: int, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor, values: tl.tensor
+) -> None:
+    tl.store(_addresses(x, stream, rows, columns), narrow(values, x.base.dtype.element_ty), inside)
+
+
+@triton.jit
+def entries(table: Table, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
+    """Their addresses."""
+    start = tl.cast(first, tl.int64) * table.first_stride + tl.cast(second, tl.int64) * table.second_stride
+    return table.base + start + tl.cast(third, tl.int64) * table.third_stride
+
+
+@triton.jit
+def per_token(table: Table, rows: tl.tensor, tokens: int, second: int, third: int) -> tl.tensor:
+    """A column."""
+    return tl.load(entries(table, rows[:, None], second, third), rows[:, None] < tokens, 0.0)
+
+
+@triton.jit
+def split(x: tl.tensor, MOST: tl.constexpr) -> tl.tuple:
+    """Into bf16 parts that add up to it, the largest first. Each has 8 bits, so three hold all of fp32."""
+    if x.dtype == tl.bfloat16:
+        parts = (x,)
+    else:
+        rest, parts = x.to(tl.float32), ()  # type: ignore[assignment]
+        for _ in tl.static_range(2 if x.dtype == tl.float16 and MOST > 2 else MOST):
+            part = narrow(rest, tl.bfloat16)
+            parts += (part,)  # type: ignore[assignment]
+            rest -= part.to(tl.float32)
+    return parts
+
+
+@triton.jit
+def product(lefts: tl.tuple, rights: tl.tuple, PARTS: tl.constexpr) -> tl.tensor:
+    """Of two split operands, without the terms below the last part.
+
+    The tensor cores truncate their sums. So the small terms come first, and a long sum is the caller's to take.
+    """
+    total = tl.zeros((lefts[0].shape[0], rights[0].shape[1]), tl.float32)
+    for order in tl.static_range(PARTS - 1, -1, -1):
+        for i in tl.static_range(len(lefts)):
+            if i <= order and order - i < len(rights):
+                if INTERPRETED:  # It multiplies bf16 as integers.
+                    total += tl.dot(lefts[i].to(tl.float32), rights[order - i].to(tl.float32), input_precision="ieee")
+                else:
+                    total = tl.dot(lefts[i], rights[order - i], total)
+    return total
+
+
+@triton.jit
+def fold(x: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """Sum each run of columns that one thread holds. The sum across threads can then wait for the loop's end."""
+    return tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // VECTOR, VECTOR)), 2)
