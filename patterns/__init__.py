@@ -9,6 +9,7 @@ from .mlp.experts.match import EXPERTS
 from .mlp.gate import GATE
 from .mlp.match import MLP
 from .sinkhorn.match import SINKHORN
+from .sinkhorn.streams.match import STREAMS
 
 # In order of precedence: a Sinkhorn loop on a matrix product contains a logsumexp of that product.
-PASSES: list[RulePass] = [ATTENTION, SINKHORN, LOSS, OUTSIDE, EXPERTS, MLP, GATE, ADAPTED]
+PASSES: list[RulePass] = [ATTENTION, SINKHORN, STREAMS, LOSS, OUTSIDE, EXPERTS, MLP, GATE, ADAPTED]

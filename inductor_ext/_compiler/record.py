@@ -88,6 +88,16 @@ def _binary_cross_entropy(
     return losses if reduction == 0 else losses.mean() if reduction == 1 else losses.sum()
 
 
+def rms_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    """On a GPU, ATen has it as one op. The result is not yet rounded."""
+    x = input.to(torch.promote_types(input.dtype, torch.float32))
+    squares = x.pow(2).mean(list(range(-len(normalized_shape), 0)), keepdim=True)
+    x = x * (squares + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
+    return x if weight is None else x * weight
+
+
 class _Recorder(_private.TorchDispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()

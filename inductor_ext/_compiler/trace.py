@@ -20,13 +20,16 @@ from ..patterns import PASSES
 from ..patterns.core.calls import CALL, FINAL, OUTSIDE, STALE, Call, Modes, call_of, name_of, opaque
 from ..patterns.core.graph import DYNAMO_NODE, FAKE, Symbol, storage_of
 from .policies import mark_saved
-from .record import Recording, Slot, bind, record, tensors_in
+from .record import Recording, Slot, bind, record, rms_norm, tensors_in
 
 log = logging.getLogger("inductor_ext")
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NUMBERS = (int, float, *_SYMBOLIC)
 _DTENSOR_METHODS = ("redistribute", "to_local", "full_tensor")  # Each is an `autograd.Function`.
+# einops has Dynamo keep its functions whole, though they only call PyTorch's.
+_TRANSPARENT_MODULES = _private.FUNCTION_MODULES | {"einops.einops"}
+_RMS_NORMS = (torch.rms_norm, torch.nn.functional.rms_norm)
 
 
 @dataclass(eq=False)
@@ -72,7 +75,7 @@ def _is_transparent(node: fx.Node) -> bool:
     if node.target is getattr:
         return node.args[1] in ("T", "mT", "H", "mH")
     owner = getattr(node.target, "__objclass__", object)  # as in `torch.Tensor.mul`
-    return getattr(node.target, "__module__", None) in _private.FUNCTION_MODULES or owner in Tensor.__bases__
+    return getattr(node.target, "__module__", None) in _TRANSPARENT_MODULES or owner in Tensor.__bases__
 
 
 def _changes_metadata(node: fx.Node) -> bool:
@@ -296,7 +299,10 @@ class Trace:
         template = map_aggregate((args, kwargs), lambda leaf: slots[leaf] if isinstance(leaf, _Cell) else leaf)
 
         def call_with(tensors: list[Tensor]) -> Any:
-            return run(node, *map_aggregate(template, lambda x: tensors[x.number] if isinstance(x, Slot) else x))
+            given: Any = map_aggregate(template, lambda x: tensors[x.number] if isinstance(x, Slot) else x)
+            if node.target in _RMS_NORMS:
+                return rms_norm(*given[0], **given[1]).to(example_of(node).dtype)
+            return run(node, *given)
 
         try:
             key = node.target, _signature(template), _signature(inputs), call.modes.autocast

@@ -100,7 +100,7 @@ def product(lefts: tl.tuple, rights: tl.tuple, PARTS: tl.constexpr) -> tl.tensor
 
     The tensor cores truncate their sums. So the small terms come first, and a long sum is the caller's to take.
     """
-    total = tl.zeros((lefts[0].shape[0], rights[0].shape[1]), tl.float32)
+    total = tl.full((lefts[0].shape[0], rights[0].shape[1]), 0.0, tl.float32)
     for order in tl.static_range(PARTS - 1, -1, -1):
         for i in tl.static_range(len(lefts)):
             if i <= order and order - i < len(rights):

@@ -35,9 +35,9 @@ def streams_combine(
     blocks = load_streams(x, rows, columns, inside, FORM.streams)
     if FORM.branch:
         added = load_stream(branch, 0, rows, columns, inside).to(tl.float32)
-    for output in tl.static_range(FORM.outputs):
+    for output in tl.static_range(tl.constexpr(FORM.outputs)):
         total = per_token(coefficients, rows, tokens, output, 0) * blocks[0]
-        for stream in tl.static_range(1, FORM.streams):
+        for stream in tl.static_range(1, tl.constexpr(FORM.streams)):
             total += per_token(coefficients, rows, tokens, output, stream) * blocks[stream]
         if FORM.branch:
             total += per_token(gates, rows, tokens, output, 0) * added
@@ -61,7 +61,7 @@ def streams_dots(
     OPERANDS: tl.constexpr = FORM.streams + FORM.branch
     rows, totals = tl.program_id(0) * FORM.rows + tl.arange(0, FORM.rows), ()
     for _ in tl.static_range(OPERANDS * FORM.outputs):
-        totals += (tl.zeros((FORM.rows, FORM.columns // FORM.vector), tl.float32),)  # type: ignore[assignment]
+        totals += (tl.full((FORM.rows, FORM.columns // FORM.vector), 0.0, tl.float32),)  # type: ignore[assignment]
     for start in range(0, width, FORM.columns):
         columns = start + tl.arange(0, FORM.columns)
         inside = (rows < tokens)[:, None] & (columns < width)[None, :]
@@ -71,7 +71,7 @@ def streams_dots(
         if FORM.branch:
             operands += load_streams(branch, rows, columns, inside, 1)
             total = per_token(gates, rows, tokens, 0, 0) * grads[0]
-            for output in tl.static_range(1, FORM.outputs):
+            for output in tl.static_range(1, tl.constexpr(FORM.outputs)):
                 total += per_token(gates, rows, tokens, output, 0) * grads[output]
             store_stream(of_branch, 0, rows, columns, inside, total)
         for i in tl.static_range(len(totals)):

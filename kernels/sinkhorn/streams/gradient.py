@@ -21,6 +21,7 @@ class Form(NamedTuple):
     rows: int
     columns: int
     stages: int
+    mode: int
 
 
 @triton.jit
@@ -55,8 +56,8 @@ def streams_gradient(
     group, tile, across = tl.program_id(0) % GROUPS, tl.program_id(0) // GROUPS, tl.cdiv(width, FORM.columns)
     columns, outputs = tile % across * FORM.columns + tl.arange(0, FORM.columns), tl.arange(0, FORM.features)
     weights, totals, begin = (), (), tile // across * chunk
-    for i in tl.static_range(FORM.weights):
-        totals += (tl.zeros((FORM.columns, FORM.features), tl.float32),)  # type: ignore[assignment]
+    for i in tl.static_range(tl.constexpr(FORM.weights)):
+        totals += (tl.full((FORM.columns, FORM.features), 0.0, tl.float32),)  # type: ignore[assignment]
         if FORM.x_parts > 0:
             where = entries(weight, group * FORM.group + i, outputs[:, None], columns[None, :])
             block = tl.load(where, (outputs < features)[:, None] & (columns < width)[None, :], 0.0)
@@ -68,8 +69,8 @@ def streams_gradient(
             firsts = load_streams(first_grad, rows, columns, inside, FORM.first)
         if FORM.second > 0:
             seconds = load_streams(second_grad, rows, columns, inside, FORM.second)
-        for i in tl.static_range(FORM.group):
-            stream, total = group * FORM.group + i, tl.zeros((FORM.rows, FORM.columns), tl.float32)
+        for i in tl.static_range(tl.constexpr(FORM.group)):
+            stream, total = group * FORM.group + i, tl.full((FORM.rows, FORM.columns), 0.0, tl.float32)
             if FORM.weights > 0:
                 own = load_stream(x, stream, rows, columns, inside)
                 if i < FORM.slopes:
@@ -83,18 +84,22 @@ def streams_gradient(
                     else:
                         sums = (sums[0] + term,)  # type: ignore[assignment]
                 if FORM.x_parts > 0:
-                    total = product(slopes, weights[i % FORM.weights], FORM.x_parts)
+                    projected = product(slopes, weights[i % FORM.weights], FORM.x_parts)
+                    if FORM.mode == 0:
+                        total = projected
                     total += 2 * per_token(grad_squares, rows, tokens, stream, 0) * own.to(tl.float32)
             if FORM.first > 0:
                 total = _add_combined(total, firsts, first_coefficients, rows, tokens, stream)
             if FORM.second > 0:
                 total = _add_combined(total, seconds, second_coefficients, rows, tokens, stream)
             if FORM.x_parts > 0:
+                if FORM.mode == 1 and FORM.weights > 0:
+                    total += projected
                 store_stream(out, stream, rows, columns, inside, total)
         if FORM.weight_parts > 0:
             totals = sums
     if FORM.weight_parts > 0:
-        for i in tl.static_range(FORM.weights):
+        for i in tl.static_range(tl.constexpr(FORM.weights)):
             slot = (tile // across * GROUPS + group) * FORM.weights + i
             to = entries(partial_sums, slot, outputs[None, :], columns[:, None])
             tl.store(to, totals[i], (columns < width)[:, None] & (outputs < features)[None, :])

@@ -107,14 +107,15 @@ def _gradient_form(plan: PlanBuilder, given: Sources, spec: Spec, of_x: bool, of
     # The streams' gradient is rounded to their dtype, and the weight's is a long sum of rounded terms.
     x_parts, weight_parts = {torch.bfloat16: (1, 2), torch.float16: (2, 2)}.get(x.dtype, (exact, exact))
     parts = x_parts * of_x, weight_parts * of_weight
-    sizes = max(features, 16), tile.rows, tile.columns, tile.stages
+    sizes = max(features, 16), tile.rows, tile.columns, tile.stages, tile.mode
     return gradient.Form(streams, tile.group, *counts, *distinct, *parts, *sizes), tile
 
 
 def streams_gradient(plan: PlanBuilder, given: Sources, spec: Spec, of_x: bool, of_weight: bool) -> Tensors:
     results = grad_x, grad_weight = plan.allocate(gradient_buffers(given, spec, of_x, of_weight))
+    grad_weight = grad_weight.transpose(0, 1) if of_weight else None
     if not plan.device.runs_triton:
-        plan.call(reference.gradient, given, *results)
+        plan.call(reference.gradient, given, grad_x, grad_weight)
         return results
     form, tile = _gradient_form(plan, given, spec, of_x, of_weight)
     tokens, width, groups = tokens_in(given.x), given.x.shape[-1], form.streams // form.group

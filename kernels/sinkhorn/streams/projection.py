@@ -24,7 +24,7 @@ def streams_split(weight: Table, parts: tl.tensor, features: int, width: int, pa
     stream, rows = tl.program_id(0) // across, tl.arange(0, FORM.features)[:, None]
     columns = tl.program_id(0) % across * FORM.columns + tl.arange(0, FORM.columns)[None, :]
     blocks = split(tl.load(entries(weight, stream, rows, columns), (rows < features) & (columns < width), 0.0), FORM.parts)
-    for i in tl.static_range(FORM.parts):
+    for i in tl.static_range(tl.constexpr(FORM.parts)):
         tl.store(parts + ((stream * FORM.parts + i) * FORM.features + rows).to(tl.int64) * padded + columns, blocks[i])
 
 
@@ -41,12 +41,12 @@ def streams_project(
 ) -> None:
     stream, outputs = tl.program_id(0) % FORM.streams, tl.arange(0, FORM.features)[None, :]
     rows = tl.program_id(0) // FORM.streams * FORM.rows + tl.arange(0, FORM.rows)
-    total = tl.zeros((FORM.rows, FORM.features), tl.float32)
-    squared = tl.zeros((FORM.rows, FORM.columns // FORM.vector), tl.float32)
+    total = tl.full((FORM.rows, FORM.features), 0.0, tl.float32)
+    squared = tl.full((FORM.rows, FORM.columns // FORM.vector), 0.0, tl.float32)
     for start in range(0, width, FORM.columns):
         columns, weights = start + tl.arange(0, FORM.columns), ()
         block = load_stream(x, stream, rows, columns, (rows < tokens)[:, None] & (columns < width)[None, :])
-        for i in tl.static_range(FORM.parts):
+        for i in tl.static_range(tl.constexpr(FORM.parts)):
             weights += (tl.load(entries(parts, stream, i * FORM.features + outputs, columns[:, None])),)  # type: ignore[assignment]
         total += product(split(block, FORM.parts), weights, FORM.parts)
         squared += fold(block.to(tl.float32) * block.to(tl.float32), FORM.vector)

@@ -87,7 +87,8 @@ def operand_buffers(given: Upstream, spec: Spec) -> list[Buffer | None]:
 
 
 def gradient_buffers(given: Sources, spec: Spec, of_x: bool, of_weight: bool) -> list[Buffer | None]:
+    """The weight's has its features first, as a linear layer's weight does."""
     return [
         Buffer(given.x.shape, given.x.dtype) if of_x else None,
-        Buffer(given.weight.shape, torch.float32) if of_weight else None,
+        Buffer((given.weight.shape[1], given.weight.shape[0], given.x.shape[3]), torch.float32) if of_weight else None,
     ]

@@ -13,6 +13,7 @@ class Tile(NamedTuple):
     stages: int = 1
     group: int = 1  # streams
     waves: int = 1  # programs for each SM
+    mode: int = 0
 
 
 def _fitted(entries: int, width: int, widest: int) -> tuple[int, int]:

@@ -48,7 +48,7 @@ class _Source(torch.autograd.Function):
         if not (of_x or of_weight):
             return None, None, None, None, None
         grad_x, grad_weight = streams_gradient(x, weight, products, squares, *carried, ctx.spec, of_x, of_weight)
-        return grad_x if of_x else None, grad_weight if of_weight else None, None, None, None
+        return grad_x if of_x else None, grad_weight.transpose(0, 1) if of_weight else None, None, None, None
 
 
 class _Combination(torch.autograd.Function):
