@@ -33,7 +33,7 @@ MODELS = {  # the configuration, and the rewrites that it must get
     "gemma2": (lambda: transformers.Gemma2Config(**DENSE), [*SOFTCAPPED, "gate", "gate", "logsumexp"]),
     "deepseek_v4": (
         lambda: transformers.DeepseekV4Config(**DEEPSEEK),
-        ["gate", "gate", "logsumexp", "sinkhorn", "sinkhorn"],
+        ["gate", "gate", "logsumexp", "sinkhorn", "sinkhorn", *["streams"] * 8],
     ),
 }
 
@@ -158,7 +158,8 @@ def test_what_deepseek_gets_by_default():
     report = inductor_ext.explain(model, **batch)
     assert [rewrite.family for rewrite in report.rewrites] == ["sinkhorn", "sinkhorn", "gate", "gate"]
     assert all("on its own" in gate.detail for gate in report.rewrites[2:])
-    assert [(it.family, it.reason.startswith("does not pay")) for it in report.declined] == [("logsumexp", True)]
+    assert [it.family for it in report.declined] == ["streams"] * 8 + ["logsumexp"]
+    assert all(it.reason.startswith("does not pay") for it in report.declined)
 
 
 SIZES = {"hidden_size": 32, "intermediate_size": 72, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 99}

@@ -27,7 +27,7 @@ def plain(x, weight, pre, mix, branch, gates):
 
 
 def operands(shape, features, joint, dtype, device):
-    (outer, streams, inner, width), tokens = shape, shape[0] * shape[2]
+    (_, streams, _, width), tokens = shape, shape[0] * shape[2]
     small = (streams if joint else 1, features, width), (tokens, 1, streams), (tokens, streams, streams)
     weight, pre, mix, gates = (normal(*it, device=device) for it in (*small, (tokens, streams)))
     x, branch = (normal(*it, dtype=dtype, device=device) for it in (shape, (tokens, width)))

@@ -95,20 +95,20 @@ def split(x: tl.tensor, MOST: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def product(lefts: tl.tuple, rights: tl.tuple, PARTS: tl.constexpr) -> tl.tensor:
+def add_product(total: tl.tensor, lefts: tl.tuple, rights: tl.tuple, PARTS: tl.constexpr) -> tl.tensor:
     """Of two split operands, without the terms below the last part.
 
-    The tensor cores truncate their sums. So the small terms come first, and a long sum is the caller's to take.
+    The tensor cores truncate their sums. So the small terms come first, and with three parts `total` is added apart.
     """
-    total = tl.full((lefts[0].shape[0], rights[0].shape[1]), 0.0, tl.float32)
+    own = tl.zeros_like(total) if PARTS == 3 else total
     for order in tl.static_range(PARTS - 1, -1, -1):
         for i in tl.static_range(len(lefts)):
             if i <= order and order - i < len(rights):
                 if INTERPRETED:  # It multiplies bf16 as integers.
-                    total += tl.dot(lefts[i].to(tl.float32), rights[order - i].to(tl.float32), input_precision="ieee")
+                    own += tl.dot(lefts[i].to(tl.float32), rights[order - i].to(tl.float32), input_precision="ieee")
                 else:
-                    total = tl.dot(lefts[i], rights[order - i], total)
-    return total
+                    own = tl.dot(lefts[i], rights[order - i], own)
+    return total + own if PARTS == 3 else own
 
 
 @triton.jit

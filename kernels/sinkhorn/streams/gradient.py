@@ -5,44 +5,90 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .blocks import Streams, Table, entries, load_stream, load_streams, per_token, product, split, store_stream
+from .blocks import Streams, Table, add_product, entries, load_stream, load_streams, split, store_stream
+
+WARPS = 4
+_PAIRS = tl.constexpr(
+    4 * WARPS
+)  # of neighbouring columns of a product that the threads hold, before each holds another
 
 
 class Form(NamedTuple):
     streams: int
-    group: int  # of the streams, for one program
     first: int  # outputs of a combination, or 0 if there is none
     second: int
     weights: int  # distinct ones in a group, or 0 without a projection
-    slopes: int  # likewise, gradients of the products
+    slopes: int  # gradients of the products, for a token: one, or one for each stream
+    parts: int  # of each of those
     x_parts: int  # for the streams' gradient, or 0 if that is not wanted
     weight_parts: int  # likewise
     features: int  # padded
-    rows: int
-    columns: int
-    stages: int
-    mode: int
+    group: int = 1  # of the streams, for one program
+    columns: int = 16
+    rows: int = 16
+    stages: int = 3
 
 
 @triton.jit
-def _add_combined(
-    total: tl.tensor, grads: tl.tuple, coefficients: Table, rows: tl.tensor, tokens: int, stream: int
-) -> tl.tensor:
-    for output in tl.static_range(len(grads)):
-        total += per_token(coefficients, rows, tokens, output, stream) * grads[output]
-    return total
+def _factor_at(factors: tl.tensor, block: int, stream: int, term: int, FORM: tl.constexpr) -> tl.tensor:
+    """`factors` is [blocks of tokens, streams, terms, rows]. The last term is the streams' own."""
+    row = (tl.cast(block, tl.int64) * FORM.streams + stream) * (FORM.first + FORM.second + 1) + term
+    return factors + row * FORM.rows + tl.arange(0, FORM.rows)
+
+
+@triton.jit
+def _slopes_at(slopes: tl.tensor, block: int, stream: int, part: int, FORM: tl.constexpr) -> tl.tensor:
+    """`slopes` is [blocks of tokens, streams or 1, parts, rows, features]."""
+    row = ((tl.cast(block, tl.int64) * FORM.slopes + stream % FORM.slopes) * FORM.parts + part) * FORM.rows
+    return slopes + (row + tl.arange(0, FORM.rows)[:, None]) * FORM.features + tl.arange(0, FORM.features)[None, :]
+
+
+@triton.jit
+def streams_pack(
+    grad_products: "Table | None",
+    grad_squares: "Table | None",
+    first: "Table | None",
+    second: "Table | None",
+    factors: tl.tensor,
+    slopes: "tl.tensor | None",
+    tokens: int,
+    features: int,
+    FORM: tl.constexpr,
+) -> None:
+    """Lay out what each token has few of. Every block of columns reads it, and can then copy it whole."""
+    block, stream = tl.program_id(0) // FORM.streams, tl.program_id(0) % FORM.streams
+    rows, outputs = block * FORM.rows + tl.arange(0, FORM.rows), tl.arange(0, FORM.features)[None, :]
+    for term in tl.static_range(tl.constexpr(FORM.first + FORM.second + (FORM.weights > 0))):
+        if term < FORM.first:
+            factor = tl.load(entries(first, rows, term, stream), rows < tokens, 0.0)
+        elif term < FORM.first + FORM.second:
+            factor = tl.load(entries(second, rows, term - FORM.first, stream), rows < tokens, 0.0)
+        else:
+            factor = 2 * tl.load(entries(grad_squares, rows, stream, 0), rows < tokens, 0.0)
+        tl.store(_factor_at(factors, block, stream, term, FORM), factor)
+    if FORM.weights > 0:  # noqa: SIM102  (Only this condition is a constant.)
+        if stream < FORM.slopes:
+            inside = (rows < tokens)[:, None] & (outputs < features)
+            parts = split(tl.load(entries(grad_products, rows[:, None], stream, outputs), inside, 0.0), FORM.parts)
+            for part in tl.static_range(len(parts)):
+                tl.store(_slopes_at(slopes, block, stream, part, FORM), parts[part])
+
+
+@triton.jit
+def _interleaved(x: tl.tensor, RUNS: tl.constexpr) -> tl.tensor:
+    """Cut the pairs of columns into runs, and take one of each in turn."""
+    pairs = tl.reshape(x, (x.shape[0], RUNS, x.shape[1] // RUNS // 2, 2))
+    return tl.reshape(tl.permute(pairs, (0, 2, 1, 3)), x.shape)
 
 
 @triton.jit
 def streams_gradient(
     x: Streams,
     weight: "Table | None",
-    grad_products: "Table | None",
-    grad_squares: "Table | None",
-    first_grad: "Streams | None",
-    first_coefficients: "Table | None",
-    second_grad: "Streams | None",
-    second_coefficients: "Table | None",
+    first: "Streams | None",
+    second: "Streams | None",
+    factors: tl.tensor,
+    slopes: "tl.tensor | None",
     out: "Streams | None",
     partial_sums: "Table | None",
     tokens: int,
@@ -51,7 +97,12 @@ def streams_gradient(
     chunk: int,
     FORM: tl.constexpr,
 ) -> None:
-    """A program takes a block of columns of a group of streams, down a `chunk` of the tokens."""
+    """A program takes a block of columns of a group of streams, down a `chunk` of blocks of tokens.
+
+    The sums are taken in the layout of the product with the weight. Its columns are shuffled before and after, so that
+    each thread's are neighbours. Otherwise its reads of shared memory would conflict, and take a quarter of the time.
+    """
+    PAIRS: tl.constexpr = min(_PAIRS, FORM.columns // 2)
     GROUPS: tl.constexpr = FORM.streams // FORM.group
     group, tile, across = tl.program_id(0) % GROUPS, tl.program_id(0) // GROUPS, tl.cdiv(width, FORM.columns)
     columns, outputs = tile % across * FORM.columns + tl.arange(0, FORM.columns), tl.arange(0, FORM.features)
@@ -60,41 +111,36 @@ def streams_gradient(
         totals += (tl.full((FORM.columns, FORM.features), 0.0, tl.float32),)  # type: ignore[assignment]
         if FORM.x_parts > 0:
             where = entries(weight, group * FORM.group + i, outputs[:, None], columns[None, :])
-            block = tl.load(where, (outputs < features)[:, None] & (columns < width)[None, :], 0.0)
-            weights += (split(block, FORM.x_parts),)  # type: ignore[assignment]
-    for start in tl.range(begin, tl.minimum(begin + chunk, tokens), FORM.rows, num_stages=FORM.stages):
-        rows, sums = start + tl.arange(0, FORM.rows), ()
+            matrix = tl.load(where, (outputs < features)[:, None] & (columns < width)[None, :], 0.0)
+            weights += (split(_interleaved(matrix, PAIRS), FORM.x_parts),)  # type: ignore[assignment]
+    for block in tl.range(begin, tl.minimum(begin + chunk, tl.cdiv(tokens, FORM.rows)), num_stages=FORM.stages):
+        rows, terms, sums = block * FORM.rows + tl.arange(0, FORM.rows), (), ()
         inside = (rows < tokens)[:, None] & (columns < width)[None, :]
         if FORM.first > 0:
-            firsts = load_streams(first_grad, rows, columns, inside, FORM.first)
+            terms += load_streams(first, rows, columns, inside, FORM.first)
         if FORM.second > 0:
-            seconds = load_streams(second_grad, rows, columns, inside, FORM.second)
+            terms += load_streams(second, rows, columns, inside, FORM.second)
         for i in tl.static_range(tl.constexpr(FORM.group)):
             stream, total = group * FORM.group + i, tl.full((FORM.rows, FORM.columns), 0.0, tl.float32)
+            for term in tl.static_range(len(terms)):
+                total += tl.load(_factor_at(factors, block, stream, term, FORM))[:, None] * terms[term]
             if FORM.weights > 0:
-                own = load_stream(x, stream, rows, columns, inside)
                 if i < FORM.slopes:
-                    at = entries(grad_products, rows[:, None], stream, outputs[None, :])
-                    slope = tl.load(at, (rows < tokens)[:, None] & (outputs < features)[None, :], 0.0)
-                    slopes = split(slope, FORM.weight_parts if FORM.weight_parts > 0 else FORM.x_parts)
-                if FORM.weight_parts > 0:
-                    term = product(split(tl.trans(own), FORM.weight_parts), slopes, FORM.weight_parts)
-                    if i < FORM.weights:
-                        sums += (totals[i] + term,)  # type: ignore[assignment]
-                    else:
-                        sums = (sums[0] + term,)  # type: ignore[assignment]
+                    parts = ()
+                    for part in tl.static_range(tl.constexpr(FORM.parts)):
+                        parts += (tl.load(_slopes_at(slopes, block, stream, part, FORM)),)  # type: ignore[assignment]
+                own = load_stream(x, stream, rows, columns, inside)
                 if FORM.x_parts > 0:
-                    projected = product(slopes, weights[i % FORM.weights], FORM.x_parts)
-                    if FORM.mode == 0:
-                        total = projected
-                    total += 2 * per_token(grad_squares, rows, tokens, stream, 0) * own.to(tl.float32)
-            if FORM.first > 0:
-                total = _add_combined(total, firsts, first_coefficients, rows, tokens, stream)
-            if FORM.second > 0:
-                total = _add_combined(total, seconds, second_coefficients, rows, tokens, stream)
+                    projected = add_product(tl.zeros_like(total), parts, weights[i % FORM.weights], FORM.x_parts)
+                    total += tl.load(_factor_at(factors, block, stream, len(terms), FORM))[:, None] * own.to(tl.float32)
+                    total += _interleaved(projected, FORM.columns // 2 // PAIRS)
+                if FORM.weight_parts > 0:
+                    left = split(tl.trans(own), FORM.weight_parts)
+                    if i < FORM.weights:
+                        sums += (add_product(totals[i], left, parts, FORM.weight_parts),)  # type: ignore[assignment]
+                    else:
+                        sums = (add_product(sums[0], left, parts, FORM.weight_parts),)  # type: ignore[assignment]
             if FORM.x_parts > 0:
-                if FORM.mode == 1 and FORM.weights > 0:
-                    total += projected
                 store_stream(out, stream, rows, columns, inside, total)
         if FORM.weight_parts > 0:
             totals = sums

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .blocks import Streams, Table, entries, fold, load_stream, product, split
+from .blocks import Streams, Table, add_product, entries, fold, load_stream, split
 
 
 class Form(NamedTuple):
@@ -23,7 +23,9 @@ def streams_split(weight: Table, parts: tl.tensor, features: int, width: int, pa
     across = padded // FORM.columns
     stream, rows = tl.program_id(0) // across, tl.arange(0, FORM.features)[:, None]
     columns = tl.program_id(0) % across * FORM.columns + tl.arange(0, FORM.columns)[None, :]
-    blocks = split(tl.load(entries(weight, stream, rows, columns), (rows < features) & (columns < width), 0.0), FORM.parts)
+    blocks = split(
+        tl.load(entries(weight, stream, rows, columns), (rows < features) & (columns < width), 0.0), FORM.parts
+    )
     for i in tl.static_range(tl.constexpr(FORM.parts)):
         tl.store(parts + ((stream * FORM.parts + i) * FORM.features + rows).to(tl.int64) * padded + columns, blocks[i])
 
@@ -48,7 +50,7 @@ def streams_project(
         block = load_stream(x, stream, rows, columns, (rows < tokens)[:, None] & (columns < width)[None, :])
         for i in tl.static_range(tl.constexpr(FORM.parts)):
             weights += (tl.load(entries(parts, stream, i * FORM.features + outputs, columns[:, None])),)  # type: ignore[assignment]
-        total += product(split(block, FORM.parts), weights, FORM.parts)
+        total = add_product(total, split(block, FORM.parts), weights, FORM.parts)
         squared += fold(block.to(tl.float32) * block.to(tl.float32), FORM.vector)
     tl.store(entries(products, rows[:, None], stream, outputs), total, (rows < tokens)[:, None] & (outputs < features))
     tl.store(entries(squares, rows, stream, 0), tl.sum(squared, 1), rows < tokens)

@@ -99,7 +99,9 @@ def _operand(factor: Factor, sources: list[fx.Node], groups: list[list[int]]) ->
 def _broadcast_factors(product: fx.Node) -> list[Factor]:
     if product.target is not aten.mul.Tensor or len(product.all_input_nodes) != 2:
         return []
-    return [Factor(it, [*range(fake(product).ndim - fake(it).ndim, fake(product).ndim)]) for it in product.all_input_nodes]
+    return [
+        Factor(it, [*range(fake(product).ndim - fake(it).ndim, fake(product).ndim)]) for it in product.all_input_nodes
+    ]
 
 
 def contractions_at(node: fx.Node) -> Iterator[Contraction]:

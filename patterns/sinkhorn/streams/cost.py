@@ -7,18 +7,22 @@ import dataclasses
 from functools import partial
 from typing import Any
 
+import torch
+
+from ....kernels.sinkhorn.streams import tiling
 from ...core.cards import Card
 from ...core.graph import fake, size_hint
 from ...core.judge import Estimate, Judge, Size
 from ...core.region import Region
-from ...core.work import Kernel, Work
+from ...core.work import UNALIGNED, Kernel, Work
 from ..cost import UNTRIED, Times
 from .sites import Site
 
 # For each entry of the streams, the bytes of traffic that take stock as long, and its launches.
 STOCK_PROJECTION, STOCK_COLLAPSE, STOCK_MIXING = Times(14, 50), Times(3, 8), Times(10, 40)
 PROJECTION_LAUNCHES, COLLAPSE_LAUNCHES, MIXING_LAUNCHES = Times(3, 8), Times(1, 3), Times(3, 8)
-SLOWER = 1.15  # than their traffic, the ops' kernels
+WITH_PRODUCTS = 1.6  # how much longer than its traffic a kernel takes that also projects
+HIDDEN_FEATURES = 32  # and it takes its traffic's time for each so many features of bf16 streams, if that is more
 HOST_OP = 50e-6
 
 
@@ -31,21 +35,24 @@ def _in_stock(entries: int, traffic: float, launches: float) -> Work:
 
 
 def estimate(card: Card, site: Site, trains: bool, tokens: int) -> Estimate:
-    streams, itemsize = _hint(site.layout.streams), fake(site.x).itemsize
-    entries = tokens * streams * _hint(site.layout.width)
-    stock, passes, gradient = Work(), list[float](), 1.0  # The last two count reads and writes of the streams' size.
+    streams, width, dtype = _hint(site.layout.streams), _hint(site.layout.width), fake(site.x).dtype
+    entries = tokens * streams * width
+    stock, passes, gradient, products = Work(), list[float](), 1.0, 1.0  # in reads and writes of the streams' size
     if site.projection:
         stock = _in_stock(entries, STOCK_PROJECTION[trains], PROJECTION_LAUNCHES[trains])
-        passes, gradient = [1.0], 2.0
+        features = tiling.padded(sum(_hint(layer.features) for layer in site.projection.layers))
+        products = max(features / HIDDEN_FEATURES * (1 if dtype == torch.bfloat16 else 2), WITH_PRODUCTS)
+        passes, gradient = [products], 2.0
     for it in site.combinations:
         result, branch = _hint(it.outputs) / streams, bool(it.addend) / streams
         traffic, launches = (STOCK_MIXING, MIXING_LAUNCHES) if result >= 1 else (STOCK_COLLAPSE, COLLAPSE_LAUNCHES)
         stock = stock.then(_in_stock(entries, traffic[trains], launches[trains]))
         passes += [1 + result + branch, *[1 + result + 2 * branch] * trains]
         gradient += result
-    factor = entries * itemsize * SLOWER * (1 if card.device.hopper else UNTRIED)
-    kernels = [Kernel(it * factor) for it in (*passes, *[gradient] * trains)]
-    ours = Work((*kernels, *[Kernel(0)] * (bool(site.projection) * (1 + trains))), HOST_OP * len(kernels))
+    slower = (1 if card.device.hopper else UNTRIED) * (1 if tiling.is_aligned(width) else UNALIGNED)
+    kernels = [Kernel(it * entries * dtype.itemsize * slower) for it in (*passes, *[gradient * products] * trains)]
+    small = [Kernel(0)] * (bool(site.projection) * (1 + trains) + trains)
+    ours = Work((*kernels, *small), HOST_OP * len(kernels))
     return Estimate(stock._replace(peak_bytes=4 * entries), ours, ours, trains)
 
 

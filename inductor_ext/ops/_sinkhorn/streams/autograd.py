@@ -75,7 +75,9 @@ _LIBRARY.define(
     "streams_combination(Tensor x, Tensor coefficients, Tensor? branch, Tensor? gates, Tensor? result_carrier, "
     "Tensor? coefficient_carrier, str spec) -> Tensor"
 )
-_LIBRARY.impl("streams_combination", lambda x, *rest: _Combination.apply(x.detach(), *rest), "CompositeImplicitAutograd")
+_LIBRARY.impl(
+    "streams_combination", lambda x, *rest: _Combination.apply(x.detach(), *rest), "CompositeImplicitAutograd"
+)
 
 
 def source(
