@@ -37,10 +37,10 @@ def operands(shape, features, joint, dtype, device):
 @pytest.mark.parametrize(
     ("shape", "features", "joint", "dtype"),
     [
-        ((37, 4, 1, 72), 24, True, torch.bfloat16),
+        ((19, 4, 1, 80), 24, True, torch.bfloat16),
         ((2, 3, 5, 33), 5, False, torch.float32),
         ((1, 2, 7, 300), 8, True, torch.float16),
-        ((1, 8, 1, 16), 80, True, torch.float32),
+        ((1, 8, 1, 16), 80, False, torch.float32),
     ],
     ids=str,
 )

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, FORCED, Probe, Reverse, assert_agrees, each, normal, probe, up
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import inductor_ext
 
@@ -230,13 +230,37 @@ def test_what_is_no_hyper_connection(fn):
     assert not done.rewrites + done.declined
 
 
-@pytest.mark.parametrize(("tokens", "width", "taken"), [(4096, 4096, True), (4096, 1024, True), (64, 256, False)])
-def test_verdicts(tokens, width, taken):
-    x = torch.empty(1, tokens, 4, width, dtype=torch.bfloat16, device="meta", requires_grad=True)
-    w = torch.empty(24, 4 * width, device="meta", requires_grad=True)
-    report = inductor_ext.Backend(gpu="h100").explain(layer, x, w, w[0])
-    assert passes(report) == WHOLE * taken
-    assert ["does not pay" in it.reason for it in report.declined] == [True] * 3 * (not taken)
+def verdict(fn, tokens, width, trains=True):
+    shapes = (1, tokens, 4, width), (24, 4 * width), (4 * width, width)
+    dtypes = torch.bfloat16, torch.float32, torch.bfloat16
+    given = (torch.empty(a, dtype=b, device="meta", requires_grad=trains) for a, b in zip(shapes, dtypes, strict=True))
+    report = inductor_ext.Backend(gpu="h100").explain(fn, *given)
+    assert all("does not pay" in it.reason for it in report.declined)
+    (taken,) = {it in report.rewrites for it in (*report.rewrites, *report.declined) if it.family == "streams"}
+    return taken
+
+
+def test_verdicts():
+    def model(x, w, up):
+        for _ in range(8):
+            x = layer(x, w, None, branch=lambda h: (h @ up.T).tanh() @ up)
+        return x
+
+    def by_broadcast_alone(x, w, up):
+        return SPELLINGS["broadcast"][1](x[..., :4], x, x[..., 5], x[:, :, 0])
+
+    assert verdict(layer, 4096, 4096) and verdict(layer, 4096, 4096, trains=False) and verdict(model, 4096, 1024)
+    assert not verdict(model, 64, 256)
+    assert not verdict(by_broadcast_alone, 4096, 4096, trains=False)
+
+
+def test_a_selective_checkpoint_saves_the_ops_that_stand_for_saved_products():
+    def fn(x, w, gain):
+        policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+        return checkpoint(layer, x, w, gain, use_reentrant=False, context_fn=policy)
+
+    done = probe(fn, *operands())
+    assert [sum(f"streams_{name}" in op for op in done.ops) for name in ("project", "combine")] == [1, 3]
 
 
 @pytest.mark.slow

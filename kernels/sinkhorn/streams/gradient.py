@@ -139,7 +139,7 @@ def streams_gradient(
                     if i < FORM.weights:
                         sums += (add_product(totals[i], left, parts, FORM.weight_parts),)  # type: ignore[assignment]
                     else:
-                        sums = (add_product(sums[0], left, parts, FORM.weight_parts),)  # type: ignore[assignment]
+                        sums = (add_product(sums[0], left, parts, FORM.weight_parts),)  # type: ignore[assignment, misc]
             if FORM.x_parts > 0:
                 store_stream(out, stream, rows, columns, inside, total)
         if FORM.weight_parts > 0:
@@ -149,3 +149,17 @@ def streams_gradient(
             slot = (tile // across * GROUPS + group) * FORM.weights + i
             to = entries(partial_sums, slot, outputs[None, :], columns[:, None])
             tl.store(to, totals[i], (columns < width)[:, None] & (outputs < features)[None, :])
+
+
+@triton.jit
+def streams_add_up(
+    partial_sums: Table, out: Table, slots: int, weights: int, features: int, width: int, COLUMNS: tl.constexpr
+) -> None:
+    """The slots belong to each of the weights in turn."""
+    row, block = tl.program_id(0) // tl.cdiv(width, COLUMNS), tl.program_id(0) % tl.cdiv(width, COLUMNS)
+    weight, feature, columns = row // features, row % features, block * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((8, COLUMNS), tl.float32)
+    for start in range(weight, slots, 8 * weights):
+        own = start + tl.arange(0, 8)[:, None] * weights
+        total += tl.load(entries(partial_sums, own, feature, columns[None, :]), (own < slots) & (columns < width), 0.0)
+    tl.store(entries(out, weight, feature, columns), tl.sum(total, 0), columns < width)

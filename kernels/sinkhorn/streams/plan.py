@@ -23,6 +23,8 @@ from .spec import (
     tokens_in,
 )
 
+SUMMED_COLUMNS = 128
+
 
 def _streams(plan: PlanBuilder, x: Tensor | None) -> Streams | None:
     return None if x is None else as_streams(x if x.stride(-1) == 1 or x.shape[-1] == 1 else plan.copy(x))
@@ -91,18 +93,14 @@ def operand_gradients(plan: PlanBuilder, given: Upstream, spec: Spec) -> Tensors
     return results
 
 
-def _add_up(partial_sums: Tensor, out: Tensor) -> None:
-    torch.sum(partial_sums, 0, out=out)
-
-
 def _gradient_form(plan: PlanBuilder, given: Sources, spec: Spec, of_x: bool, of_weight: bool) -> gradient.Form:
     x, streams, exact = given.x, given.x.shape[1], _parts(plan, spec)
     weights, features, _ = (0, 0, 0) if given.weight is None else given.weight.shape
-    counts = [0 if grad is None or not of_x else grad.shape[1] for grad in (given.first_grad, given.second_grad)]
+    first, second = [0 if grad is None or not of_x else grad.shape[1] for grad in (given.first_grad, given.second_grad)]
     # The streams' gradient is rounded to their dtype, and the weight's is a long sum of rounded terms.
     x_parts, weight_parts = {torch.bfloat16: (1, 2), torch.float16: (2, 2)}.get(x.dtype, (exact, exact))
     parts, slopes = (x_parts * of_x, weight_parts * of_weight), given.grad_products.shape[1] if weights else 0
-    form = gradient.Form(streams, *counts, weights, slopes, max(parts), *parts, tiling.padded(features))
+    form = gradient.Form(streams, first, second, weights, slopes, max(parts), *parts, tiling.padded(features))
     return tiling.for_gradient(plan.device, form, x.itemsize)
 
 
@@ -136,7 +134,10 @@ def _sweep(plan: PlanBuilder, given: Sources, spec: Spec, grad_x: Tensor | None,
         num_warps=gradient.WARPS,
     )
     if sums is not None and grad_weight is not None:
-        plan.call(_add_up, sums.unflatten(0, (-1, grad_weight.shape[0])), grad_weight)
+        count = grad_weight.shape[0]
+        programs = count * features * ceil_div(width, SUMMED_COLUMNS)
+        sizes = len(sums), count, features, width
+        plan.launch(gradient.streams_add_up, programs, as_table(sums), as_table(grad_weight), *sizes, SUMMED_COLUMNS)
 
 
 def streams_gradient(plan: PlanBuilder, given: Sources, spec: Spec, of_x: bool, of_weight: bool) -> Tensors:

@@ -26,6 +26,7 @@ class Addend(NamedTuple):
 class Combination:
     """Some of a contraction's outputs, as `node` has them."""
 
+    contraction: fx.Node
     anchor: fx.Node
     node: fx.Node
     roles: Axes
@@ -64,7 +65,7 @@ def _streams_of(found: Contraction, claimed: Container[fx.Node]) -> tuple[View, 
 
 
 def _sliced(whole: Combination, user: fx.Node) -> Combination | None:
-    step, *rest = steps_of(user) or [None]
+    step = next(iter(steps_of(user) or ()), None)
     if not isinstance(step, Slice) or not isinstance(start := step.bounds[0] or 0, int) or start < 0:
         return None
     is_outputs = [span.axis for span in coalesced(whole.roles[step.dim])] == [STREAM]
@@ -127,7 +128,7 @@ def combinations_at(node: fx.Node, claimed: Container[fx.Node]) -> Iterator[Comb
         if (x := _streams_of(found, claimed)) is None or (coefficients := found.coefficients(claimed)) is None:
             continue
         nodes = frozenset([*found.nodes, *x[0].nodes, *coefficients.view.nodes])
-        whole = Combination(node, node, found.roles, nodes, x[0].base, x[1], coefficients, outputs)
+        whole = Combination(node, node, node, found.roles, nodes, x[0].base, x[1], coefficients, outputs)
         parts = _parts(_onwards(whole)[-1]) if (size_hint(outputs) or 0) > (size_hint(streams) or 0) else []
         if all((size_hint(part.outputs) or MOST_STREAMS + 1) <= MOST_STREAMS for part in parts or [whole]):
             yield from filter(None, (_best_end(part, claimed) for part in parts or [whole]))

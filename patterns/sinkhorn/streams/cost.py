@@ -1,6 +1,7 @@
 """The work on a hyper-connection's streams, stock's and the ops', and whether that pays.
 
-Its passes are judged together, since they share the kernel that writes the streams' gradient.
+Its passes are judged together, since they share the kernel that writes the streams' gradient. Traffic is counted in
+reads and writes of the streams' size.
 """
 
 import dataclasses
@@ -10,54 +11,79 @@ from typing import Any
 import torch
 
 from ....kernels.sinkhorn.streams import tiling
+from ...core import work
 from ...core.cards import Card
-from ...core.graph import fake, size_hint
+from ...core.graph import aten, fake, size_hint
 from ...core.judge import Estimate, Judge, Size
 from ...core.region import Region
-from ...core.work import UNALIGNED, Kernel, Work
+from ...core.work import Kernel, Work
 from ..cost import UNTRIED, Times
+from .combinations import Combination
+from .projections import Projection
 from .sites import Site
 
-# For each entry of the streams, the bytes of traffic that take stock as long, and its launches.
-STOCK_PROJECTION, STOCK_COLLAPSE, STOCK_MIXING = Times(14, 50), Times(3, 8), Times(10, 40)
-PROJECTION_LAUNCHES, COLLAPSE_LAUNCHES, MIXING_LAUNCHES = Times(3, 8), Times(1, 3), Times(3, 8)
-WITH_PRODUCTS = 1.6  # how much longer than its traffic a kernel takes that also projects
-HIDDEN_FEATURES = 32  # and it takes its traffic's time for each so many features of bf16 streams, if that is more
-HOST_OP = 50e-6
+STOCK_NORM = Times(1, 4)  # the least traffic around stock's projection
+STOCK_BATCHED = 20  # for each entry of the streams, the bytes that take as long as one of cuBLAS's batched products
+STOCK_LAUNCHES = Times(1, 4)  # for a projection or a combination, besides its products
+WITH_PRODUCTS = 1.6  # how much longer than its traffic a kernel takes that also projects, at the least
+FEATURES = 32  # with more, it takes its traffic's time for each so many, or half as many if the streams are not bf16
+HOST_OP = 55e-6  # with its launches. These ops skip `custom_op`, and have no autograd formula to look up.
 
 
 def _hint(size: Any) -> int:
     return size_hint(size) or 1
 
 
-def _in_stock(entries: int, traffic: float, launches: float) -> Work:
-    return Work.of_inductor(*[Kernel(entries * traffic / launches)] * int(launches))
+def _features(projection: Projection) -> int:
+    return sum(_hint(layer.features) for layer in projection.layers)
+
+
+def _traffic(site: Site, it: Combination) -> tuple[float, float, float]:
+    """Of the forward, of the other operands' gradients, and of the result."""
+    result, branch = (size / _hint(site.layout.streams) for size in (_hint(it.outputs), bool(it.addend)))
+    return 1 + result + branch, 1 + result + 2 * branch, result
+
+
+def _stock(card: Card, site: Site, trains: bool, tokens: int) -> Work:
+    streams, width = _hint(site.layout.streams), _hint(site.layout.width)
+    entries, products, traffic = tokens * streams * width, list[Kernel](), list[float]()
+    if site.projection:
+        layer = site.projection.layers[0]
+        rows, depth = (tokens, streams * width) if layer.norm.rows.joint else (tokens * streams, width)
+        products.append(work.cublas(card, fake(layer.result.base).dtype, rows, _features(site.projection), depth))
+        traffic.append(STOCK_NORM[trains] * site.projection.is_normalised)
+    for it in site.combinations:
+        forward, dots, result = _traffic(site, it)
+        if result >= 1 and it.contraction.target is aten.bmm.default:
+            products.append(Kernel(entries * STOCK_BATCHED, by_cublas=True))
+        traffic.append(forward + trains * (dots + result + 1))
+    launches = int(STOCK_LAUNCHES[trains])
+    others = [Kernel(it * entries * fake(site.x).itemsize / launches) for it in traffic] * launches
+    return Work.of_inductor(*products * (1 + 2 * trains), *others, peak_bytes=saved_bytes(site) * trains)
+
+
+def _fused(card: Card, site: Site, trains: bool, tokens: int) -> Work:
+    width, dtype, projects = _hint(site.layout.width), fake(site.x).dtype, site.projection is not None
+    traffic, gradient, products = list[float](), 1.0 + projects, 1.0
+    if site.projection:
+        features = tiling.padded(_features(site.projection)) * (1 if dtype == torch.bfloat16 else 2)
+        traffic.append(products := max(features / FEATURES, WITH_PRODUCTS))
+    for forward, dots, result in (_traffic(site, it) for it in site.combinations):
+        traffic += [forward, *[dots] * trains]
+        gradient += result
+    slower = (1 if card.device.hopper else UNTRIED) * (1 if tiling.is_aligned(width) else work.UNALIGNED)
+    size = tokens * _hint(site.layout.streams) * width * dtype.itemsize
+    kernels = [Kernel(it * size * slower) for it in (*traffic, *[gradient * products] * trains)]
+    return Work((*kernels, *[Kernel(0)] * (projects * (1 + trains) + trains)), HOST_OP * len(kernels))
 
 
 def estimate(card: Card, site: Site, trains: bool, tokens: int) -> Estimate:
-    streams, width, dtype = _hint(site.layout.streams), _hint(site.layout.width), fake(site.x).dtype
-    entries = tokens * streams * width
-    stock, passes, gradient, products = Work(), list[float](), 1.0, 1.0  # in reads and writes of the streams' size
-    if site.projection:
-        stock = _in_stock(entries, STOCK_PROJECTION[trains], PROJECTION_LAUNCHES[trains])
-        features = tiling.padded(sum(_hint(layer.features) for layer in site.projection.layers))
-        products = max(features / HIDDEN_FEATURES * (1 if dtype == torch.bfloat16 else 2), WITH_PRODUCTS)
-        passes, gradient = [products], 2.0
-    for it in site.combinations:
-        result, branch = _hint(it.outputs) / streams, bool(it.addend) / streams
-        traffic, launches = (STOCK_MIXING, MIXING_LAUNCHES) if result >= 1 else (STOCK_COLLAPSE, COLLAPSE_LAUNCHES)
-        stock = stock.then(_in_stock(entries, traffic[trains], launches[trains]))
-        passes += [1 + result + branch, *[1 + result + 2 * branch] * trains]
-        gradient += result
-    slower = (1 if card.device.hopper else UNTRIED) * (1 if tiling.is_aligned(width) else UNALIGNED)
-    kernels = [Kernel(it * entries * dtype.itemsize * slower) for it in (*passes, *[gradient * products] * trains)]
-    small = [Kernel(0)] * (bool(site.projection) * (1 + trains) + trains)
-    ours = Work((*kernels, *small), HOST_OP * len(kernels))
-    return Estimate(stock._replace(peak_bytes=4 * entries), ours, ours, trains)
+    ours = _fused(card, site, trains, tokens)
+    return Estimate(_stock(card, site, trains, tokens), ours, ours, trains)
 
 
 def saved_bytes(site: Site) -> int:
-    """Stock saves the normalised streams."""
+    """For a weight's gradient, stock saves the normalised streams."""
     layers = site.projection.layers if site.projection else []
     sizes = [fake(it.output).itemsize for it in layers if it.norm.squares and fake(it.weight.base).requires_grad]
     return _hint(fake(site.x).numel()) * max(sizes, default=0)
@@ -69,5 +95,6 @@ def reason_to_decline(judge: Judge, region: Region, site: Site, trains: bool) ->
     passes = len(site.combinations) + bool(site.projection)
     judge = dataclasses.replace(judge, occurrences=max(judge.occurrences // passes, 1))
     size = Size(_hint(site.layout.tokens), "tokens", fake(site.x).numel())
-    cause = "the streams are too small to make up for the ops' launches"
+    is_aligned = tiling.is_aligned(_hint(site.layout.width))
+    cause = "stock reads these streams hardly more often" if is_aligned else "16 does not divide the width"
     return judge.reason_to_decline(region, size, partial(estimate, judge.card, site, trains), cause, {})

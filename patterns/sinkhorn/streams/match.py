@@ -77,7 +77,7 @@ class Project(_Pass):
     @staticmethod
     def of(site: Site, projection: Projection) -> "Project":
         layers, squares = projection
-        region = functools.reduce(operator.or_, [it.region for it in (*layers, *squares)], Region())
+        region = functools.reduce(operator.or_, [it.region for it in layers] + [it.region for it in squares], Region())
         output = min([layer.output for layer in layers] + [it.node for it in squares])
         return Project(output, (site.x, *(it for layer in layers for it in layer.inputs)), region, site, projection)
 

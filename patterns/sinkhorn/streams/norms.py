@@ -80,7 +80,8 @@ def _factors(formula: Expr, divides: bool = False) -> Iterator[tuple[Expr, bool]
 
 
 def _product(factors: list[tuple[Expr, bool]]) -> Expr | None:
-    return functools.reduce(operator.mul, [1 / it if divides else it for it, divides in factors]) if factors else None
+    terms: list[Any] = [1 / it if divides else it for it, divides in factors]
+    return functools.reduce(operator.mul, terms) if terms else None
 
 
 def _is_repeated(spans: list[Span]) -> bool:

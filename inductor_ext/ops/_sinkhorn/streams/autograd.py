@@ -37,7 +37,8 @@ class _Source(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         (x, weight), (of_x, of_weight, *_) = ctx.saved_tensors, ctx.needs_input_grad
-        products, squares, *carried = (None, None, *grads) if weight is None else grads
+        given: Any = (None, None, *grads) if weight is None else grads
+        products, squares, *carried = given
         if products is None and squares is None:
             weight, of_weight = None, False
         elif products is None:
