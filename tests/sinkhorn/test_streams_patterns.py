@@ -231,7 +231,7 @@ def test_what_is_no_hyper_connection(fn):
 
 
 def verdict(fn, tokens, width, trains=True):
-    shapes = (1, tokens, 4, width), (24, 4 * width), (4 * width, width)
+    shapes = (1, tokens, 4, width), (24, 4 * width), (4 * width,)
     dtypes = torch.bfloat16, torch.float32, torch.bfloat16
     given = (torch.empty(a, dtype=b, device="meta", requires_grad=trains) for a, b in zip(shapes, dtypes, strict=True))
     report = inductor_ext.Backend(gpu="h100").explain(fn, *given)
@@ -241,16 +241,19 @@ def verdict(fn, tokens, width, trains=True):
 
 
 def test_verdicts():
-    def model(x, w, up):
-        for _ in range(8):
-            x = layer(x, w, None, branch=lambda h: (h @ up.T).tanh() @ up)
-        return x
+    def balanced(mix, x, post, h):
+        mix = mix.float()
+        for step in range(32):
+            mix = mix / mix.sum(-1 - step % 2, keepdim=True)
+        return by_matmul(mix.to(x.dtype), x, post, h)
 
-    def by_broadcast_alone(x, w, up):
+    def by_broadcast_alone(x, w, gain):
         return SPELLINGS["broadcast"][1](x[..., :4], x, x[..., 5], x[:, :, 0])
 
-    assert verdict(layer, 4096, 4096) and verdict(layer, 4096, 4096, trains=False) and verdict(model, 4096, 1024)
-    assert not verdict(model, 64, 256)
+    assert verdict(layer, 4096, 4096) and verdict(layer, 4096, 4096, trains=False)
+    assert not verdict(layer, 4096, 1024)  # It waits for the host.
+    assert verdict(functools.partial(layer, mixing=balanced), 4096, 1024)
+    assert not verdict(functools.partial(layer, mixing=balanced), 256, 1024)
     assert not verdict(by_broadcast_alone, 4096, 4096, trains=False)
 
 

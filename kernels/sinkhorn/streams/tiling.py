@@ -56,7 +56,10 @@ def _fits(device: Device, form: Form, itemsize: int) -> bool:
     row += 2 * form.stages * min(form.slopes, form.group) * form.parts * form.features
     shared = form.rows * row + 2 * weights * form.x_parts * form.features * form.columns
     sums = weights * form.features * form.columns * (1 if form.x_parts < 2 else 2)
-    narrow = form.columns * max(terms, 4) * itemsize <= 1536 and (form.x_parts < 2 or form.columns <= 64)
+    sums *= 1 if device.hopper else 2  # Without wgmma, the operands take registers too.
+    narrow = form.columns * max(terms, 4) * itemsize <= 1536 and (
+        form.columns <= 64 or (form.x_parts < 2 and device.hopper)
+    )
     return sums <= 8192 and narrow and shared <= min(device.shared_memory * 7 // 8, 112 << 10)
 
 

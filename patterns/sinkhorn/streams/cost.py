@@ -28,6 +28,7 @@ STOCK_LAUNCHES = Times(1, 4)  # for a projection or a combination, besides its p
 WITH_PRODUCTS = 1.6  # how much longer than its traffic a kernel takes that also projects, at the least
 FEATURES = 32  # with more, it takes its traffic's time for each so many, or half as many if the streams are not bf16
 HOST_OP = 80e-6  # with its launches. These ops skip `custom_op`, and so take less than others.
+LONG_LOOP = 32  # half-steps. Fusing so many spares the host more than these ops cost it.
 
 
 def _hint(size: Any) -> int:
@@ -78,8 +79,12 @@ def _fused(card: Card, site: Site, trains: bool, tokens: int) -> Work:
 
 
 def estimate(card: Card, site: Site, trains: bool, tokens: int) -> Estimate:
-    ours = _fused(card, site, trains, tokens)
-    return Estimate(_stock(card, site, trains, tokens), ours, ours, trains)
+    """Beside a long loop the layer beats stock on any host. The ops may then cost that what they save the GPU."""
+    stock, ours = _stock(card, site, trains, tokens), _fused(card, site, trains, tokens)
+    saved = stock.seconds(card.profile) - ours.seconds(card.profile)
+    if site.half_steps >= LONG_LOOP and saved >= ours.host - stock.host:
+        ours = ours._replace(host=min(ours.host, stock.host))
+    return Estimate(stock, ours, ours, trains)
 
 
 def saved_bytes(site: Site) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from ...core.graph import aten, known_equal
+from ..match import SINKHORN
 from .combinations import Combination, combinations_at
 from .layouts import Layout
 from .projections import Projection, projection_of
@@ -16,6 +17,7 @@ class Site:
     layout: Layout
     combinations: list[Combination] = field(default_factory=list)
     projection: Projection | None = None
+    half_steps: int = 0  # of the Sinkhorn loop that has been matched on the way to its coefficients
 
     @property
     def is_hyper_connection(self) -> bool:
@@ -34,6 +36,10 @@ def sites_in(graph: fx.Graph, claimed: set[fx.Node]) -> list[Site]:
             if known_equal(site.layout, found.layout):
                 site.combinations.append(found)
                 ends.add(found.node)
+    anchors = set(SINKHORN.anchors)
+    sums = [node for node in claimed if node.target in anchors]
     for site in sites.values():
         site.projection = projection_of(site.x, site.layout)
+        last = max(it.coefficients.view.base for it in site.combinations)
+        site.half_steps = sum(site.x < node <= last for node in sums)
     return [site for site in sites.values() if site.is_hyper_connection]
