@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import adapters, attention, deepseek, experts, gates, heads, models, sinkhorn, sums, sweeps, transport
+from . import adapters, attention, deepseek, experts, gates, heads, models, sinkhorn, streams, sums, sweeps, transport
 from .workload import Workload
 
 BOTH = ("forward", "train")
@@ -37,6 +37,7 @@ KINDS: dict[str, tuple[Callable[..., Workload], tuple[str, ...]]] = {
     "assignment": (sinkhorn.assignment, BOTH),
     "clouds": (transport.clouds, BOTH),
     "costs": (transport.costs, BOTH),
+    "streams": (streams.layer, BOTH),
     "deepseek": (deepseek.layer, ("train",)),
     "model": (models.model, ("train",)),
 }
@@ -44,6 +45,9 @@ KINDS: dict[str, tuple[Callable[..., Workload], tuple[str, ...]]] = {
 NAMED = {
     "deepseek/layer": "deepseek:whole",
     "deepseek/streams": "deepseek:streams",
+    "streams/deepseek": "streams:deepseek,4096,4096",
+    "streams/deepseek-fp32": "streams:deepseek,4096,2048,float32",
+    "streams/package": "streams:package,8192,1024",
     "model/gemma3-270m": "model:gemma3-270m",
     "model/llama3.2-1b": "model:llama3.2-1b",
     "model/llama3.2-1b-sft": "model:llama3.2-1b,4,2048,0.6",

@@ -12,7 +12,7 @@ Shape = tuple[int | None, ...]  # None is a size that depends on data
 
 @dataclass(frozen=True)
 class Rewrite:
-    family: str  # "adapter", "attention", "gate", "logsumexp" or "sinkhorn"
+    family: str  # "adapter", "attention", "gate", "logsumexp", "sinkhorn" or "streams"
     source: str  # "file:line" of the user's code
     code: str  # the text of that line
     detail: str  # the variant, dtype and shape, for people to read

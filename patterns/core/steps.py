@@ -3,9 +3,10 @@
 A step also says where each axis goes, and can be taken again, or undone, on a replacement's tensors.
 """
 
+import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -63,6 +64,10 @@ class Step(ABC):
         own = own_axes(self.before)
         moved = [list(map(id, spans)) for spans in self.moved(own)]
         return next((at for at in reversed(range(len(moved))) if moved[at] == list(map(id, own[axis]))), None)
+
+
+def moved(axes: Axes, steps: Iterable[Step]) -> Axes:
+    return functools.reduce(lambda axes, step: step.moved(axes), steps, axes)
 
 
 def _size(spans: Sequence[Span]) -> Any:

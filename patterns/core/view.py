@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ... import _private
 from .candidate import Builder
 from .graph import aten, fake, is_cast, known_equal, plain, source_of
-from .steps import MIXED, Axes, Expand, Permute, Reshape, Slice, Span, Step, coalesced, own_axes
+from .steps import MIXED, Axes, Expand, Permute, Reshape, Slice, Span, Step, coalesced, moved, own_axes
 
 _STEPS = "steps"  # key in `node.meta`
 # The trace has the parts of a `chunk`, `split` or `unbind` as slices and selections.
@@ -99,7 +99,7 @@ class View:
 
     @functools.cached_property
     def axes(self) -> Axes:
-        return functools.reduce(lambda axes, step: step.moved(axes), self.steps, own_axes(fake(self.base).shape))
+        return moved(own_axes(fake(self.base).shape), self.steps)
 
     @functools.cached_property
     def entries(self) -> Entries | None:

@@ -12,9 +12,9 @@ from ... import _private
 from ..core import pointwise
 from ..core.graph import aten, fake, known_equal, source_of
 from ..core.lift import follow
-from ..core.steps import Axes, Span, own_axes
+from ..core.steps import Axes, Span, moved, own_axes
 from ..core.view import broadcast, steps_of
-from .axes import is_constant_along, moved, without_dim
+from .axes import is_constant_along, without_dim
 
 PRODUCTS = aten.mv.default, aten.mm.default, aten.bmm.default
 _SOFTMAXES = _private.SOFTMAX, _private.LOG_SOFTMAX

@@ -1,7 +1,6 @@
 """A loop's matrices and vectors, as views that keep each axis of their base whole."""
 
-import functools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import fx
 from ... import _private
 from ..core.calls import call_of
 from ..core.graph import Symbol, fake, is_cast, is_visible, known_equal, source_of
-from ..core.steps import Axes, Slice, Span, Step
+from ..core.steps import Axes, Slice, Span, moved
 from ..core.view import View, steps_of
 
 _DEEPEST_KEY = 8
@@ -63,10 +62,6 @@ def aligned(axes: Axes, onto: Axes) -> dict[int, int] | None:
 def without_dim(axes: Axes, dim: int, keep: bool) -> Axes:
     """Those of a reduction's result."""
     return *axes[:dim], *([()] if keep else []), *axes[dim + 1 :]
-
-
-def moved(axes: Axes, steps: Iterable[Step]) -> Axes:
-    return functools.reduce(lambda axes, step: step.moved(axes), steps, axes)
 
 
 def is_identity(pairs: dict[int, int] | None) -> bool:

@@ -10,6 +10,7 @@ KERNELS = {
     *("statistics_tiles", "gradient_tiles", "gradient_products"),
     *("order_rows", "gather_rows", "finish_rows", "reduce_rows", "fit_fp16", "bias_gradient", "scale_elements"),
     *("classify_blocks", "list_blocks", "list_tiles", "clear_rest"),
+    *(f"streams_{name}" for name in ("split", "project", "combine", "dots", "pack", "gradient", "add_up")),
 }
 # The KiB of shared memory that a program may have, and the matrix products' (instruction, TMA). On NVIDIA's cards, fp32
 # must stay off the tensor cores unless TF32 is allowed. AMD's take it unrounded.

@@ -83,13 +83,14 @@ def test_private_pytorch_names_have_one_home():
 
 
 def test_there_is_one_gemm_body():
-    """The others are Sinkhorn's: a sum of outer products computed in place, and products that a sweep sums at once."""
+    """The others are Sinkhorn's, whose operands are computed or split in place, or whose result is summed at once."""
     users = {
         ".".join(module[2:])
         for module, path in MODULES.items()
         if re.search(r"tl\.dot\(|warpgroup_mma\(", path.read_text(encoding="utf-8"))
     }
-    assert users == {"gemm.portable", "gemm.consumers", "sinkhorn.large.gradient", "sinkhorn.tiled.specialised"}
+    others = {"sinkhorn.large.gradient", "sinkhorn.streams.blocks", "sinkhorn.tiled.specialised"}
+    assert users == {"gemm.portable", "gemm.consumers", *others}
 
 
 def test_every_folder_is_installed():

@@ -180,5 +180,5 @@ def test_each_pass_counts_its_matches():
     counters.clear()
     probe(fn, normal(4, 6, 8), normal(20, 8))
     matches = {"attention": 0, "sinkhorn": 1, "loss": 1, "experts": 0, "mlp": 1, "gate": 2, "adapter": 0}
-    matches["loss_outside"] = 0
+    matches["loss_outside"] = matches["streams"] = 0
     assert counters["inductor_ext"] == {f"inductor_ext_{name}": count for name, count in matches.items()}

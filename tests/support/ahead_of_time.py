@@ -29,11 +29,13 @@ from inductor_ext.kernels.mlp import spec as mlp
 from inductor_ext.kernels.mlp.experts import spec as experts
 from inductor_ext.kernels.sinkhorn.large import gradient
 from inductor_ext.kernels.sinkhorn.spec import Operands, Results, Side, Spec
+from inductor_ext.kernels.sinkhorn.streams import spec as streams
 from inductor_ext.ops import _attention
 from inductor_ext.ops._loss import scaled, statistics, sums
 from inductor_ext.ops._mlp import gate, up
 from inductor_ext.ops._mlp.experts import grouped
 from inductor_ext.ops._sinkhorn import stored, tiled
+from inductor_ext.ops._sinkhorn.streams import passes
 
 # Large arguments of the sine and cosine are reduced in float64.
 CALLS = [f"{name}({', '.join(['a', '(a - b)', 'True', 'b'][:arity])})" for name, (arity, *_) in SIGNATURES.items()]
@@ -278,6 +280,17 @@ def compile_sums(thorough):
         compiled(statistics.BACKWARD, (*head, known, known, None, None), spec._replace(trained=loss.Trained(x=True)), 1)
 
 
+def compile_streams(thorough):
+    for count, dtype in [(4, torch.bfloat16), (8, torch.float32)][: None if thorough else 1]:
+        x, weight = torch.zeros(32, count, 1, 256, dtype=dtype), torch.zeros(count, count * (count + 2), 256)
+        mix, spec = torch.zeros(32, count, count), streams.Spec("bfloat16", joint=True, exact=True)
+        products, squares = compiled(passes.PROJECT, (x, weight), spec)
+        compiled(passes.COMBINE, (x, mix, x[:, 0, 0], mix[:, 0]), spec)
+        compiled(passes.DOTS, (x, x, x[:, 0, 0], mix[:, 0]), spec)
+        sources = x, weight, products[:, :1], squares[:, :1], x[:, :1], mix[:, :1], x, mix
+        compiled(passes.GRADIENT, sources, spec, True, True)
+
+
 if __name__ == "__main__":
     pose_as(sys.argv[1])
     triton.knobs.runtime.jit_post_compile_hook = lambda **_: None  # With one, Triton writes the constants as JSON.
@@ -288,6 +301,7 @@ if __name__ == "__main__":
     compile_experts(is_thorough)
     compile_sinkhorn()
     compile_tiled(is_thorough)
+    compile_streams(is_thorough)
     compiled(scaled.SCALED, [torch.zeros(9, 7, dtype=torch.bfloat16), torch.ones(1)], torch.bfloat16)
     compiled(_attention.BLOCKS, [torch.ones(2, 1, 256, 256, dtype=torch.bool)])
     compile_losses(is_thorough)

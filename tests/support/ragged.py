@@ -12,12 +12,14 @@ from inductor_ext.kernels.loss.spec import Head, Keeps
 from inductor_ext.kernels.loss.spec import Spec as Statistics
 from inductor_ext.kernels.loss.sums import spec as sums
 from inductor_ext.kernels.mlp.spec import Spec, Up
+from inductor_ext.kernels.sinkhorn.streams import spec as streams
 from inductor_ext.ops._attention import attention_blocks
 from inductor_ext.ops._loss.statistics import linear_statistics
 from inductor_ext.ops._loss.sums import linear_row_sums
 from inductor_ext.ops._mlp.adapters import Adapter
 from inductor_ext.ops._mlp.mlp import mlp
 from inductor_ext.ops._mlp.projection import Layer
+from inductor_ext.ops._sinkhorn.streams.autograd import combination, source
 
 
 def differentiate(result):
@@ -70,6 +72,14 @@ def tables(depth):
     differentiate(results.picked + results.table[1, :, None])
 
 
+def residual_streams():
+    for width, weights in ((144, 3), (37, 1)):
+        x, spec = normal(5, 3, 7, width, dtype=torch.bfloat16), streams.Spec("bfloat16", joint=weights > 1)
+        (products, squares), (carriers,) = source(x, normal(weights, 15, width), [(3, "bfloat16")], spec)
+        gates = (products[..., :3] / squares[..., None]).sum(1)
+        differentiate(combination(streams.Combined(x, normal(35, 3, 3), normal(35, width), gates), carriers, spec))
+
+
 def others():
     differentiate(ops.gate(normal(37, 131), normal(131, 37).T))
     for shape in ((67, 3, 3), (3, 13, 50), (2, 100, 120), (2, 131, 601), (1, 513, 8201)):
@@ -88,6 +98,7 @@ PARTS = {f"{part.__name__}-{depth}": partial(part, depth) for part in (mlps, los
 PARTS |= {"experts-72": partial(mixtures, 72), "experts-37": partial(mixtures, 37), "others": others}
 PARTS |= {f"tables-{depth}": partial(tables, depth) for depth in (72, 37)}
 PARTS |= {f"points-{features}": partial(points, features) for features in (3, 37)}
+PARTS |= {"streams": residual_streams}
 
 if __name__ == "__main__":
     PARTS[sys.argv[1]]()

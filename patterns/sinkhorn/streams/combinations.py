@@ -9,10 +9,10 @@ from torch import fx
 from ....kernels.sinkhorn.streams.spec import MOST_STREAMS
 from ...core.calls import call_of
 from ...core.graph import aten, fake, is_cast, is_hidden_cast, is_visible, known_equal, size_hint, source_of
-from ...core.steps import Axes, Slice, coalesced
+from ...core.steps import Axes, Slice, coalesced, moved
 from ...core.view import View, steps_of, view_of
 from .contractions import Contraction, Operand, contractions_at, visible_sources
-from .layouts import STREAM, Layout, joined, moved, rearranges
+from .layouts import STREAM, Layout, joined, rearranges
 
 ANCHORS = aten.bmm.default, aten.sum.dim_IntList, aten.slice.Tensor, aten.select.int
 

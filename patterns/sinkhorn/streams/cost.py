@@ -17,7 +17,7 @@ from ...core.graph import aten, fake, size_hint
 from ...core.judge import Estimate, Judge, Size
 from ...core.region import Region
 from ...core.work import Kernel, Work
-from ..cost import UNTRIED, Times
+from ..cost import NOT_ON_AMD, UNTRIED, Times
 from .combinations import Combination
 from .projections import Projection
 from .sites import Site
@@ -96,7 +96,7 @@ def saved_bytes(site: Site) -> int:
 
 def reason_to_decline(judge: Judge, region: Region, site: Site, trains: bool) -> str | None:
     if judge.card.device.amd:
-        return "the kernels have not been run on AMD GPUs. Backend(force=True) takes it"
+        return NOT_ON_AMD
     passes = len(site.combinations) + bool(site.projection)
     judge = dataclasses.replace(judge, occurrences=max(judge.occurrences // passes, 1))
     size = Size(_hint(site.layout.tokens), "tokens", fake(site.x).numel())

@@ -1,6 +1,5 @@
 """Which axes of a tensor are tokens, streams and width. A `Span`'s axis is one of these roles here."""
 
-import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from ...core.candidate import Builder
 from ...core.graph import fake, known_equal, size_hint
-from ...core.steps import Axes, Permute, Reshape, Span, Step, coalesced
+from ...core.steps import Axes, Permute, Reshape, Span, Step, coalesced, moved
 from ...core.view import View
 
 TOKEN, STREAM, WIDTH = range(3)
@@ -25,10 +24,6 @@ def joined(axes: Iterable[Sequence[Span]]) -> list[Span]:
 
 def role(axis: int, size: Any, step: Any = 1) -> tuple[Span, ...]:
     return () if known_equal(size, 1) else (Span(axis, size, step),)
-
-
-def moved(axes: Axes, steps: Iterable[Step]) -> Axes:
-    return functools.reduce(lambda axes, step: step.moved(axes), steps, axes)
 
 
 def rearranges(steps: Iterable[Step]) -> bool:

@@ -11,9 +11,9 @@ from torch import fx
 from ...core import pointwise
 from ...core.calls import call_of
 from ...core.graph import aten, fake, is_visible, known_equal, source_of
-from ...core.steps import own_axes
+from ...core.steps import moved, own_axes
 from ...core.view import broadcast
-from ..axes import Views, may_be_view, moved, through
+from ..axes import Views, may_be_view, through
 from ..operations import operation_of
 from ..scalars import LARGEST_ADDEND, Scalar, TensorFactor, scalar_of, settled
 from .forms import Form, Guard, Mask, Term
