@@ -26,7 +26,13 @@ from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, reset_
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import convert_frame, eval_frame, package, pgo, symbolic_convert
 from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
-from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing, counters
+from torch._dynamo.utils import (
+    _disable_saved_tensors_hooks_during_tracing,
+    counters,
+    numpy_method_wrapper,
+    numpy_operator_wrapper,
+    numpy_to_tensor_wrapper,
+)
 from torch._dynamo.utils import get_current_node as node_being_traced
 from torch._dynamo.variables.builder import SourcelessBuilder
 from torch._dynamo.variables.misc import AutogradFunctionVariable
@@ -121,6 +127,8 @@ LOG_SOFTMAX = aten._log_softmax.default
 SOFTMAX = aten._softmax.default
 PRELU = aten._prelu_kernel.default
 EUCLIDEAN_DIST, CDIST = aten._euclidean_dist.default, aten._cdist_forward.default
+# Dynamo's targets for NumPy's functions, methods and operators, which it runs as PyTorch's.
+NUMPY_WRAPPERS = numpy_to_tensor_wrapper, numpy_method_wrapper, numpy_operator_wrapper
 GROUPED_MM = aten._grouped_mm.default
 # What the casts, scalings and selections of dropped logits come to below autograd.
 DEFERRABLE = (aten._to_copy, aten._log_softmax, aten.clone, aten.index, aten.tanh)

@@ -1,7 +1,9 @@
 """Whether replacing a candidate keeps the program's meaning. These rules hold for every family."""
 
+from collections.abc import Iterable
+
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .. import _private
@@ -15,7 +17,10 @@ from .trace import Trace, example_of
 
 
 def _tensor_reason(candidate: Candidate) -> str | None:
-    for tensor in tensors_in([fake(node) for node in (*candidate.inputs, *candidate.region.nodes)]):
+    def bound(nodes: Iterable[fx.Node]) -> list[Tensor]:
+        return [it for it in tensors_in([fake(node) for node in nodes]) if it.ndim or not candidate.takes_any_scalars]
+
+    for tensor in bound([*candidate.inputs, *candidate.region.nodes]):
         if not _private.is_plain(_private.local_part(tensor) if candidate.takes_dtensors else tensor):
             kind = type(tensor).__name__ if tensor.layout == torch.strided else str(tensor.layout)
             return f"only plain dense tensors are supported, not {kind}"
@@ -27,8 +32,7 @@ def _tensor_reason(candidate: Candidate) -> str | None:
             return "a tensor is empty"
     if not fake(candidate.output).is_floating_point():
         return f"{fake(candidate.output).dtype} is left to stock Inductor"
-    bound = (node for node in candidate.inputs if fake(node).ndim or not candidate.takes_cpu_scalars)
-    if len({fake(node).device for node in (*bound, candidate.output)}) > 1:
+    if len({tensor.device for tensor in bound([*candidate.inputs, candidate.output])}) > 1:
         return "the tensors are on several devices"
     return None
 

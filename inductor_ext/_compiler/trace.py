@@ -72,6 +72,8 @@ def _is_transparent(node: fx.Node) -> bool:
         return False
     if isinstance(node.target, _private.OpOverload | _private.OpOverloadPacket):
         return str(node.target).startswith("aten.")
+    if isinstance(node.target, _private.NUMPY_WRAPPERS):  # Its numbers, such as a schedule's, are tensors here.
+        return isinstance(example := example_of(node), Tensor) and example.ndim == 0
     if node.target is getattr:
         return node.args[1] in ("T", "mT", "H", "mH")
     owner = getattr(node.target, "__objclass__", object)  # as in `torch.Tensor.mul`

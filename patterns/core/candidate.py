@@ -68,6 +68,8 @@ class Candidate(ABC):
     """One way to rewrite one occurrence of a pattern."""
 
     follows_grad_mode: ClassVar[bool] = False  # whether it knows which of its nodes pass a gradient
+    # Whether a tensor without dimensions may be on the CPU or in float64, as Dynamo has NumPy's numbers.
+    takes_any_scalars: ClassVar[bool] = False
 
     output: fx.Node  # the main one
     inputs: tuple[fx.Node, ...]
@@ -132,11 +134,6 @@ class Candidate(ABC):
     @property
     def absorbs_writes(self) -> bool:
         """Whether it may work in place: on its first input, and what it makes itself."""
-        return False
-
-    @property
-    def takes_cpu_scalars(self) -> bool:
-        """Whether an input without dimensions may be on the CPU, as PyTorch's own ops allow."""
         return False
 
     @property

@@ -27,7 +27,7 @@ OP_LAUNCHES_SMALL, OP_LAUNCHES_LARGE = Times(1, 3), Times(6, 14)  # with Inducto
 
 # For each entry, the bytes of traffic that take as long. Stock's are the least seen for each form.
 STOCK_LOG, STOCK_LINEAR, STOCK_VECTORS = Times(10.9, 26.5), Times(6.7, 18.9), Times(4.2, 10.5)
-STOCK_POTENTIALS = Times(10.9, 13.5)  # on a large matrix, whose lines stock reads twice
+STOCK_POTENTIALS = Times(9.0, 11.9)  # on a large matrix, whose lines stock reads twice
 SMALL_ENDS, SMALL_STEP, SMALL_STEP_ACROSS_WARPS = Times(10.5, 38), Times(0.63, 2.9), Times(1.9, 8)
 LARGE_ENDS_LOG, LARGE_ENDS_LINEAR, LARGE_ENDS_VECTORS = Times(34, 100), Times(17, 50), Times(0, 10.5)
 LARGE_STEP, LARGE_STEP_CARRIED = Times(2, 4.4), Times(3.6, 7.6)

@@ -35,9 +35,9 @@ def _on_the_matrix(steps: list[Step], views: Views) -> Iterator[Candidate]:
         yield MatrixLoop.of(steps, views, with_neighbours=False)
 
 
-def _on_vectors(loop: Loop) -> Iterator[Candidate]:
+def _on_vectors(loop: Loop, on_points: set[fx.Node]) -> Iterator[Candidate]:
     if loop.points:
-        yield TiledLoop.of(loop, loop.points)
+        yield TiledLoop.of(loop, loop.points, on_points)
     if len(loop.steps) > 1:
         yield StoredLoop.of(loop) if loop.is_uniform else TiledLoop.of(loop, None)
 
@@ -63,13 +63,14 @@ def _runs(chain: Sequence[Reduction], taken: set[fx.Node]) -> list[list[Reductio
 
 def _options_by_anchor(graph: fx.Graph) -> dict[fx.Node, Options]:
     views, found, taken = Views(), dict[fx.Node, Options](), set[fx.Node]()
-    matrices = Matrices(views)
+    matrices, on_points = Matrices(views), set[fx.Node]()
     for steps in loops(HalfSteps(graph, views)):
         found[steps[-1].sums.anchor] = partial(_on_the_matrix, steps, views)
         taken.update(step.sums.anchor for step in steps)
     for chain in alternations(graph):
         for loop in [loop for run in _runs(chain, taken) for loop in Cutter(run, views, matrices).loops()]:
-            found[loop.steps[-1].reduction.node] = partial(_on_vectors, loop)
+            found[loop.steps[-1].reduction.node] = partial(_on_vectors, loop, on_points)
+            on_points.update((loop.region | loop.points.region).nodes if loop.points else ())
             taken.update(step.reduction.node for step in loop.steps)
         found |= {run[-1].node: partial(_missed, run) for run in _runs(chain, taken) if len(run) >= _WORTH_REPORTING}
     return found

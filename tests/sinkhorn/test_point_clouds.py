@@ -5,8 +5,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, Probe, assert_agrees, each, normal, probe
+from support import DEVICE, Probe, assert_agrees, each, error, normal, probe
 from support.sinkhorn import lengths
+
+import inductor_ext
+from inductor_ext._commands.measure import peak_bytes
 
 pytestmark = pytest.mark.usefixtures("without_the_interpreter")
 
@@ -190,3 +193,24 @@ def test_symmetric_averaged_updates_are_fused_a_half_step_at_a_time():
 
     done = probe(fn, *clouds(2))
     assert (lengths(done), done.declined) == ([1] * 6, []) and has_no_matrix(done)
+    assert sum(rewrite.saved_bytes for rewrite in done.rewrites) == 2 * (2 * 29 * 31 * 4)
+
+
+@pytest.mark.gpu
+def test_200000_points_by_default_in_memory_that_grows_with_them():
+    def fn(x, y):
+        return solved(torch.cdist(x, y) ** 2, y, schedule=(1,))
+
+    x, y = clouds(rows=200_000, columns=200_000, features=16)
+    compiled = torch.compile(fn, backend=inductor_ext.backend)
+
+    def step():
+        f, g = compiled(x, y)
+        return f, *torch.autograd.grad(f.sum() + 0 * g.sum(), [x, y])
+
+    f, grad, _ = step()
+    assert peak_bytes(step, x.device) < 256 << 20
+    last = x[-100:].detach().double().requires_grad_()
+    exact, _ = fn(last, y.detach().double())
+    assert error(f[-100:].detach(), exact.detach()) < 1e-6
+    assert error(grad[-100:], torch.autograd.grad(exact.sum(), last)[0]) < 1e-5

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -149,8 +150,15 @@ def test_an_eps_that_changes_between_calls(rho, decay):
     assert lengths(done) == [6, 6]
 
 
+def test_a_schedule_from_numpy():
+    def fn(*given):
+        return weights_within(*given, [numpy.exp(it) for it in numpy.arange(0.5, -1, -0.5)], rho=1.0)
+
+    assert lengths(probe(fn, *inputs())) == [6]
+
+
 @pytest.mark.parametrize("learnt", [False, True])
-@pytest.mark.parametrize("device", {"cpu", DEVICE})
+@pytest.mark.parametrize("device", sorted({"cpu", DEVICE}))
 def test_eps_as_a_tensor(learnt, device):
     def fn(cost, a, b, log_eps):
         return weights_within(cost, a, b, [log_eps.exp()] * 3)

@@ -22,7 +22,7 @@ from .operands import Assembler, sizes_of
 @dataclass
 class VectorLoop(Candidate):
     follows_grad_mode = True
-    takes_cpu_scalars = True
+    takes_any_scalars = True
 
     loop: Loop
 

@@ -1,7 +1,7 @@
 """Loops for the op that takes a launch for each half-step: on points, or with an eps that changes from step to step."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,14 +54,15 @@ def _reads_entries(node: fx.Node) -> bool:
 @dataclass
 class TiledLoop(VectorLoop):
     points: Points | None
+    others: Container[fx.Node] = ()  # the nodes of all the graph's loops on points
 
     @classmethod
-    def of(cls, loop: Loop, points: Points | None) -> "TiledLoop":
+    def of(cls, loop: Loop, points: Points | None, others: Container[fx.Node] = ()) -> "TiledLoop":
         if points is None:
             return cls(max(loop.outputs), loop.inputs, loop.region, loop, None)
         inputs = [node for node in loop.inputs if node is not loop.steps[0].matrix.node]
         region = loop.region | points.region
-        return cls(max(loop.outputs), (*dict.fromkeys([*inputs, *points.inputs]),), region, loop, points)
+        return cls(max(loop.outputs), (*dict.fromkeys([*inputs, *points.inputs]),), region, loop, points, others)
 
     @property
     def _numbers(self) -> list[Expr]:
@@ -81,13 +82,15 @@ class TiledLoop(VectorLoop):
         return self.needs_grad and fake(self.subject).requires_grad
 
     @property
+    def _other_readers(self) -> list[fx.Node]:
+        """Of a matrix of points."""
+        entries, own = fake(self.subject).numel(), self.points.region.nodes if self.points else ()
+        users = {user for node in own if known_equal(fake(node).numel(), entries) for user in node.users}
+        return list(filter(_reads_entries, users - self.region.nodes))
+
+    @property
     def _matrix_stays(self) -> bool:
-        """Whether it is stored all the same, for the loop or for another reader."""
-        entries = fake(self.subject).numel()
-        own = self.points.region.nodes if self.points else ()
-        matrices = [node for node in own if known_equal(fake(node).numel(), entries)]
-        readers = {user for node in matrices for user in node.users} - self.region.nodes
-        return not matrices or any(map(_reads_entries, readers))
+        return self.points is None or any(node not in self.others for node in self._other_readers)
 
     @property
     def _features(self) -> Any:
@@ -121,6 +124,7 @@ class TiledLoop(VectorLoop):
             Wanted(*trained)._replace(row_marginals=self.needs_grad),
             len({rounded(step.matrix.weight) for step in loop.steps}) > 1,
             self._matrix_stays,
+            not self._matrix_stays and not self._other_readers,
         )
         return tiled_cost.reason_to_decline(judge, self.region, problem, *self.sizes(loop.sides))
 
@@ -195,7 +199,9 @@ class TiledLoop(VectorLoop):
         return Replacement(parts.outputs(last, loop.batch))
 
     def saved_bytes(self) -> int:
-        return 0 if self._matrix_stays else 4 * (size_hint(fake(self.subject).numel()) or 0)
+        """Of the loops that share a matrix, the last counts it."""
+        is_last = all(node < self.output for node in self._other_readers)
+        return 0 if self._matrix_stays or not is_last else 4 * (size_hint(fake(self.subject).numel()) or 0)
 
     def describe(self) -> str:
         if self.points is None:

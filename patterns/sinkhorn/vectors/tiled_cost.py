@@ -28,6 +28,7 @@ class Problem(NamedTuple):
     wanted: Wanted
     annealed: bool
     stays: bool  # The matrix is stored in any case.
+    alone: bool  # Nothing else reads it, so the op also spares the time to make it.
 
 
 def _making(card: Card, problem: Problem, rows: int, columns: int) -> Work:
@@ -46,7 +47,7 @@ def _estimate(card: Card, problem: Problem, aspect: float, rows: int) -> Estimat
     ours = work(card, spec, batch, rows, columns, problem.features, problem.wanted, problem.annealed)
     if problem.stays:
         ours = ours._replace(peak_bytes=best.peak_bytes)
-    return Estimate(best if problem.stays else _making(card, problem, rows, columns).then(best), ours, ours, trains)
+    return Estimate(_making(card, problem, rows, columns).then(best) if problem.alone else best, ours, ours, trains)
 
 
 def reason_to_decline(judge: Judge, region: Region, problem: Problem, rows: Any, columns: Any) -> str | None:
