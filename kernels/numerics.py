@@ -54,6 +54,16 @@ def less_maximum(x: tl.tensor, top: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rounded_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Unlike `a * b`, it is not fused into a sum across threads, which would leave each with another rounding."""
+    if INLINE_PTX:
+        result = tl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=f,f,f", [a, b], tl.float32, True, pack=1)
+    else:
+        result = a * b
+    return result
+
+
+@triton.jit
 def tanh(x: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     """Good to a few fp32 ulps, or with `HALF` to far less than the rounding of a 16-bit argument."""
     if HALF and INLINE_PTX:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ...numerics import INF, finite_or_zero
+from ...numerics import INF, finite_or_zero, rounded_product
 from .entries import exp
 from .sides import (
     READ,
@@ -71,7 +71,9 @@ def add(top: tl.tensor, total: tl.tensor, strips: tl.tuple, ONLINE: tl.constexpr
 def across(top: tl.tensor, total: tl.tensor, ONLINE: tl.constexpr) -> tl.tuple:
     """Join the sums along axis 1."""
     peak = tl.max(top, 1, keep_dims=True)
-    return peak, tl.sum(total * exp(top - finite_or_zero(peak)) if ONLINE else total, 1, keep_dims=True)
+    if ONLINE:
+        total = rounded_product(total, exp(top - finite_or_zero(peak)))
+    return peak, tl.sum(total, 1, keep_dims=True)
 
 
 @triton.jit
