@@ -86,6 +86,12 @@ def reciprocal(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    """Flushes denormal results, which saves three instructions."""
+    return tl.exp2(x * LOG2_E)
+
+
+@triton.jit
 def log(x: tl.tensor) -> tl.tensor:
     """Good to 2e-7, or to an ulp or two of a larger result, if `x` is not denormal."""
     if INLINE_PTX:

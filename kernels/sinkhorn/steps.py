@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..numerics import LOG2_E, finite_or_zero, log, power, reciprocal
+from ..numerics import exp, finite_or_zero, log, power, reciprocal
 from .spec import Operands, Spec
 
 
@@ -112,12 +112,6 @@ def magnitude(x: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
 @triton.jit
 def sign(x: tl.tensor) -> tl.tensor:
     return tl.where(x > 0, 1.0, tl.where(x < 0, -1.0, 0.0))
-
-
-@triton.jit
-def exp(x: tl.tensor) -> tl.tensor:
-    """Flushes denormal results, which saves three instructions."""
-    return tl.exp2(x * LOG2_E)
 
 
 @triton.jit

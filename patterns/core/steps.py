@@ -70,14 +70,14 @@ def moved(axes: Axes, steps: Iterable[Step]) -> Axes:
     return functools.reduce(lambda axes, step: step.moved(axes), steps, axes)
 
 
-def _size(spans: Sequence[Span]) -> Any:
+def size_of(spans: Iterable[Span]) -> Any:
     return math.prod(span.size for span in spans)
 
 
 def _take(spans: list[Span], sizes: list[Any]) -> list[tuple[Span, ...]]:
     """Remove the last of a reshape's `sizes`, or as many as come out even with the spans. Returns their axes."""
     for count in range(len(spans) + 1):
-        if known_equal(_size(taken := spans[len(spans) - count :]), sizes[-1]):
+        if known_equal(size_of(taken := spans[len(spans) - count :]), sizes[-1]):
             del spans[len(spans) - count :], sizes[-1]
             return [tuple(taken)]
     if spans and isinstance(size := sizes[-1], int) and size and known_equal(spans[-1].size % size, 0):
@@ -86,7 +86,7 @@ def _take(spans: list[Span], sizes: list[Any]) -> list[tuple[Span, ...]]:
         return [(Span(axis, sizes.pop(), step),)]
     # Both sides have as many elements in all, so where their starts agree, so do the rests.
     cuts = ((i, j) for j in reversed(range(len(sizes))) for i in reversed(range(len(spans))))
-    i, j = next(((i, j) for i, j in cuts if known_equal(_size(spans[:i]), math.prod(sizes[:j]))), (0, 0))
+    i, j = next(((i, j) for i, j in cuts if known_equal(size_of(spans[:i]), math.prod(sizes[:j]))), (0, 0))
     taken, parts = spans[i:], sizes[j:]
     del spans[i:], sizes[j:]
     if len(parts) == 1:

@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-from inductor_ext.patterns.sinkhorn.tiled_work import work
 from support import DEVICE, assert_agrees, error, results
 from support.clouds import fused, operands_for, written_out
 
@@ -14,6 +13,7 @@ from inductor_ext.kernels.launch.plan import plan_for
 from inductor_ext.kernels.sinkhorn.tiled.spec import Operands, Spec, Wanted, formula_text
 from inductor_ext.ops._sinkhorn import tiled
 from inductor_ext.patterns.core import cards
+from inductor_ext.patterns.sinkhorn.vectors.tiled_work import work
 
 PRODUCT, DISTANCE, STORED = (Spec(3, True, source) for source in ("product", "distance", "stored"))
 CLAMP, ROOT, EXP = "clamp_min(t, 0, 1)", "sqrt(t + n1)", "exp(-t / n0)"
@@ -201,11 +201,11 @@ def test_only_wanted_gradients_are_launched_and_their_workspace_is_foreseen():
     spec, card = PRODUCT._replace(half_steps=20), cards.named("h100")
     operands = operands_for(spec, 1, 4096, 3000, 64, [])
     sums = 2 * [torch.empty(1, 10, lines, device=DEVICE) for lines in (4096, 3000)]
-    seconds = [work(card, spec, 1, 4096, 3000, 64).seconds(card.profile)]
+    seconds = [work(card, spec, 1, 4096, 3000, 64, Wanted(), False).seconds(card.profile)]
     for passes, wanted in enumerate([Wanted(row_marginals=True), Wanted(x=True), Wanted(x=True, column_terms=True)]):
         plan, cost = (
             plan_for(tiled.BACKWARD.plan, (*operands, *sums), spec, wanted),
-            work(card, spec, 1, 4096, 3000, 64, wanted),
+            work(card, spec, 1, 4096, 3000, 64, wanted, False),
         )
         assert sum("gradient" in launch.kernel.__name__ for launch in plan.launches) == passes
         assert cost.peak_bytes / 4 < plan.workspace_bytes < 2 * cost.peak_bytes

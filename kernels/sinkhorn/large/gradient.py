@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...numerics import AMD, LOG2_E, narrow
+from ...numerics import AMD, LOG2_E, exp, narrow
 from .. import steps
 from ..steps import Scaling
 from ..tiles import Matrices, Sizes, batch_offset
@@ -47,7 +47,7 @@ def slopes(
 ) -> tl.tensor:
     """`values` times the slopes at these levels, added in the order in which the half-step added them."""
     if FORM.log:
-        values *= steps.exp(x + tl.where(rows_step, column, row) + tl.where(rows_step, row, column))
+        values *= exp(x + tl.where(rows_step, column, row) + tl.where(rows_step, row, column))
     elif FORM.ranged:
         values = steps.rescale(values, row + column)
     return values

@@ -9,7 +9,7 @@ A matrix that has stopped keeps its states while the others of its tile go on.
 import triton
 import triton.language as tl
 
-from ...numerics import log
+from ...numerics import exp, log
 from .. import steps
 from ..steps import Constraint, State
 from ..tiles import Pair, Sizes, Stop, Vectors, number_of, offset_of
@@ -39,13 +39,13 @@ def beginning(start: tl.tensor, constraints: Pair, FORM: tl.constexpr) -> Pair:
 
 @triton.jit
 def _exponentiated(side: Constraint) -> Constraint:
-    return with_marginal(side, steps.exp(side.marginal))
+    return with_marginal(side, exp(side.marginal))
 
 
 @triton.jit
 def quick_problem(x: tl.tensor, start: tl.tensor, constraints: Pair, FORM: tl.constexpr) -> tl.tuple:
     if FORM.log:
-        x, start = steps.exp(x), steps.exp(start)
+        x, start = exp(x), exp(start)
         constraints = Pair(_exponentiated(constraints.first), _exponentiated(constraints.second))
     return x, start, constraints
 

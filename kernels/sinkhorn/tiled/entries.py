@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ...formula.evaluation import in_triton
-from ...numerics import LOG2_E
+from ...numerics import exp
 from .halves import multiply
 from .sides import READ, TERM, TOTAL, UNIT, WEIGHT, Loop, Side, address, slot
 
@@ -42,12 +42,6 @@ class Held(NamedTuple):
     rows: Any  # [rows, 1]
     points: Any  # each feature or each half, unless they are `deep`
     numbers: Any
-
-
-@triton.jit
-def exp(x: tl.tensor) -> tl.tensor:
-    """One instruction fewer or two than `tl.exp`, as a denormal result is 0."""
-    return tl.exp2(x * LOG2_E)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ line. This holds from the first half-step on after which the scale stays, and th
 import triton
 import triton.language as tl
 
-from .entries import exp
+from ...numerics import exp
 from .sides import BASE, READ, TOTAL, WEIGHT, Loop, Side, Strided, address, scale_of, slot
 
 STEPS = tl.constexpr(32)  # at once

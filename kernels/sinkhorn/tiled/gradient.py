@@ -7,8 +7,8 @@ import triton.language as tl
 
 from ...formula.evaluation import in_triton
 from ...gemm.portable import multiply_add
-from ...numerics import narrow
-from .entries import Held, completed, exp, formula, hold, load_halves, load_lines, pairs, share
+from ...numerics import exp, narrow
+from .entries import Held, completed, formula, hold, load_halves, load_lines, pairs, share
 from .factors import BELOW, STEPS
 from .halves import multiply, split, units_of
 from .sides import BASE, UNIT, Loop, Side, Strided, address, scale_of, slot

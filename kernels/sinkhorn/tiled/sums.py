@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ...numerics import INF, finite_or_zero, rounded_product
-from .entries import exp
+from ...numerics import INF, exp, finite_or_zero, rounded_product
 from .sides import (
     READ,
     TERM,

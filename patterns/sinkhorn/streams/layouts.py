@@ -1,6 +1,5 @@
 """Which axes of a tensor are tokens, streams and width. A `Span`'s axis is one of these roles here."""
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,14 +7,10 @@ from torch import Tensor
 
 from ...core.candidate import Builder
 from ...core.graph import fake, known_equal, size_hint
-from ...core.steps import Axes, Permute, Reshape, Span, Step, coalesced, moved
+from ...core.steps import Axes, Permute, Reshape, Span, Step, coalesced, moved, size_of
 from ...core.view import View
 
 TOKEN, STREAM, WIDTH = range(3)
-
-
-def size_of(spans: Iterable[Span]) -> Any:
-    return math.prod(span.size for span in spans)
 
 
 def joined(axes: Iterable[Sequence[Span]]) -> list[Span]:

@@ -15,9 +15,9 @@ from ...core.candidate import Builder
 from ...core.graph import aten, fake, is_visible, known_equal, source_of
 from ...core.lift import Lifted, leaf_of, lift
 from ...core.region import Region
-from ...core.steps import Axes, Span, moved
+from ...core.steps import Axes, Span, moved, size_of
 from ...core.view import View, spans_of
-from .layouts import Layout, joined, rearranges, size_of
+from .layouts import Layout, joined, rearranges
 
 _REDUCTIONS = aten.mean.dim, aten.sum.dim_IntList, aten.linalg_vector_norm.default
 _OPERATIONS = {"variable", "constant", "add", "sub", "mul", "div", "neg", "pow", "sqrt", "clamp_min", "maximum"}
