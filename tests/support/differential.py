@@ -19,6 +19,7 @@ from support import DEVICE, FLOOR, FORCED, Probe, error, results, without_codege
 from support.attention import flex_anywhere
 from support.conditioning import Jitter, nudged
 from support.generated_attention import AttentionWriter
+from support.generated_streams import StreamsWriter
 from support.generated_transport import TransportWriter
 from support.generator import NAMES, Writer, argument_for
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -28,6 +29,7 @@ from inductor_ext.kernels.launch import devices
 # How far a rewritten graph is compiled, and the backend that goes as far without rewriting.
 STAGES = {"dynamo": "eager", "autograd": without_codegen, "inductor": "inductor"}
 NUDGES = 24
+WRITERS = {3: AttentionWriter, 10: AttentionWriter, 5: TransportWriter, 12: StreamsWriter}  # by the seed modulo 14
 
 
 class Unstable(Exception):
@@ -102,7 +104,7 @@ def _inputs(writer, seed, dtype, device):
 def programs_for(seed):
     """Those of a seed's programs that eager gets roughly right. Each comes with eager's and float64's."""
     for attempt in itertools.count():
-        writer = {3: AttentionWriter, 5: TransportWriter}.get(seed % 7, Writer)(f"{seed} {attempt}")
+        writer = WRITERS.get(seed % 14, Writer)(f"{seed} {attempt}")
         source, precision = writer.source(), writer.pick(*[torch.float32] * 6, torch.bfloat16, torch.float16)
         autocast = precision != torch.float32 and writer.chance(0.4)
         inputs = _inputs(writer, seed, dtype := torch.float32 if autocast else precision, DEVICE)
@@ -237,9 +239,7 @@ def main():
     parser.add_argument("first", type=int)
     parser.add_argument("count", type=int)
     parser.add_argument("--stage", choices=STAGES, help="how far to compile every program; by default the seed decides")
-    parser.add_argument(
-        "--step", type=int, default=1, help="between seeds; 7 gives attention alone from 3, transport from 5"
-    )
+    parser.add_argument("--step", type=int, default=1, help="between seeds; 14 gives one of `WRITERS` alone")
     arguments, tally = parser.parse_args(), Counter()
     warnings.simplefilter("ignore")
     for done, seed in enumerate(itertools.islice(itertools.count(arguments.first, arguments.step), arguments.count), 1):
