@@ -21,7 +21,7 @@ TARGETS = {
     "sm_100": (227, {("tcgen05.mma", False), (None, False)}),
     "gfx942": (64, {("mfma", False)}),
 }
-MARKS = {"sm_86": [], "sm_100": [], "sm_90": [pytest.mark.slow, pytest.mark.every_release]}  # CI has time for these
+MARKS = {"sm_86": [], "sm_90": [pytest.mark.slow, pytest.mark.every_release]}  # CI has time for these
 
 
 @pytest.mark.parametrize("target", [pytest.param(it, marks=MARKS.get(it, pytest.mark.slow)) for it in TARGETS])

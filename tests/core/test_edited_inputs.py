@@ -114,3 +114,23 @@ def test_a_gate_alone_does_not_pay_for_a_copy(caplog):
     with caplog.at_level("DEBUG", "inductor_ext"):
         report = Backend(gpu="h100").explain(lambda a, b: F.relu(a) * b, normal(64, 64), normal(64, 64, grad=False))
     assert not report.rewrites and "save a copy of an input" in caplog.text
+
+
+@pytest.mark.parametrize("at", [0, 1], ids=["streams that the program copies", "the weight over frozen streams"])
+def test_a_hyper_connection(at):
+    def fn(x, w):
+        x = x.transpose(0, 1).contiguous().transpose(0, 1)
+        gates = (x @ w).sigmoid()
+        branch = (gates[..., :1] * x).sum(1, keepdim=True)
+        return gates[..., 2:] @ x + gates[..., 1:2] * branch
+
+    def gradient(fn):
+        given = [leaf * 1 for leaf in leaves]
+        result = fn(*given)
+        given[at].detach().mul_(2)
+        return torch.autograd.grad(result.square().sum(), leaves[at])
+
+    leaves = normal(3, 4, 8, grad=at == 0), normal(8, 6, grad=at == 1)
+    got = gradient(torch.compile(fn, backend=(done := Probe())))
+    torch.testing.assert_close(got, gradient(fn), atol=1e-4, rtol=1e-4)
+    assert done.families == ["streams"] * 3

@@ -11,7 +11,7 @@ from support.sinkhorn import lengths
 import inductor_ext
 from inductor_ext._commands.measure import peak_bytes
 
-pytestmark = pytest.mark.usefixtures("without_the_interpreter")
+pytestmark = [pytest.mark.every_release, pytest.mark.usefixtures("without_the_interpreter")]
 
 
 def clouds(*batch, rows=29, columns=31, features=6, grads=(True, True)):
@@ -74,7 +74,7 @@ def has_no_matrix(done, rows=29, columns=31):
 
 
 @each(COSTS)
-@pytest.mark.parametrize(("batch", "dynamic"), [((), False), ((2,), True)])
+@pytest.mark.parametrize(("batch", "dynamic"), [pytest.param((), False, marks=pytest.mark.slow), ((2,), True)])
 def test_costs(fn, batch, dynamic):
     done = probe(lambda x, y: solved(fn(x, y), y), *clouds(*batch), dynamic=dynamic)
     assert (lengths(done), done.declined) == ([6], [])

@@ -124,7 +124,7 @@ REDUCTIONS = {"aten.logsumexp.default", "aten.bmm.default", "aten.amax.default",
 
 
 @each(SIX_HALF_STEPS)
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_spellings(fn, dynamic):
     done = probe(fn, *inputs(), dynamic=dynamic)
     assert (lengths(done), done.declined) == ([6], [])

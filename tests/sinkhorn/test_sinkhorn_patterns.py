@@ -146,7 +146,7 @@ SIX_HALF_STEPS = {
 
 
 @each(SIX_HALF_STEPS)
-@pytest.mark.parametrize(("rows", "dynamic"), [(5, False), (5, True), (520, False)])
+@pytest.mark.parametrize(("rows", "dynamic"), [pytest.param(5, False, marks=pytest.mark.slow), (5, True), (520, False)])
 def test_spellings(fn, rows, dynamic):
     done = probe(fn, *inputs(rows=rows), dynamic=dynamic)
     assert (lengths(done), done.declined) == ([6], [])

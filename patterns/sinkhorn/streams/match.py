@@ -14,10 +14,11 @@ from ....kernels.sinkhorn.streams.spec import Combined, Spec
 from ....ops._sinkhorn.streams import autograd, passes
 from ...core.calls import SAVED
 from ...core.candidate import Builder, Candidate, Replacement
-from ...core.graph import ALL_PRODUCTS, fake, is_cast, is_visible, name_of_dtype, size_hint, summary
+from ...core.graph import ALL_PRODUCTS, aten, fake, is_cast, is_visible, name_of_dtype, size_hint, summary
 from ...core.judge import Judge
 from ...core.region import Region
 from ...core.rule import RulePass, Search
+from ...core.view import view_of
 from . import combinations, cost, projections
 from .combinations import Combination
 from .layouts import Layout
@@ -53,6 +54,12 @@ class _Pass(Candidate):
     def subject(self) -> fx.Node:
         return self.site.x
 
+    @property
+    def saved_inputs(self) -> Sequence[fx.Node]:
+        """Where the program copies the streams, stock may save that copy in their place."""
+        copies = (node for node in self.region.nodes if node.target is aten.clone.default and is_visible(node))
+        return [self.site.x] * any(view_of(node, lambda it: it is self.site.x).base is self.site.x for node in copies)
+
     def _streams(self, graph: Builder) -> Tensor:
         return graph.tensor(self.site.x).reshape(graph.numbers(self.site.layout))
 
@@ -84,6 +91,11 @@ class Project(_Pass):
     @property
     def outputs(self) -> Sequence[fx.Node]:
         return [layer.output for layer in self.projection.layers] + [it.node for it in self.projection.squares]
+
+    @property
+    def saved_inputs(self) -> Sequence[fx.Node]:
+        """Stock saves a weight only for the streams' gradient."""
+        return [*super().saved_inputs, *(() if self._carries else self.inputs[1:])]
 
     def replace(self, graph: Builder) -> Replacement:
         layers, weights = self.projection.layers, [layer.scaled_weight(graph) for layer in self.projection.layers]
