@@ -14,7 +14,7 @@ from inductor_ext._settings import Settings
 from .specimens import AUTO_CLASSES, arguments_for, builder
 
 TOKENS, LONGEST = 8192, 2048
-PATIENCE = 40  # seconds of the processor. A scan that is unrolled over the tokens takes minutes.
+PATIENCE = 90  # seconds of the processor. A scan that is unrolled over the tokens takes minutes.
 Counts = dict[str, list[int]]  # by family: the lines that the default rewrites, and those that `force` does
 
 
