@@ -22,7 +22,7 @@ from ..core.calls import FINAL, call_of
 from ..core.candidate import Builder, Candidate, Replacement
 from ..core.cards import Card
 from ..core.exposure import is_exposed
-from ..core.graph import fake, known_equal, size_hint, storage_of, summary
+from ..core.graph import fake, known_equal, size_hint, size_or_one, storage_of, summary
 from ..core.judge import Judge
 from ..core.region import Region
 from ..core.view import View
@@ -53,7 +53,7 @@ def shares_heads(found: Found, views: Sequence[View]) -> bool:
     device, (*_, queries, keys) = fake(found.output).device, found.scores.shape
     if device.type != "cuda":
         return True
-    width, major = size_hint(shape_of(views[0])[-1]) or 1, torch.cuda.get_device_capability(device)[0]
+    width, major = size_or_one(shape_of(views[0])[-1]), torch.cuda.get_device_capability(device)[0]
     fits = major >= 8 and not torch.version.hip and width % 8 == 0 and width <= (256 if major == 9 else 128)
     is_square = known_equal(queries, keys) and known_equal(shape_of(views[0]), shape_of(views[1]))
     return fits and is_square and found.scores.dtype != torch.float32
@@ -73,7 +73,7 @@ class _Attention(Candidate):
     @property
     def _repeats(self) -> int:
         """Of the keys' heads in the program, which are undone."""
-        return (size_hint(self.found.key.shape[1]) or 1) // (size_hint(shape_of(self.views[1])[1]) or 1)
+        return size_or_one(self.found.key.shape[1]) // size_or_one(shape_of(self.views[1])[1])
 
     @property
     def _given(self) -> list[Tensor]:
@@ -83,7 +83,7 @@ class _Attention(Candidate):
     def _saves_as_stock_does(self) -> bool:
         """A fused kernel saves its operands and its result. Products, which PyTorch may fall back to, save less."""
         alike = all(it.ndim == 4 and known_equal(it.shape[1::2], self._given[0].shape[1::2]) for it in self._given)
-        aligned = all(known_equal(it.stride(-1), 1) and (size_hint(it.shape[-1]) or 1) % 8 == 0 for it in self._given)
+        aligned = all(known_equal(it.stride(-1), 1) and size_or_one(it.shape[-1]) % 8 == 0 for it in self._given)
         return self.found.scores.is_fused and alike and aligned
 
     @property
@@ -138,7 +138,7 @@ class Dense(_Attention):
 
     def unprofitable(self, judge: Judge) -> str | None:
         """It leaves out work and adds none, and so needs no estimate."""
-        if not self.found.scores.is_fused and any((size_hint(shape_of(it)[-1]) or 1) % 8 for it in self.views):
+        if not self.found.scores.is_fused and any(size_or_one(shape_of(it)[-1]) % 8 for it in self.views):
             return "PyTorch's fused kernels take heads whose size is a multiple of 8"
         return cost.too_short(self.found.scores)
 

@@ -14,7 +14,7 @@ from ...kernels.sizes import ceil_div
 from ..core import work
 from ..core.calls import OUTSIDE, call_of
 from ..core.cards import Card
-from ..core.graph import fake, known_equal, size_hint
+from ..core.graph import fake, known_equal, size_hint, size_or_one
 from ..core.judge import Estimate, Judge, Size
 from ..core.region import Region
 from ..core.surroundings import ATTENTION_BACKWARD
@@ -60,7 +60,7 @@ class Problem(NamedTuple):
 
     @staticmethod
     def of(scores: Scores, key_shape: tuple[Any, ...], repeats: int, trains: bool) -> "Problem":
-        batch, heads, queries, keys, width = (size_hint(size) or 1 for size in (*scores.shape, key_shape[-1]))
+        batch, heads, queries, keys, width = (size_or_one(size) for size in (*scores.shape, key_shape[-1]))
         return Problem(batch, heads, queries, keys, width, repeats, scores.dtype, scores.is_fused, trains)
 
     @property

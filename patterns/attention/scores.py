@@ -13,7 +13,7 @@ from ...kernels.attention.blocks import BLOCK
 from ...kernels.formula.expr import Expr, rewritten, variable
 from ...kernels.sizes import ceil_div
 from ..core.calls import call_of
-from ..core.graph import fake, is_cast, known_equal, size_hint
+from ..core.graph import fake, is_cast, known_equal, size_or_one
 from ..core.steps import MIXED
 from ..core.view import View, view_of
 from .entries import entries_in
@@ -181,7 +181,7 @@ class Scores:
                 corners = corner(first, 0), corner(last, 0), corner(last, last - first)
                 return self._is_masked(Area(corners, False, inputs_are_positions))
 
-            last = (size_hint(size) or 1) - 1
+            last = size_or_one(size) - 1
             found = bisect.bisect(range(count := ceil_div(last, BLOCK)), False, key=ends_before)
             return found if found < count else math.inf
 

@@ -81,8 +81,13 @@ def size_hint(size: int | torch.SymInt) -> int | None:
     return size if isinstance(size, int) else size.node.hint
 
 
+def size_or_one(size: int | torch.SymInt) -> int:
+    """Likewise, but 1 if it depends on data or is 0."""
+    return size_hint(size) or 1
+
+
 def bytes_in(node: fx.Node) -> int:
-    """Likewise, but 0 if it depends on data."""
+    """In the call that is being compiled, or 0 if it depends on data."""
     return (size_hint(fake(node).numel()) or 0) * fake(node).dtype.itemsize
 
 

@@ -13,7 +13,7 @@ from ...kernels.loss.spec import Keeps, Spec
 from ..core import cards, work
 from ..core.cards import Card
 from ..core.cost import is_aligned, rows_of
-from ..core.graph import aten, fake, size_hint, source_of
+from ..core.graph import aten, fake, size_hint, size_or_one, source_of
 from ..core.judge import CROWDED, Estimate, Judge, Size
 from ..core.low_rank import depth_of
 from ..core.region import Region
@@ -66,8 +66,8 @@ def _described(call: OpCall) -> tuple[Loss, int]:
     """One rank's share, and its rows. It is the same on all, for they must come to one verdict."""
     (rows, columns, depth), linear = call.sizes, call.linear
     loss = Loss(
-        (size_hint(columns) or 1) // max(call.ranks, 1),
-        size_hint(depth) or 1,
+        size_or_one(columns) // max(call.ranks, 1),
+        size_or_one(depth),
         linear.dtype,
         Spec(),
         call.trained,

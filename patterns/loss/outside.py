@@ -20,7 +20,7 @@ from ..core import cards
 from ..core.candidate import Builder, Candidate, Replacement
 from ..core.cards import Card
 from ..core.cost import is_aligned, rows_of
-from ..core.graph import PRODUCTS, aten, bytes_in, fake, known_equal, size_hint, source_of, summary
+from ..core.graph import PRODUCTS, aten, bytes_in, fake, known_equal, size_hint, size_or_one, source_of, summary
 from ..core.judge import CROWDED, Estimate, Judge, Size
 from ..core.low_rank import depth_of
 from ..core.rule import NoMatch, RulePass, Search
@@ -97,7 +97,7 @@ class ReturnedHead(Candidate):
         """The loss is not known. This takes it for a mean cross-entropy, which stock would compile."""
         linear, (*rows, columns), budget = self.layer.linear, fake(self.output).shape, self.settings.workspace
         trained = Trained(*(self.needs_grad and any(fake(it).requires_grad for it in of) for of in self.operands))
-        columns, spec = size_hint(columns) or 1, Spec(self.transform)
+        columns, spec = size_or_one(columns), Spec(self.transform)
         if any(trained) and workspace.rows_can_be_stored(columns, self.dtype.itemsize, workspace_bytes(budget)):
             spec = spec._replace(objective="t0*log_p", trained=trained)
         loss = Loss(

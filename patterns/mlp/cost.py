@@ -9,7 +9,7 @@ from torch import fx
 from ..core.calls import FINAL
 from ..core.candidate import Candidate
 from ..core.cost import goes_to_memory, is_aligned, rows_of
-from ..core.graph import fake, size_hint
+from ..core.graph import fake, size_hint, size_or_one
 from ..core.judge import Judge, Size
 from ..core.low_rank import depth_of
 from . import adapter_estimates
@@ -53,8 +53,8 @@ def described(layers: Layers, trains: bool) -> Mlp:
     aligned = all(is_aligned(fake(it.weight)) for it in (*linears, down) if it is not None)
     return Mlp(
         depth=depth_of(up.linear) or 1,
-        width=size_hint(up.width) or 1,
-        result=0 if down is None else size_hint(fake(down.weight).shape[int(down.transposed) - 2]) or 1,
+        width=size_or_one(up.width),
+        result=0 if down is None else size_or_one(fake(down.weight).shape[int(down.transposed) - 2]),
         dtype=up.linear.dtype,
         operands=operands,
         weights=len(linears),
@@ -110,7 +110,7 @@ def reason_to_leave_adapters(judge: Judge, candidate: Candidate, layer: Operand)
     linear, facts = layer.linear, layer.product.graph.output_node().meta
     projection = Projection(
         depth=depth_of(linear),
-        columns=size_hint(layer.columns) or 1,
+        columns=size_or_one(layer.columns),
         dtype=linear.dtype,
         ranks=_ranks(layer),
         aligned=is_aligned(fake(linear.weight)),

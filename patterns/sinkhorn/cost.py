@@ -10,7 +10,7 @@ from ...kernels.sinkhorn.large.plan import WIDEST, is_better_transposed
 from ...kernels.sinkhorn.spec import Spec, fits_on_chip
 from ...kernels.sizes import ceil_div, next_power_of_2
 from ..core.cards import Card
-from ..core.graph import size_hint
+from ..core.graph import size_hint, size_or_one
 from ..core.judge import Estimate, Judge, Size
 from ..core.region import Region
 from ..core.work import Kernel, Work
@@ -43,7 +43,7 @@ def is_small(region: Region, rows: Any, columns: Any) -> bool:
 
 def saved_bytes(entries: Any, sides: Sequence[Any], half_steps: int) -> int:
     """In training stock holds each half-step's sums, and some matrices too. The op does so only for a large matrix."""
-    lines = [size_hint(side) or 1 for side in sides]
+    lines = [size_or_one(side) for side in sides]
     sums = sum((size_hint(entries) or 0) // lines[at % 2] * 4 for at in range(half_steps))
     return sums if fits_on_chip(*lines) else 0
 

@@ -89,7 +89,7 @@ def test_there_is_one_gemm_body():
         for module, path in MODULES.items()
         if re.search(r"tl\.dot\(|warpgroup_mma\(", path.read_text(encoding="utf-8"))
     }
-    others = {"sinkhorn.large.gradient", "sinkhorn.streams.blocks", "sinkhorn.tiled.specialised"}
+    others = {"sinkhorn.large.gradient", "sinkhorn.tiled.specialised"}
     assert users == {"gemm.portable", "gemm.consumers", *others}
 
 

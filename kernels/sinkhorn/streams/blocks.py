@@ -6,7 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...numerics import INTERPRETED, narrow
+from ...gemm.portable import multiply_add
+from ...numerics import narrow
+from ..strided import Strided, address
 
 
 class Streams(NamedTuple):
@@ -17,13 +19,6 @@ class Streams(NamedTuple):
     outer_stride: int
     stream_stride: int
     inner_stride: int
-
-
-class Table(NamedTuple):
-    base: Any
-    first_stride: int
-    second_stride: int
-    third_stride: int
 
 
 def _strides(tensor: Tensor) -> list[int]:
@@ -37,8 +32,8 @@ def as_streams(x: Tensor) -> Streams:
     return Streams(x, x.shape[2], *_strides(x)[:3])
 
 
-def as_table(tensor: Tensor) -> Table:
-    return Table(tensor, *[*_strides(tensor), 0][:3])
+def as_strided(tensor: Tensor) -> Strided:
+    return Strided(tensor, *[*_strides(tensor), 0][:3])
 
 
 @triton.jit
@@ -68,16 +63,9 @@ def store_stream(
 
 
 @triton.jit
-def entries(table: Table, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
-    """Their addresses."""
-    start = tl.cast(first, tl.int64) * table.first_stride + tl.cast(second, tl.int64) * table.second_stride
-    return table.base + start + tl.cast(third, tl.int64) * table.third_stride
-
-
-@triton.jit
-def per_token(table: Table, rows: tl.tensor, tokens: int, second: int, third: int) -> tl.tensor:
+def per_token(table: Strided, rows: tl.tensor, tokens: int, second: int, third: int) -> tl.tensor:
     """A column."""
-    return tl.load(entries(table, rows[:, None], second, third), rows[:, None] < tokens, 0.0)
+    return tl.load(address(table, rows[:, None], second, third), rows[:, None] < tokens, 0.0)
 
 
 @triton.jit
@@ -104,10 +92,7 @@ def add_product(total: tl.tensor, lefts: tl.tuple, rights: tl.tuple, PARTS: tl.c
     for order in tl.static_range(PARTS - 1, -1, -1):
         for i in tl.static_range(len(lefts)):
             if i <= order and order - i < len(rights):
-                if INTERPRETED:  # It multiplies bf16 as integers.
-                    own += tl.dot(lefts[i].to(tl.float32), rights[order - i].to(tl.float32), input_precision="ieee")
-                else:
-                    own = tl.dot(lefts[i], rights[order - i], own)
+                own = multiply_add(lefts[i], rights[order - i], own, "ieee")
     return total + own if PARTS == 3 else own
 
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .blocks import Streams, Table, entries, fold, load_stream, load_streams, per_token, store_stream
+from ..strided import Strided, address
+from .blocks import Streams, fold, load_stream, load_streams, per_token, store_stream
 
 
 class Form(NamedTuple):
@@ -20,9 +21,9 @@ class Form(NamedTuple):
 @triton.jit
 def streams_combine(
     x: Streams,
-    coefficients: Table,
+    coefficients: Strided,
     branch: "Streams | None",
-    gates: "Table | None",
+    gates: "Strided | None",
     out: Streams,
     tokens: int,
     width: int,
@@ -49,10 +50,10 @@ def streams_dots(
     grad: Streams,
     x: "Streams | None",
     branch: "Streams | None",
-    gates: "Table | None",
-    of_coefficients: "Table | None",
+    gates: "Strided | None",
+    of_coefficients: "Strided | None",
     of_branch: "Streams | None",
-    of_gates: "Table | None",
+    of_gates: "Strided | None",
     tokens: int,
     width: int,
     FORM: tl.constexpr,
@@ -79,7 +80,7 @@ def streams_dots(
         totals = sums
     for i in tl.static_range(len(totals)):
         if i < FORM.streams * FORM.outputs:
-            where = entries(of_coefficients, rows, i % FORM.outputs, i // FORM.outputs)
+            where = address(of_coefficients, rows, i % FORM.outputs, i // FORM.outputs)
         else:
-            where = entries(of_gates, rows, i % FORM.outputs, 0)
+            where = address(of_gates, rows, i % FORM.outputs, 0)
         tl.store(where, tl.sum(totals[i], 1), rows < tokens)

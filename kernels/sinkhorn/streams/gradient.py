@@ -5,7 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .blocks import Streams, Table, add_product, entries, load_stream, load_streams, split, store_stream
+from ..strided import Strided, address
+from .blocks import Streams, add_product, load_stream, load_streams, split, store_stream
 
 WARPS = 4
 _PAIRS = tl.constexpr(
@@ -45,10 +46,10 @@ def _slopes_at(slopes: tl.tensor, block: int, stream: int, part: int, FORM: tl.c
 
 @triton.jit
 def streams_pack(
-    grad_products: "Table | None",
-    grad_squares: "Table | None",
-    first: "Table | None",
-    second: "Table | None",
+    grad_products: "Strided | None",
+    grad_squares: "Strided | None",
+    first: "Strided | None",
+    second: "Strided | None",
     factors: tl.tensor,
     slopes: "tl.tensor | None",
     tokens: int,
@@ -60,16 +61,16 @@ def streams_pack(
     rows, outputs = block * FORM.rows + tl.arange(0, FORM.rows), tl.arange(0, FORM.features)[None, :]
     for term in tl.static_range(tl.constexpr(FORM.first + FORM.second + (FORM.weights > 0))):
         if term < FORM.first:
-            factor = tl.load(entries(first, rows, term, stream), rows < tokens, 0.0)
+            factor = tl.load(address(first, rows, term, stream), rows < tokens, 0.0)
         elif term < FORM.first + FORM.second:
-            factor = tl.load(entries(second, rows, term - FORM.first, stream), rows < tokens, 0.0)
+            factor = tl.load(address(second, rows, term - FORM.first, stream), rows < tokens, 0.0)
         else:
-            factor = 2 * tl.load(entries(grad_squares, rows, stream, 0), rows < tokens, 0.0)
+            factor = 2 * tl.load(address(grad_squares, rows, stream, 0), rows < tokens, 0.0)
         tl.store(_factor_at(factors, block, stream, term, FORM), factor)
     if FORM.weights > 0:  # noqa: SIM102  (Only this condition is a constant.)
         if stream < FORM.slopes:
             inside = (rows < tokens)[:, None] & (outputs < features)
-            parts = split(tl.load(entries(grad_products, rows[:, None], stream, outputs), inside, 0.0), FORM.parts)
+            parts = split(tl.load(address(grad_products, rows[:, None], stream, outputs), inside, 0.0), FORM.parts)
             for part in tl.static_range(len(parts)):
                 tl.store(_slopes_at(slopes, block, stream, part, FORM), parts[part])
 
@@ -84,13 +85,13 @@ def _interleaved(x: tl.tensor, RUNS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def streams_gradient(
     x: Streams,
-    weight: "Table | None",
+    weight: "Strided | None",
     first: "Streams | None",
     second: "Streams | None",
     factors: tl.tensor,
     slopes: "tl.tensor | None",
     out: "Streams | None",
-    partial_sums: "Table | None",
+    partial_sums: "Strided | None",
     tokens: int,
     features: int,
     width: int,
@@ -110,7 +111,7 @@ def streams_gradient(
     for i in tl.static_range(tl.constexpr(FORM.weights)):
         totals += (tl.full((FORM.columns, FORM.features), 0.0, tl.float32),)  # type: ignore[assignment]
         if FORM.x_parts > 0:
-            where = entries(weight, group * FORM.group + i, outputs[:, None], columns[None, :])
+            where = address(weight, group * FORM.group + i, outputs[:, None], columns[None, :])
             matrix = tl.load(where, (outputs < features)[:, None] & (columns < width)[None, :], 0.0)
             weights += (split(_interleaved(matrix, PAIRS), FORM.x_parts),)  # type: ignore[assignment]
     for block in tl.range(begin, tl.minimum(begin + chunk, tl.cdiv(tokens, FORM.rows)), num_stages=FORM.stages):
@@ -147,13 +148,13 @@ def streams_gradient(
     if FORM.weight_parts > 0:
         for i in tl.static_range(tl.constexpr(FORM.weights)):
             slot = (tile // across * GROUPS + group) * FORM.weights + i
-            to = entries(partial_sums, slot, outputs[None, :], columns[:, None])
+            to = address(partial_sums, slot, outputs[None, :], columns[:, None])
             tl.store(to, totals[i], (columns < width)[:, None] & (outputs < features)[None, :])
 
 
 @triton.jit
 def streams_add_up(
-    partial_sums: Table, out: Table, slots: int, weights: int, features: int, width: int, COLUMNS: tl.constexpr
+    partial_sums: Strided, out: Strided, slots: int, weights: int, features: int, width: int, COLUMNS: tl.constexpr
 ) -> None:
     """The slots belong to each of the weights in turn."""
     row, block = tl.program_id(0) // tl.cdiv(width, COLUMNS), tl.program_id(0) % tl.cdiv(width, COLUMNS)
@@ -161,5 +162,5 @@ def streams_add_up(
     total = tl.zeros((8, COLUMNS), tl.float32)
     for start in range(weight, slots, 8 * weights):
         own = start + tl.arange(0, 8)[:, None] * weights
-        total += tl.load(entries(partial_sums, own, feature, columns[None, :]), (own < slots) & (columns < width), 0.0)
-    tl.store(entries(out, weight, feature, columns), tl.sum(total, 0), columns < width)
+        total += tl.load(address(partial_sums, own, feature, columns[None, :]), (own < slots) & (columns < width), 0.0)
+    tl.store(address(out, weight, feature, columns), tl.sum(total, 0), columns < width)

@@ -8,8 +8,9 @@ from torch import Tensor
 from ...launch.arguments import ALIGNMENT
 from ...launch.plan import PlanBuilder, Tensors
 from ...sizes import ceil_div, round_up
+from ..strided import Strided
 from . import combination, gradient, projection, reference, tiling
-from .blocks import Streams, Table, as_streams, as_table
+from .blocks import Streams, as_streams, as_strided
 from .spec import (
     Combined,
     Projected,
@@ -30,8 +31,8 @@ def _streams(plan: PlanBuilder, x: Tensor | None) -> Streams | None:
     return None if x is None else as_streams(x if x.stride(-1) == 1 or x.shape[-1] == 1 else plan.copy(x))
 
 
-def _table(tensor: Tensor | None) -> Table | None:
-    return None if tensor is None else as_table(tensor)
+def _strided(tensor: Tensor | None) -> Strided | None:
+    return None if tensor is None else as_strided(tensor)
 
 
 def _vector(tensors: Sequence[Tensor | None]) -> int:
@@ -56,8 +57,8 @@ def project(plan: PlanBuilder, given: Projected, spec: Spec) -> Tensors:
     pitch = round_up(width, tile.columns)
     split = plan.empty((count, parts * padded, pitch), torch.bfloat16)
     programs = count * pitch // tile.columns
-    plan.launch(projection.streams_split, programs, as_table(given.weight), split, features, width, pitch, form)
-    arguments = _streams(plan, x), *map(as_table, (split, *results)), tokens, features, width, form
+    plan.launch(projection.streams_split, programs, as_strided(given.weight), split, features, width, pitch, form)
+    arguments = _streams(plan, x), *map(as_strided, (split, *results)), tokens, features, width, form
     programs = ceil_div(tokens, tile.rows) * streams
     plan.launch(projection.streams_project, programs, *arguments, num_warps=tile.warps, num_stages=tile.stages)
     return results
@@ -71,7 +72,7 @@ def combine(plan: PlanBuilder, given: Combined, spec: Spec) -> Tensors:
     (x, coefficients, branch, gates), tokens, width = given, tokens_in(out), out.shape[-1]
     tile = tiling.for_combination(width)
     form = combination.Form(x.shape[1], out.shape[1], branch is not None, tile.rows, tile.columns, 1)
-    tensors = _streams(plan, x), as_table(coefficients), _streams(plan, branch), _table(gates), as_streams(out)
+    tensors = _streams(plan, x), as_strided(coefficients), _streams(plan, branch), _strided(gates), as_streams(out)
     programs = ceil_div(tokens, tile.rows) * ceil_div(width, tile.columns)
     plan.launch(combination.streams_combine, programs, *tensors, tokens, width, form, num_warps=tile.warps)
     return [out]
@@ -86,8 +87,8 @@ def operand_gradients(plan: PlanBuilder, given: Upstream, spec: Spec) -> Tensors
     streams = 0 if x is None else x.shape[1]
     tile = tiling.for_dots(width, (streams + (branch is not None)) * grad.shape[1])
     form = combination.Form(streams, grad.shape[1], branch is not None, tile.rows, tile.columns, _vector(given[:3]))
-    tensors = *(_streams(plan, it) for it in (grad, x, branch)), _table(gates)
-    written = _table(of_coefficients), _streams(plan, of_branch), _table(of_gates)
+    tensors = *(_streams(plan, it) for it in (grad, x, branch)), _strided(gates)
+    written = _strided(of_coefficients), _streams(plan, of_branch), _strided(of_gates)
     programs = ceil_div(tokens, tile.rows)
     plan.launch(combination.streams_dots, programs, *tensors, *written, tokens, width, form, num_warps=tile.warps)
     return results
@@ -112,7 +113,9 @@ def _sweep(plan: PlanBuilder, given: Sources, spec: Spec, grad_x: Tensor | None,
     slopes = (
         plan.empty((blocks, form.slopes, form.parts, form.rows, form.features), torch.bfloat16) if features else None
     )
-    tables = map(_table, (given.grad_products, given.grad_squares, given.first_coefficients, given.second_coefficients))
+    tables = map(
+        _strided, (given.grad_products, given.grad_squares, given.first_coefficients, given.second_coefficients)
+    )
     plan.launch(
         gradient.streams_pack, blocks * form.streams, *tables, factors, slopes, tokens, features, form, num_warps=1
     )
@@ -121,7 +124,7 @@ def _sweep(plan: PlanBuilder, given: Sources, spec: Spec, grad_x: Tensor | None,
     chunks = ceil_div(blocks, chunk)
     sums = plan.empty((chunks * groups * form.weights, features, width), torch.float32) if form.weight_parts else None
     x, first, second, out = (_streams(plan, it) for it in (given.x, given.first_grad, given.second_grad, grad_x))
-    tensors = x, _table(given.weight), first, second, factors, slopes, out, _table(sums)
+    tensors = x, _strided(given.weight), first, second, factors, slopes, out, _strided(sums)
     plan.launch(
         gradient.streams_gradient,
         chunks * across,
@@ -137,7 +140,7 @@ def _sweep(plan: PlanBuilder, given: Sources, spec: Spec, grad_x: Tensor | None,
         count = grad_weight.shape[0]
         programs = count * features * ceil_div(width, SUMMED_COLUMNS)
         sizes = len(sums), count, features, width
-        plan.launch(gradient.streams_add_up, programs, as_table(sums), as_table(grad_weight), *sizes, SUMMED_COLUMNS)
+        plan.launch(gradient.streams_add_up, programs, *map(as_strided, (sums, grad_weight)), *sizes, SUMMED_COLUMNS)
 
 
 def streams_gradient(plan: PlanBuilder, given: Sources, spec: Spec, of_x: bool, of_weight: bool) -> Tensors:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .blocks import Streams, Table, add_product, entries, fold, load_stream, split
+from ..strided import Strided, address
+from .blocks import Streams, add_product, fold, load_stream, split
 
 
 class Form(NamedTuple):
@@ -18,13 +19,15 @@ class Form(NamedTuple):
 
 
 @triton.jit
-def streams_split(weight: Table, parts: tl.tensor, features: int, width: int, padded: int, FORM: tl.constexpr) -> None:
+def streams_split(
+    weight: Strided, parts: tl.tensor, features: int, width: int, padded: int, FORM: tl.constexpr
+) -> None:
     """`parts` is [streams or 1, parts, features, width], padded with zeros to whole blocks."""
     across = padded // FORM.columns
     stream, rows = tl.program_id(0) // across, tl.arange(0, FORM.features)[:, None]
     columns = tl.program_id(0) % across * FORM.columns + tl.arange(0, FORM.columns)[None, :]
     blocks = split(
-        tl.load(entries(weight, stream, rows, columns), (rows < features) & (columns < width), 0.0), FORM.parts
+        tl.load(address(weight, stream, rows, columns), (rows < features) & (columns < width), 0.0), FORM.parts
     )
     for i in tl.static_range(tl.constexpr(FORM.parts)):
         tl.store(parts + ((stream * FORM.parts + i) * FORM.features + rows).to(tl.int64) * padded + columns, blocks[i])
@@ -33,9 +36,9 @@ def streams_split(weight: Table, parts: tl.tensor, features: int, width: int, pa
 @triton.jit
 def streams_project(
     x: Streams,
-    parts: Table,
-    products: Table,
-    squares: Table,
+    parts: Strided,
+    products: Strided,
+    squares: Strided,
     tokens: int,
     features: int,
     width: int,
@@ -49,8 +52,8 @@ def streams_project(
         columns, weights = start + tl.arange(0, FORM.columns), ()
         block = load_stream(x, stream, rows, columns, (rows < tokens)[:, None] & (columns < width)[None, :])
         for i in tl.static_range(tl.constexpr(FORM.parts)):
-            weights += (tl.load(entries(parts, stream, i * FORM.features + outputs, columns[:, None])),)  # type: ignore[assignment]
+            weights += (tl.load(address(parts, stream, i * FORM.features + outputs, columns[:, None])),)  # type: ignore[assignment]
         total = add_product(total, split(block, FORM.parts), weights, FORM.parts)
         squared += fold(block.to(tl.float32) * block.to(tl.float32), FORM.vector)
-    tl.store(entries(products, rows[:, None], stream, outputs), total, (rows < tokens)[:, None] & (outputs < features))
-    tl.store(entries(squares, rows, stream, 0), tl.sum(squared, 1), rows < tokens)
+    tl.store(address(products, rows[:, None], stream, outputs), total, (rows < tokens)[:, None] & (outputs < features))
+    tl.store(address(squares, rows, stream, 0), tl.sum(squared, 1), rows < tokens)

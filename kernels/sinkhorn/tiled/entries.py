@@ -7,8 +7,9 @@ import triton.language as tl
 
 from ...formula.evaluation import in_triton
 from ...numerics import exp
+from ..strided import address
 from .halves import multiply
-from .sides import READ, TERM, TOTAL, UNIT, WEIGHT, Loop, Side, address, slot
+from .sides import READ, TERM, TOTAL, UNIT, WEIGHT, Loop, Side, slot
 
 
 class Tile(NamedTuple):

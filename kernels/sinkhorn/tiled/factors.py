@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 
 from ...numerics import exp
-from .sides import BASE, READ, TOTAL, WEIGHT, Loop, Side, Strided, address, scale_of, slot
+from ..strided import Strided, address
+from .sides import BASE, READ, TOTAL, WEIGHT, Loop, Side, scale_of, slot
 
 STEPS = tl.constexpr(32)  # at once
 BELOW, ABOVE = tl.constexpr(32.0), tl.constexpr(20.0)  # how far a level may be from its base, within fp32's range

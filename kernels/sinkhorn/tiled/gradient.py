@@ -8,10 +8,11 @@ import triton.language as tl
 from ...formula.evaluation import in_triton
 from ...gemm.portable import multiply_add
 from ...numerics import exp, narrow
+from ..strided import Strided, address
 from .entries import Held, completed, formula, hold, load_halves, load_lines, pairs, share
 from .factors import BELOW, STEPS
 from .halves import multiply, split, units_of
-from .sides import BASE, UNIT, Loop, Side, Strided, address, scale_of, slot
+from .sides import BASE, UNIT, Loop, Side, scale_of, slot
 from .sums import part_of
 
 
@@ -133,7 +134,7 @@ def sinkhorn_source_gradient(
             of_terms += tl.sum(grad, 1, keep_dims=True)
         if FORM.source == "stored":
             inside = real & (columns < other.size)
-            tl.store(address(out, matrix, rows, columns), narrow(grad, out.data.dtype.element_ty), inside)  # type: ignore[union-attr]
+            tl.store(address(out, matrix, rows, columns), narrow(grad, out.base.dtype.element_ty), inside)  # type: ignore[union-attr]
         elif out is not None:
             if FORM.source == "halves":
                 of_points += _times_halves(grad, other, matrix, (lines, features), FORM)

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from ...launch.plan import PlanBuilder, Tensors
 from ...sizes import ceil_div, round_up
+from ..strided import Strided
 from . import reference, tiling
 from .entries import Tile
 from .factors import STEPS, sinkhorn_factors
 from .gradient import Factors, sinkhorn_source_gradient
 from .prepare import sinkhorn_prepare
-from .sides import ITERATION, READ, Chain, Form, Loop, Side, Strided
+from .sides import ITERATION, READ, Chain, Form, Loop, Side
 from .spec import Operands, Spec, Upstream, Wanted, gradient_buffers, gradient_program, result_buffers
 from .specialised import sinkhorn_half_step_specialised
 from .sums import Outlet
@@ -73,7 +74,7 @@ def _options(tile: Tile) -> dict[str, int]:
 def _sweep(plan: PlanBuilder, problem: Problem, steps: Sequence[int], adjoint: bool, start_grad: Any = None) -> None:
     (batch, form, loop, sides, chains), cuts = problem, []
     for own, other in (sides, sides[::-1]):
-        tile = tiling.sweep_tile(plan.device, form, own.points.last <= own.points.middle)
+        tile = tiling.sweep_tile(plan.device, form, own.points.last_stride <= own.points.middle_stride)
         blocks = batch * ceil_div(own.size, tile.rows)
         cuts.append((tile, blocks, tiling.parts_of(plan.device, tile, blocks, other.size)))
     shared = [(blocks, blocks * parts * 2 * tile.rows) for tile, blocks, parts in cuts if parts > 1]

@@ -4,23 +4,9 @@ import triton
 import triton.language as tl
 
 from ...numerics import INF
+from ..strided import Strided, address
 from .halves import split, units_of
-from .sides import (
-    READ,
-    TERM,
-    TOTAL,
-    UNIT,
-    WEIGHT,
-    Chain,
-    Loop,
-    Side,
-    Strided,
-    address,
-    as_read,
-    next_vector,
-    scale_of,
-    slot,
-)
+from .sides import READ, TERM, TOTAL, UNIT, WEIGHT, Chain, Loop, Side, as_read, next_vector, scale_of, slot
 
 
 @triton.jit

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from ...numerics import INF, power
+from ..strided import Strided, address
 
 UNIT, TERM, BASE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # `halves` and `factors` explain two of them.
 # The vector that a half-step reads from this side; the sums that one makes of it; and their gradient.
@@ -28,15 +29,6 @@ class Form(NamedTuple):
     depth: int  # the features that are taken at once
     deep: bool  # There are more than that.
     precision: str  # of a product of fp32 factors
-
-
-class Strided(NamedTuple):
-    """A tensor of three axes."""
-
-    data: Any
-    batch: int
-    middle: int
-    last: int
 
 
 class Side(NamedTuple):
@@ -60,12 +52,6 @@ class Chain(NamedTuple):
     sums: Strided
     marginals: Strided | None
     marginal_grads: Strided | None = None
-
-
-@triton.jit
-def address(tensor: Strided, matrix: tl.tensor, middle: tl.tensor, last: tl.tensor) -> tl.tensor:
-    start = tensor.data + matrix * tensor.batch
-    return start + tl.cast(middle, tl.int64) * tensor.middle + tl.cast(last, tl.int64) * tensor.last
 
 
 @triton.jit

@@ -16,8 +16,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ...numerics import INF
+from ..strided import address
 from .entries import Lines, load_halves, load_lines, load_numbers, summands
-from .sides import READ, TERM, TOTAL, UNIT, WEIGHT, Loop, Side, address, scale_of, slot
+from .sides import READ, TERM, TOTAL, UNIT, WEIGHT, Loop, Side, scale_of, slot
 from .sums import MERGED, Outlet, across, add, finish, part_of
 
 LANES = gl.constexpr(4)  # that share a row of a product

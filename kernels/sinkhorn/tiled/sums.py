@@ -11,21 +11,8 @@ import triton
 import triton.language as tl
 
 from ...numerics import INF, exp, finite_or_zero, rounded_product
-from .sides import (
-    READ,
-    TERM,
-    WEIGHT,
-    Chain,
-    Loop,
-    Side,
-    Strided,
-    address,
-    as_read,
-    next_vector,
-    scale_of,
-    slot,
-    through_vector,
-)
+from ..strided import Strided, address
+from .sides import READ, TERM, WEIGHT, Chain, Loop, Side, as_read, next_vector, scale_of, slot, through_vector
 
 MERGED = tl.constexpr(8)  # parts at once
 

@@ -11,7 +11,7 @@ from ....kernels.sizes import ceil_div, round_up
 from ...core import work
 from ...core.cards import Card
 from ...core.cost import is_aligned
-from ...core.graph import fake, size_hint
+from ...core.graph import fake, size_or_one
 from ...core.judge import Estimate, Judge
 from ...core.work import Kernel, Work
 from .. import cost, estimates, match
@@ -101,7 +101,7 @@ def reason_to_decline(judge: Judge, candidate: match.Mlp, gathers: bool, sums: b
     mlp, linear = cost.described(candidate.for_estimates, candidate.needs_grad), candidate.up.linear
     assert isinstance(linear, Grouped)
     mlp = mlp._replace(aligned=all(is_aligned(fake(layer.linear.weight)) for layer in candidate.layers))
-    experts = Experts(mlp, size_hint(linear.count) or 1, linear.ends is None, gathers, sums)
+    experts = Experts(mlp, size_or_one(linear.count), linear.ends is None, gathers, sums)
     estimator = functools.partial(estimate, judge.card, experts)
     size = cost.size_of(candidate.up)._replace(noun="rows")
     return judge.reason_to_decline(candidate.region, size, estimator, cost.cause_of(mlp), {})

@@ -12,7 +12,7 @@ from torch import fx
 from ....kernels.sinkhorn.spec import Operands, Side, Spec
 from ....ops._sinkhorn.stored import normalised
 from ...core.candidate import Builder, Candidate, Replacement
-from ...core.graph import fake, is_visible, size_hint, summary
+from ...core.graph import fake, is_visible, size_hint, size_or_one, summary
 from ...core.judge import Judge
 from ...core.region import Region
 from ...core.steps import Axes, own_axes
@@ -89,7 +89,7 @@ class MatrixLoop(Candidate):
         return None
 
     def unprofitable(self, judge: Judge) -> str | None:
-        spec, sides = self._spec(), [size_hint(side) or 1 for side in self._sides]
+        spec, sides = self._spec(), [size_or_one(side) for side in self._sides]
         columns, rows = sides if spec.first_dim == -1 else sides[::-1]
         entries = fake(self.entrance).numel()
         return cost.reason_to_decline(judge, self.region, spec, entries, rows, columns, self.needs_grad)

@@ -6,14 +6,13 @@ reads and writes of the streams' size.
 
 import dataclasses
 from functools import partial
-from typing import Any
 
 import torch
 
 from ....kernels.sinkhorn.streams import tiling
 from ...core import work
 from ...core.cards import Card
-from ...core.graph import aten, fake, size_hint
+from ...core.graph import aten, fake, size_or_one
 from ...core.judge import Estimate, Judge, Size
 from ...core.region import Region
 from ...core.work import Kernel, Work
@@ -31,22 +30,18 @@ HOST_OP = 80e-6  # with its launches. These ops skip `custom_op`, and so take le
 LONG_LOOP = 32  # half-steps. Fusing so many spares the host more than these ops cost it.
 
 
-def _hint(size: Any) -> int:
-    return size_hint(size) or 1
-
-
 def _features(projection: Projection) -> int:
-    return sum(_hint(layer.features) for layer in projection.layers)
+    return sum(size_or_one(layer.features) for layer in projection.layers)
 
 
 def _traffic(site: Site, it: Combination) -> tuple[float, float, float]:
     """Of the forward, of the other operands' gradients, and of the result."""
-    result, branch = (size / _hint(site.layout.streams) for size in (_hint(it.outputs), bool(it.addend)))
+    result, branch = (size / size_or_one(site.layout.streams) for size in (size_or_one(it.outputs), bool(it.addend)))
     return 1 + result + branch, 1 + result + 2 * branch, result
 
 
 def _stock(card: Card, site: Site, trains: bool, tokens: int) -> Work:
-    streams, width = _hint(site.layout.streams), _hint(site.layout.width)
+    streams, width = size_or_one(site.layout.streams), size_or_one(site.layout.width)
     entries, products, traffic = tokens * streams * width, list[Kernel](), list[float]()
     if site.projection:
         layer = site.projection.layers[0]
@@ -64,7 +59,7 @@ def _stock(card: Card, site: Site, trains: bool, tokens: int) -> Work:
 
 
 def _fused(card: Card, site: Site, trains: bool, tokens: int) -> Work:
-    width, dtype, projects = _hint(site.layout.width), fake(site.x).dtype, site.projection is not None
+    width, dtype, projects = size_or_one(site.layout.width), fake(site.x).dtype, site.projection is not None
     traffic, gradient, products = list[float](), 1.0 + projects, 1.0
     if site.projection:
         features = tiling.padded(_features(site.projection)) * (1 if dtype == torch.bfloat16 else 2)
@@ -73,7 +68,7 @@ def _fused(card: Card, site: Site, trains: bool, tokens: int) -> Work:
         traffic += [forward, *[dots] * trains]
         gradient += result
     slower = (1 if card.device.hopper else UNTRIED) * (1 if tiling.is_aligned(width) else work.UNALIGNED)
-    size = tokens * _hint(site.layout.streams) * width * dtype.itemsize
+    size = tokens * size_or_one(site.layout.streams) * width * dtype.itemsize
     kernels = [Kernel(it * size * slower) for it in (*traffic, *[gradient * products] * trains)]
     return Work((*kernels, *[Kernel(0)] * (projects * (1 + trains) + trains)), HOST_OP * len(kernels))
 
@@ -91,7 +86,7 @@ def saved_bytes(site: Site) -> int:
     """For a weight's gradient, stock saves the normalised streams."""
     layers = site.projection.layers if site.projection else []
     sizes = [fake(it.output).itemsize for it in layers if it.norm.squares and fake(it.weight.base).requires_grad]
-    return _hint(fake(site.x).numel()) * max(sizes, default=0)
+    return size_or_one(fake(site.x).numel()) * max(sizes, default=0)
 
 
 def reason_to_decline(judge: Judge, region: Region, site: Site, trains: bool) -> str | None:
@@ -99,7 +94,7 @@ def reason_to_decline(judge: Judge, region: Region, site: Site, trains: bool) ->
         return NOT_ON_AMD
     passes = len(site.combinations) + bool(site.projection)
     judge = dataclasses.replace(judge, occurrences=max(judge.occurrences // passes, 1))
-    size = Size(_hint(site.layout.tokens), "tokens", fake(site.x).numel())
-    is_aligned = tiling.is_aligned(_hint(site.layout.width))
+    size = Size(size_or_one(site.layout.tokens), "tokens", fake(site.x).numel())
+    is_aligned = tiling.is_aligned(size_or_one(site.layout.width))
     cause = "stock reads these streams hardly more often" if is_aligned else "16 does not divide the width"
     return judge.reason_to_decline(region, size, partial(estimate, judge.card, site, trains), cause, {})

@@ -11,7 +11,7 @@ from ....kernels.sinkhorn.spec import Operands, Side, Spec
 from ....ops._sinkhorn.stored import run
 from ...core.calls import call_of
 from ...core.candidate import Builder, Candidate, Replacement
-from ...core.graph import fake, size_hint, summary
+from ...core.graph import fake, size_hint, size_or_one, summary
 from ...core.judge import Judge
 from .. import cost
 from ..scalars import is_learnt, is_symbolic, rounded, with_run_time_numbers
@@ -96,7 +96,7 @@ class StoredLoop(VectorLoop):
         return Spec(len(self.loop.steps), first_dim, self.loop.log, *sides, matrix=False, factored=True)
 
     def unprofitable(self, judge: Judge) -> str | None:
-        rows, columns = (size_hint(size) or 1 for size in self.sizes(self._order[-2:]))
+        rows, columns = (size_or_one(size) for size in self.sizes(self._order[-2:]))
         entries = fake(self.subject).numel()
         return cost.reason_to_decline(judge, self.region, self.spec, entries, rows, columns, self.needs_grad)
 

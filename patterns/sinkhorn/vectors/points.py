@@ -10,6 +10,7 @@ from .... import _private
 from ....kernels.formula import expr as e
 from ....kernels.formula.expr import Expr
 from ....kernels.sinkhorn.tiled.spec import T
+from ....kernels.sinkhorn.tiled.tiling import FEW_FEATURES
 from ...core.calls import call_of
 from ...core.graph import aten, fake, is_visible, source_of
 from ...core.region import Region
@@ -23,7 +24,6 @@ from .forms import Form, Placed, Term
 from .matrices import Matrices, Matrix
 
 FEATURE = -3  # the label of the points' coordinates
-_FEW = 4  # coordinates, up to which differences are as fast as a product
 _AT_ZERO = e.less_equal(T, 0)
 _ROOT = e.where(_AT_ZERO, 0, e.sqrt(e.where(_AT_ZERO, 1, T)))  # with the gradient of 0 that PyTorch's distances have
 
@@ -87,7 +87,7 @@ def _by_cdist(views: Views, node: fx.Node) -> Pairing | None:
         shape = fake(operand).shape  # type: ignore[arg-type]
         frames.append((operand, _labelled(shape, [*batch, side, FEATURE][-len(shape) :])))
     found = _paired(views, "distance", node, frames)  # type: ignore[arg-type]
-    few = isinstance(shape[-1], int) and shape[-1] <= _FEW
+    few = isinstance(shape[-1], int) and shape[-1] <= FEW_FEATURES
     return found and found._replace(formula=_ROOT, expanded=node.target is _private.EUCLIDEAN_DIST and not few)
 
 

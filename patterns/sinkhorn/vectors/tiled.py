@@ -15,7 +15,7 @@ from ....kernels.sinkhorn.tiled.spec import Operands, Spec, Wanted, formula_text
 from ....ops._sinkhorn.tiled import run
 from ...core.calls import call_of
 from ...core.candidate import Builder, Replacement
-from ...core.graph import aten, fake, is_alias, known_equal, size_hint
+from ...core.graph import aten, fake, is_alias, known_equal, size_hint, size_or_one
 from ...core.judge import Judge
 from ...core.pointwise import reads_only_the_shape
 from ..scalars import Scalar, computed, is_learnt, is_symbolic, lone_entry, rounded, settled
@@ -119,7 +119,7 @@ class TiledLoop(VectorLoop):
             self.spec,
             StoredLoop.of(loop).spec,
             loop.is_uniform and len(loop.steps) > 1,
-            size_hint(math.prod(self.sizes(loop.batch))) or 1,
+            size_or_one(math.prod(self.sizes(loop.batch))),
             size_hint(self._features) or 0,
             Wanted(*trained)._replace(row_marginals=self.needs_grad),
             len({rounded(step.matrix.weight) for step in loop.steps}) > 1,

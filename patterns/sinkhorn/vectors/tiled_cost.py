@@ -9,7 +9,7 @@ import torch
 from ....kernels.sinkhorn.spec import Spec as StoredSpec
 from ....kernels.sinkhorn.tiled.spec import Spec, Wanted
 from ...core.cards import Card
-from ...core.graph import size_hint
+from ...core.graph import size_or_one
 from ...core.judge import CROWDED, Estimate, Judge, Size
 from ...core.region import Region
 from ...core.work import Kernel, Work, cublas
@@ -54,8 +54,8 @@ def reason_to_decline(judge: Judge, region: Region, problem: Problem, rows: Any,
     """Clouds whose sizes change are judged as if both did alike."""
     if judge.card.device.amd:
         return cost.NOT_ON_AMD
-    lines = size_hint(rows) or 1
-    aspect = (size_hint(columns) or 1) / lines
+    lines = size_or_one(rows)
+    aspect = size_or_one(columns) / lines
     crowded = math.inf if problem.stays else math.sqrt(judge.card.memory / CROWDED / (4 * problem.batch * aspect))
     cause = f"products of {problem.features} coordinates take longer than reading them" if problem.features else None
     size, estimator = Size(lines, "rows", rows + columns, crowded), partial(_estimate, judge.card, problem, aspect)
