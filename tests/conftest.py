@@ -12,6 +12,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 for name in [name for name in os.environ if name.startswith("INDUCTOR_EXT_")]:
     del os.environ[name]
+os.environ["POT_BACKEND_DISABLE_JAX"] = "1"  # Where JAX is installed, it would take three quarters of the GPU's memory.
 _settings_folder = tempfile.TemporaryDirectory()  # so that no calibrated profile is found
 os.environ["XDG_CONFIG_HOME"] = _settings_folder.name
 

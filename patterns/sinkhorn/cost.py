@@ -22,6 +22,8 @@ class Times(NamedTuple):
 
 
 STOCK_LAUNCHES = Times(1, 2)  # for a half-step
+# Inductor splits the sums of long columns if an SM would have few. Potentials then take twice the launches.
+SPLIT_ROWS, SPLIT_COLUMNS = 1024, 64
 BARRIER = Times(2.5e-6, 5e-6)  # seconds for a half-step on large matrices, however few entries they have
 OP_LAUNCHES_SMALL, OP_LAUNCHES_LARGE = Times(1, 3), Times(6, 14)  # with Inductor's kernels around the op
 
@@ -69,16 +71,19 @@ def fused(card: Card, spec: Spec, batch: int, rows: int, columns: int, trains: b
     return Work.of_op(main, *[Kernel(0)] * others).then(*[Work.of_op()] * trains)
 
 
-def stock(spec: Spec, batch: int, rows: int, columns: int, trains: bool) -> Work:
-    on_vectors = STOCK_POTENTIALS if spec.log and not fits_on_chip(rows, columns) else STOCK_VECTORS
+def stock(card: Card, spec: Spec, batch: int, rows: int, columns: int, trains: bool) -> Work:
+    potentials = spec.log and not spec.matrix and not fits_on_chip(rows, columns)
+    on_vectors = STOCK_POTENTIALS if potentials else STOCK_VECTORS
     step = on_vectors if not spec.matrix else STOCK_LOG if spec.log else STOCK_LINEAR
     launches, entries = int(STOCK_LAUNCHES[trains]), batch * rows * columns
     kernels = [Kernel(entries * step[trains] / launches)] * (launches * spec.half_steps)
-    return Work.of_inductor(*kernels, peak_bytes=4 * entries)
+    work = Work.of_inductor(*kernels, peak_bytes=4 * entries)
+    splits = potentials and rows >= SPLIT_ROWS and batch * columns < SPLIT_COLUMNS * card.device.sm_count
+    return work._replace(host=2 * work.host) if splits else work
 
 
 def estimate(card: Card, spec: Spec, rows: int, columns: int, trains: bool, batch: int) -> Estimate:
-    theirs = stock(spec, batch, rows, columns, trains)
+    theirs = stock(card, spec, batch, rows, columns, trains)
     ours = fused(card, spec, batch, rows, columns, trains)._replace(peak_bytes=theirs.peak_bytes)
     return Estimate(theirs, ours, ours, trains)
 

@@ -352,3 +352,17 @@ def test_the_report_gives_the_dtype_that_is_computed_in():
         forced, judged = (backend.explain(loss, x, w, y) for backend in (Backend(force=True), Backend(gpu="h100")))
     assert forced.rewrites[0].dtype == judged.declined[0].dtype == "bfloat16"
     assert "float32" not in repr(forced) and ESTIMATES.search(judged.declined[0].reason)
+
+
+@pytest.mark.parametrize(
+    ("spec", "words"),
+    [
+        ("costs:1,4096,4096,unbalanced", "potentials on float32[1, 4096, 4096]"),  # Stock splits the columns' sums.
+        ("clouds:4096,16", "potentials on float32[4096, 4096]"),  # Tiles would wait for the host.
+        ("clouds:16384,64", "points"),
+    ],
+)
+def test_transport_in_training(spec, words):
+    with torch.device("meta"):
+        workload = Case(spec, spec, "train").build()
+    assert re.match(f"taken.*{re.escape(words)}", verdict(workload.plain, workload.inputs))

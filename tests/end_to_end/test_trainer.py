@@ -29,6 +29,7 @@ def reports(monkeypatch):
     stock = inductor.compile_fx
     monkeypatch.setattr(inductor, "compile_fx", compile_fx)
     monkeypatch.setattr(devices, "INTERPRETED", False)
+    monkeypatch.setattr(torch.backends, "fp32_precision", torch.backends.fp32_precision)  # A Trainer sets it.
     heard = {"training": [], "inference": []}
     listener = lambda report: heard["training" if torch.is_grad_enabled() else "inference"].append(report)  # noqa: E731
     monkeypatch.setattr(_report, "listeners", [listener])
@@ -59,6 +60,7 @@ def train(model, folder, compiled, **arguments):
         **{"per_device_train_batch_size": 2, "per_device_eval_batch_size": 4, "gradient_accumulation_steps": 2},
         **{"max_steps": 3, "optim": "sgd", "learning_rate": 0.1, "logging_steps": 1, "save_strategy": "no"},
         **{"use_cpu": DEVICE == "cpu", "disable_tqdm": True, "torch_compile": compiled, **arguments},
+        tf32=False,  # Else compiling would turn it on.
     )
     trainer = transformers.Trainer(model, settings, train_dataset=rows)
     trainer.train()

@@ -26,7 +26,7 @@ STOCK_BATCHED = 20  # for each entry of the streams, the bytes that take as long
 STOCK_LAUNCHES = Times(1, 4)  # for a projection or a combination, besides its products
 WITH_PRODUCTS = 1.6  # how much longer than its traffic a kernel takes that also projects, at the least
 FEATURES = 32  # with more, it takes its traffic's time for each so many, or half as many if the streams are not bf16
-HOST_OP = 80e-6  # with its launches. These ops skip `custom_op`, and so take less than others.
+HOST_OP = 100e-6  # with its launches. These ops skip `custom_op`, and so take less than others.
 LONG_LOOP = 32  # half-steps. Fusing so many spares the host more than these ops cost it.
 
 

@@ -40,7 +40,7 @@ def _making(card: Card, problem: Problem, rows: int, columns: int) -> Work:
 
 def _estimate(card: Card, problem: Problem, aspect: float, rows: int) -> Estimate:
     spec, batch, columns, trains = problem.spec, problem.batch, max(round(rows * aspect), 1), any(problem.wanted)
-    best = cost.stock(problem.stored, batch, rows, columns, trains)
+    best = cost.stock(card, problem.stored, batch, rows, columns, trains)
     if problem.uniform:
         other = cost.fused(card, problem.stored, batch, rows, columns, trains)._replace(peak_bytes=best.peak_bytes)
         best = min(best, other, key=lambda it: max(it.seconds(card.profile), it.host))

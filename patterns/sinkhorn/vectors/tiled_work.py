@@ -24,7 +24,7 @@ DEEP = 1.37  # how much longer a product takes if its factors do not stay in reg
 STREAMED = 1.16  # how much longer a stored matrix takes than its bytes
 MERGE = 0.09e-6  # seconds for each part of a block
 FAR_SHARE = 0.25  # of the half-steps, assumed where the scale stays
-HOST_LAUNCH = 18e-6  # seconds. The launches are bound once, and have no tensor maps.
+HOST_LAUNCH = 26e-6  # seconds, with a share of the kernels around the op. The launches have no tensor maps.
 FORWARD_STEPS, BACKWARD_STEPS = 3, 6  # of a plan, besides its passes over the matrix
 
 
