@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ...kernels.formula.algebra import ARITHMETIC
 from ...kernels.formula.evaluation import in_torch
 from ...kernels.formula.expr import ZERO, variable
 from ...kernels.formula.programs import flatten
 from ...kernels.launch import devices
+from ...kernels.launch.arguments import ALIGNMENT
 from ...kernels.sizes import round_up
 from ...kernels.specs import stamped
 from ...ops._attention import attention_blocks, sparse_attention, widened
@@ -120,6 +122,18 @@ class _Attention(Candidate):
         return f"{how} on {summary(self.output)}{heads * (self._repeats > 1)}"
 
 
+def _aligned(graph: Builder, tensor: Tensor) -> Tensor:
+    """The fused kernels raise or fault on rows that are not, as where a projection has a few more columns."""
+    example = graph.example(tensor)
+
+    def is_aligned(entries: Any) -> bool:
+        return guard_or_false(entries * example.itemsize % ALIGNMENT == 0)
+
+    pitches = (example.stride(axis) for axis in range(example.ndim - 1) if not known_equal(example.shape[axis], 1))
+    needs_copy = not all(map(is_aligned, (example.storage_offset(), *pitches)))
+    return realized(tensor) if needs_copy and is_aligned(example.shape[-1]) else tensor  # No copy mends the width.
+
+
 @dataclass
 class Dense(_Attention):
     is_causal: bool
@@ -147,7 +161,7 @@ class Dense(_Attention):
         return False
 
     def replace(self, graph: Builder) -> Replacement:
-        query, key, value = self._operands(graph)
+        query, key, value = (_aligned(graph, it) for it in self._operands(graph))
         grouped = not known_equal(shape_of(self.views[0])[1], shape_of(self.views[1])[1])
         options = {"is_causal": self.is_causal, "scale": self.scale, "enable_gqa": grouped}
         result = graph.call(F.scaled_dot_product_attention, query, key, value, dropout_p=self.found.dropout, **options)

@@ -163,6 +163,22 @@ def test_heads_are_shared_without_a_mask_too_and_other_calls_are_left_alone():
     assert not done.rewrites and not done.declined
 
 
+@pytest.mark.parametrize(("before", "after", "copies"), [(0, 8, 0), (0, 3, 3), (3, 5, 3), (8, 0, 0)])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_operands_whose_rows_are_not_aligned_are_copied(before, after, copies, dynamic):
+    def fn(projected):
+        q, k, v = projected.sin()[..., before : before + 96].unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        return (q @ k.mT).masked_fill(~causal(q, k), -torch.inf).softmax(-1) @ v
+
+    projected = normal(2, N, before + 96 + after, std=0.5, dtype=torch.bfloat16)
+    done = probe(fn, projected, dynamic=dynamic)
+    assert is_causal(done) == [True]
+    (call,) = (node for node in done.graphs[0].nodes if "scaled_dot_product" in str(node.target))
+    given = [node.meta["val"] for node in call.args[:3]]
+    assert all(it % 8 == 0 for tensor in given for it in (tensor.storage_offset(), *tensor.stride()[:-1]))
+    assert sum(tensor.stride(2) == 16 for tensor in given) == copies
+
+
 def test_a_key_that_changes_after_it_is_repeated():
     def fn(q, k, v):
         keys = repeated(k := k * 2)

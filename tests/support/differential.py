@@ -101,6 +101,10 @@ def _inputs(writer, seed, dtype, device):
     return [argument_for(given, dtype, device) for given in writer.inputs.values()]
 
 
+def _is_misaligned(given):
+    return _holds_floats(given) and given.data_ptr() % 16 != 0
+
+
 def programs_for(seed):
     """Those of a seed's programs that eager gets roughly right. Each comes with eager's and float64's."""
     for attempt in itertools.count():
@@ -108,6 +112,8 @@ def programs_for(seed):
         source, precision = writer.source(), writer.pick(*[torch.float32] * 6, torch.bfloat16, torch.float16)
         autocast = precision != torch.float32 and writer.chance(0.4)
         inputs = _inputs(writer, seed, dtype := torch.float32 if autocast else precision, DEVICE)
+        if DEVICE != "cpu" and "scaled_dot_product_attention" in source and any(map(_is_misaligned, inputs)):
+            continue  # Stock may hand them to a fused kernel, whose fault ends the process.
         edited = writer.pick(*(at for at, given in enumerate(inputs) if _holds_floats(given)))
         edited = edited if writer.chance(0.2) else None
         program = Program(source, inputs, precision, autocast, writer.chance(0.1), edited)
