@@ -49,6 +49,12 @@ def with_adapters(model, targets):
     return peft.get_peft_model(model, peft.LoraConfig(target_modules=targets, init_lora_weights=False))
 
 
+def trainer_for(*arguments, **options):
+    trainer = transformers.Trainer(*arguments, **options)
+    torch.set_float32_matmul_precision("highest")  # To compile on a GPU, accelerate turns TF32 on whatever it is told.
+    return trainer
+
+
 def train(model, folder, compiled, **arguments):
     """The weights' changes, the losses, and an evaluation."""
     model, unprepared = copy.deepcopy(model), copy.deepcopy(model)
@@ -62,13 +68,13 @@ def train(model, folder, compiled, **arguments):
         **{"use_cpu": DEVICE == "cpu", "disable_tqdm": True, "torch_compile": compiled, **arguments},
         tf32=False,  # Else compiling would turn it on.
     )
-    trainer = transformers.Trainer(model, settings, train_dataset=rows)
+    trainer = trainer_for(model, settings, train_dataset=rows)
     trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history[:3]]
     # A Trainer compiles for an evaluation only a model that no Trainer has prepared.
     unprepared.load_state_dict(model.state_dict())
     metrics = lambda seen: {"spread": float(seen.predictions.std())}  # noqa: E731
-    evaluation = transformers.Trainer(unprepared, settings, compute_metrics=metrics).evaluate(rows)
+    evaluation = trainer_for(unprepared, settings, compute_metrics=metrics).evaluate(rows)
     return {
         "changes": torch.cat([p.detach().flatten() for p in model.parameters() if p.requires_grad]) - before,
         "losses": torch.tensor(losses),
