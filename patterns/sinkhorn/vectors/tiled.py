@@ -1,5 +1,6 @@
 """Loops for the op that takes a launch for each half-step: on points, or with an eps that changes from step to step."""
 
+import functools
 import math
 from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
@@ -81,7 +82,7 @@ class TiledLoop(VectorLoop):
     def _trains_matrix(self) -> bool:
         return self.needs_grad and fake(self.subject).requires_grad
 
-    @property
+    @functools.cached_property
     def _other_readers(self) -> list[fx.Node]:
         """Of a matrix of points."""
         entries, own = fake(self.subject).numel(), self.points.region.nodes if self.points else ()
@@ -124,7 +125,7 @@ class TiledLoop(VectorLoop):
             Wanted(*trained)._replace(row_marginals=self.needs_grad),
             len({rounded(step.matrix.weight) for step in loop.steps}) > 1,
             self._matrix_stays,
-            not self._matrix_stays and not self._other_readers,
+            self.points is not None and not self._other_readers,
         )
         return tiled_cost.reason_to_decline(judge, self.region, problem, *self.sizes(loop.sides))
 
