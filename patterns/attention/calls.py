@@ -123,7 +123,7 @@ class _Attention(Candidate):
 
 
 def _aligned(graph: Builder, tensor: Tensor) -> Tensor:
-    """The fused kernels raise or fault on rows that are not, as where a projection has a few more columns."""
+    """Some fused kernels fault on rows that are not aligned, as where a projection has a few more columns."""
     example = graph.example(tensor)
 
     def is_aligned(entries: Any) -> bool:
@@ -151,7 +151,7 @@ class Dense(_Attention):
         return super().unsupported()
 
     def unprofitable(self, judge: Judge) -> str | None:
-        """It leaves out work and adds none, and so needs no estimate."""
+        """It leaves out work and adds at most a copy of its operands, and so needs no estimate."""
         if not self.found.scores.is_fused and any(size_or_one(shape_of(it)[-1]) % 8 for it in self.views):
             return "PyTorch's fused kernels take heads whose size is a multiple of 8"
         return cost.too_short(self.found.scores)
