@@ -47,7 +47,7 @@ def assert_divergence(*inputs, workspace=None, **options):
     )
 
 
-@pytest.mark.parametrize(("beta", "dtype"), zip((0, 0.3, 1), DTYPES, strict=True))
+@pytest.mark.parametrize(("beta", "dtype"), list(zip((0, 0.3, 1), DTYPES, strict=True)))
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_divergences(beta, dtype, reduction, device):
     assert_divergence(*heads(dtype=dtype, device=device), beta=beta, temperature=1.5, reduction=reduction)
