@@ -87,7 +87,7 @@ def _kernel_times(step: Callable[[], object], repeats: int) -> tuple[float, int,
 
 
 def _held(fn: Callable[..., Any], inputs: Sequence[Tensor]) -> int:
-    before = torch.cuda.memory_allocated()
+    before = _measure.live_bytes(DEVICE)
     out = fn(*inputs)
     results = out if isinstance(out, tuple) else (out,)
     return torch.cuda.memory_allocated() - before - sum(t.nbytes for t in results if type(t) is Tensor)

@@ -1,5 +1,6 @@
 """The time, memory and error of a step."""
 
+import gc
 import math
 import time
 from collections.abc import Callable, Iterable
@@ -21,11 +22,19 @@ def seconds(step: Callable[[], object], device: torch.device) -> float:
     return now() - start
 
 
+def live_bytes(device: torch.device) -> int:
+    """What is allocated on a GPU, once the last step's leftovers are freed."""
+    with torch.inference_mode(False):  # Autograd's thread may hold the last gradients until it starts another backward.
+        torch.empty(0, device=device, requires_grad=True).backward(torch.empty(0, device=device))
+    gc.collect()
+    return torch.cuda.memory_allocated(device)
+
+
 def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
     """The most memory that `step` holds at once, on top of what was allocated before it."""
     if device.type == "cuda":
+        before = live_bytes(device)
         torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
         step()
         return torch.cuda.max_memory_allocated(device) - before
     with torch.autograd.profiler.profile(profile_memory=True) as profile:

@@ -1,5 +1,6 @@
 """What only a GPU can show: 64-bit offsets, TF32, device assertions, memory, and the default choices."""
 
+import gc
 import math
 import os
 import shutil
@@ -398,6 +399,27 @@ assert all(tensor.isfinite().all() for _ in range(5) for tensor in results(fused
 def test_experts_read_nothing_before_their_tensors():
     """Without PyTorch's allocator, the memory there may not be mapped."""
     python("-c", OWN_ALLOCATIONS, env={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
+
+
+def test_garbage_does_not_hide_a_steps_peak():
+    def step():
+        gc.collect()
+        torch.empty(1 << 20, dtype=torch.uint8, device="cuda")
+
+    cycle = [torch.empty(1 << 20, dtype=torch.uint8, device="cuda")]
+    cycle.append(cycle)
+    del cycle
+    assert peak_bytes(step, torch.device("cuda")) == 1 << 20
+
+
+def test_the_last_steps_gradients_do_not_hide_its_peak():
+    def step():
+        torch.autograd.grad(loss(x), x)
+
+    x, loss = torch.ones(1 << 20, device="cuda", requires_grad=True), torch.compile(lambda x: x.sin().sum())
+    for _ in range(30):
+        step()
+        assert peak_bytes(step, x.device) >= x.nbytes
 
 
 BAD_LABEL = """
